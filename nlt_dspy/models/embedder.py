@@ -1,7 +1,7 @@
 """An ONNX sentence embedder, from the Hugging Face hub or a folder."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,37 @@ _BATCH_TOKENS = 2048
 _MODEL_FILES = ("onnx/model.onnx", "model.onnx")
 
 
+class TextTokenizer:
+    """The text of a tokenizer.json, with no padding or truncation. Typed special tokens stay text unless `trusting`."""
+
+    def __init__(self, definition: str, trusting: bool = False) -> None:
+        import tokenizers
+
+        backend: Any = tokenizers.Tokenizer.from_str(definition)
+        # The base install gets tokenizers 1, while transformers 5 holds it at 0.23, which has another interface.
+        if tokenizers.__version__.startswith("0."):
+            backend.no_padding()
+            backend.no_truncation()
+            backend.encode_special_tokens = not trusting
+            self._encode = backend.encode
+        else:
+            backend = backend.compile()
+            self._encode = partial(backend.encode, encode_special_tokens=not trusting, padding=None, truncation=None)
+        self._decode = backend.decode
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int], keep_special: bool = False) -> str:
+        return self._decode(ids, skip_special_tokens=not keep_special)
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the model expects before and after a text."""
+        word, framed = self.encode("a"), self._encode("a", add_special_tokens=True).ids
+        start = framed.index(word[0])
+        return framed[:start], framed[start + len(word) :]
+
+
 class Window(NamedTuple):
     """Part of a text: which text, and a vector for each of its tokens."""
 
@@ -24,33 +55,27 @@ class Window(NamedTuple):
 class Embedder:
     def __init__(self, name: str) -> None:
         import onnxruntime
-        from tokenizers import Tokenizer
 
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves the LM.
         options.intra_op_num_threads = min(4, os.cpu_count() or 1)
         try:
-            self._tokenizer = Tokenizer.from_file(_find(name, ("tokenizer.json",)))
+            self._tokenizer = TextTokenizer(Path(_find(name, ("tokenizer.json",))).read_text("utf-8"))
             self._session = onnxruntime.InferenceSession(_find(name, _MODEL_FILES), options, ["CPUExecutionProvider"])
         except Exception as error:
             raise ModelError(
                 f"The embedder {name!r} cannot be loaded ({str(error).splitlines()[0]}). "
                 "It must be a hub id or a folder with tokenizer.json and onnx/model.onnx."
             ) from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True
         self._inputs = [spec.name for spec in self._session.get_inputs()]
-        framed = self._tokenizer.encode("a")
-        word = framed.special_tokens_mask.index(0)
-        self._opening, self._closing = framed.ids[:word], framed.ids[word + 1 :]
+        self._opening, self._closing = self._tokenizer.frame()
 
     def windows(self, texts: list[str]) -> list[Window]:
         """Token vectors for the whole of each text, in order."""
         pieces = []
         for index, text in enumerate(texts):
-            ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+            ids = self._tokenizer.encode(text)
             for start in range(0, max(len(ids), 1), _WINDOW):
                 pieces.append((index, self._opening + ids[start : start + _WINDOW] + self._closing))
         order = sorted(range(len(pieces)), key=lambda i: -len(pieces[i][1]))

@@ -5,6 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from nlt_dspy.models.embedder import TextTokenizer
+
 _SLOT = re.compile("\ue000([0-9]+)\ue001")
 
 
@@ -15,13 +17,14 @@ class ChatTemplate:
         by_length = sorted(self._special, key=len, reverse=True)
         self._marks = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
         # Two copies, since switching one between modes is not safe across threads.
-        self._trusting, self._plain = (_backend(tokenizer, plain) for plain in (False, True))
+        definition = tokenizer.backend_tokenizer.to_str()
+        self._trusting, self._plain = TextTokenizer(definition, trusting=True), TextTokenizer(definition)
 
     def text(self, text: str) -> list[int]:
-        return self._plain.encode(text, add_special_tokens=False).ids
+        return self._plain.encode(text)
 
     def decode(self, ids: list[int], keep_special: bool = False) -> str:
-        return self._plain.decode(ids, skip_special_tokens=not keep_special)
+        return self._plain.decode(ids, keep_special)
 
     def chat(self, messages: list[tuple[str, str]]) -> list[int]:
         """The prompt up to the start of the assistant's reply."""
@@ -32,7 +35,7 @@ class ChatTemplate:
             return _SLOT.sub(lambda slot: messages[int(slot[1])][1], piece)
 
         if not any(self._marks.search(content) for _, content in messages):
-            return self._trusting.encode(fill(skeleton), add_special_tokens=False).ids
+            return self._trusting.encode(fill(skeleton))
         pieces = self._marks.split(skeleton)
         return [i for p in pieces for i in ([self._special[p]] if p in self._special else self.text(fill(p)))]
 
@@ -47,13 +50,3 @@ class ChatTemplate:
                 raise
             # Some templates have no system role.
             return self._render([("user", f"{messages[0][1]}\n\n{messages[1][1]}"), *messages[2:]])
-
-
-def _backend(tokenizer: Any, plain: bool) -> Any:
-    from tokenizers import Tokenizer
-
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_padding()
-    backend.no_truncation()
-    backend.encode_special_tokens = plain
-    return backend
