@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test demo
+.PHONY: install test check-install demo
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --quiet -n 2 --dist loadfile
+
+check-install:
+	PYTHON="$(PYTHON)" .ci/check-install
 
 demo: install
 	$(BIN)/nlt compile datasets/shop --out shop.json --max-time 420
