@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test check-install demo
+.PHONY: install lint check test check-install demo
 
 install: .venv/installed
 
@@ -12,11 +12,17 @@ install: .venv/installed
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
 
-test: install
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The fast tier: no embedder, no language model, and no cluster or MLflow server.
+check: lint
+	$(BIN)/pytest --quiet -n 2 --dist loadfile -m "not model and not slow"
+
+test: lint
 	$(BIN)/pytest --quiet -n 2 --dist loadfile
 
 check-install:

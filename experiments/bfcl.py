@@ -12,7 +12,10 @@ from jsonschema import Draft202012Validator
 from public_data import bfcl
 
 import nlt_dspy as nlt
-from nlt_dspy.flow import run
+from nlt_dspy.agent.arguments import Filler
+from nlt_dspy.agent.planning import Planner
+from nlt_dspy.concurrency import blocking
+from nlt_dspy.program.conversation import Conversation
 
 STYLES = {"select, then fill": {"kind": "grid", "listing": "names"}, "action": "action", "json": "json"}
 
@@ -49,7 +52,9 @@ def attempt(row, kind, model):
         selection = selector(row.message)
     except nlt.ReplyError:
         return {"malformed": True, "failed": True}
-    made = run(nlt.Agent(selector)._plan(selection, selection.tools, row.message, [], selection.usage))
+    planner = Planner(selector.program, Filler(), selector.get_lm(), selection.usage)
+    chosen = [tool for tool in selector.tools if tool.name in selection.tools]
+    made = blocking(planner.plan(chosen, Conversation(row.message), selection.calls))
     calls, schemas = [call for call in made if isinstance(call, nlt.Call)], {t.name: t.parameters for t in row.tools}
     right_tools = set(selection.tools) == {name for answer in row.accepted for name in answer}
     return {

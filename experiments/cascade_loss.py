@@ -6,10 +6,10 @@ from pathlib import Path
 from common import header, line
 
 from nlt_dspy.lab.data.labels import rows_for
-from nlt_dspy.lab.measuring.running import BOTH, Runner
+from nlt_dspy.lab.measuring.runner import BOTH, Runner
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter
-from nlt_dspy.models.names import ModelChoice, open_lm
+from nlt_dspy.models.names import open_lm
 from nlt_dspy.program.opening import open_program
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -19,7 +19,7 @@ parser.add_argument("--journal", type=Path, help="reuse the calls in this file")
 args = parser.parse_args()
 
 artifact = open_program(args.program)
-runner = Runner(ModelChoice(Meter(journal=Journal(args.journal)).wrap(open_lm(artifact.task.model))), threads=1)
+runner = Runner(Meter(journal=Journal(args.journal)).wrap(open_lm(artifact.task.model)), threads=1)
 header(["Program", "Micro-F1", "LM calls"])
 for name, program in {"Always ask the LM": artifact.but(sure=None), "Cascade": artifact}.items():
     run = runner.run(BOTH, program, rows_for(artifact.task, args.data))

@@ -25,7 +25,7 @@ for domain in args.domains:
     selector = nlt.Selector(tools, lm=args.model, style="names")
     tuned = lab.compile(selector, train, optimizer=args.optimizer, track=False)
     lines["Screen and LM"] += lab.evaluate(tuned, test, track=False).outcomes
-    alone = nlt.Selector(tuned._artifact, lm="none")
+    alone = nlt.Selector(tuned.program, lm="none")
     lines["Screen alone"] += lab.evaluate(alone, test, track=False).outcomes
 
 header(["Line", "Micro-F1", "LM calls", "ms"])

@@ -9,13 +9,13 @@ from pathlib import Path
 from common import SMALL, header, line
 
 from nlt_dspy.cli.results import costs, with_interval
-from nlt_dspy.lab.compiling.job import Job
-from nlt_dspy.lab.compiling.recipe import Recipe
-from nlt_dspy.lab.compiling.work import compile_job
+from nlt_dspy.lab.compiling.inputs import Inputs
+from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.data.labels import rows_for
 from nlt_dspy.lab.data.splits import sample
-from nlt_dspy.lab.measuring.running import side_by_side
+from nlt_dspy.lab.measuring.runner import side_by_side
 from nlt_dspy.lab.progress import Progress
+from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.models.names import ModelChoice
 from nlt_dspy.program.opening import open_program
@@ -44,11 +44,13 @@ header(["Optimizer", "Line", "Micro-F1 (95%)", "LM calls", "Tokens", "ms", "Comp
 for name in args.optimizers:
     recipe = Recipe(optimizer=name, max_time=args.max_time)
     with Progress(True) as progress:
-        compiled = compile_job(Job(artifact, lm, train, test, recipe, extras=args.screen != "off"), progress, journal)
-    kept, spent = [tried.name for tried in compiled.tried if tried.kept][-1:], compiled.spent
+        compiled = compile_program(
+            Inputs(artifact, lm, train, test, recipe, compare=args.screen != "off"), progress, journal
+        )
+    kept, spent = [compiled.winner.name], compiled.spent
     notes = " ".join(note for note in compiled.notes if not note.startswith("Resumed"))
     for run in side_by_side(compiled.run):
         totals = [round(spent.calls), f"{spent.seconds / 60:.1f}", *kept, notes] if run is compiled.run else []
         line(name, run.name, with_interval(run, "micro_f1"), *costs(run), *totals)
 if args.out:
-    compiled.artifact.save(args.out)
+    compiled.program.save(args.out)

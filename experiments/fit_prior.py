@@ -17,8 +17,8 @@ features, labels = [], []
 for path in sorted((Path(__file__).parents[1] / "datasets").glob("*/train.jsonl")):
     task = open_program(path.parent).task
     screen, rows = Screen(task, None), rows_for(task, path)
-    views = look_at(screen._embedder, [(row.message, []) for row in rows])
-    signals = np.array([screen._probes.signals(own.whole)[:PRIOR_SIGNALS] for own in views])
+    views = look_at(screen.encoder, [row.conversation for row in rows])
+    signals = np.array([screen.probes.signals(own.whole)[:PRIOR_SIGNALS] for own in views])
     features.append(with_baselines(signals).reshape(-1, 2 * PRIOR_SIGNALS))
     labels.append(label_matrix(rows, task.names).ravel())
 

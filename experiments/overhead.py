@@ -18,8 +18,8 @@ import nlt_dspy as nlt
 from nlt_dspy import lab
 from nlt_dspy.lab.fitting.calibration import calibrate
 from nlt_dspy.lab.fitting.thresholds import fit_thresholds
+from nlt_dspy.program.decision import features, sigmoid
 from nlt_dspy.program.row import Row
-from nlt_dspy.selector.decision import features, sigmoid
 
 SHOP = Path(__file__).parents[1] / "datasets" / "shop"
 
@@ -73,7 +73,7 @@ def synthetic(rows, tools):
 
 def thresholds(rows, tools):
     scores, truth = synthetic(rows, tools)
-    task = nlt.Selector([f"t{index}" for index in range(tools)])._artifact.task
+    task = nlt.Selector([f"t{index}" for index in range(tools)]).program.task
     table = [Row(message=str(n), tools=[f"t{i}" for i in np.flatnonzero(own)]) for n, own in enumerate(truth)]
     cuts = median(lambda: fit_thresholds(scores, truth, np.arange(rows) % 5), 3)
     whole = median(lambda: calibrate(task, table, features("lm", scores, None, "probabilities"), 0), 3)

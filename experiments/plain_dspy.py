@@ -11,8 +11,8 @@ import numpy as np
 from common import SMALL, header, line
 
 from nlt_dspy.lab.data.labels import rows_for
+from nlt_dspy.lab.data.scores import micro_f1
 from nlt_dspy.lab.data.splits import covering, label_matrix, sample
-from nlt_dspy.lab.fitting.thresholds import micro_f1
 from nlt_dspy.models.names import open_lm
 from nlt_dspy.program.opening import open_program
 

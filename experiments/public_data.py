@@ -59,6 +59,21 @@ def metatool(folder: Path, split: str) -> Benchmark:
     return Benchmark(tools, _apart([row for rows in by_tool.values() for row in rows[:5]], test), test)
 
 
+def banking77(folder: Path, split: str) -> Benchmark:
+    """Each intent's first 10 rows train. Development takes its next 10."""
+
+    def read(name: str) -> Rows:
+        with (folder / name).open(newline="", encoding="utf-8") as file:
+            return [{"message": row["text"], "tools": [row["category"]]} for row in csv.DictReader(file)]
+
+    by_tool = defaultdict(list)
+    for row in read("train.csv"):
+        by_tool[row["tools"][0]].append(row)
+    test = read("test.csv") if split == "test" else [row for rows in by_tool.values() for row in rows[10:20]]
+    train = [row for rows in by_tool.values() for row in rows[:10]]
+    return Benchmark([Tool(name=name) for name in by_tool], _apart(train, test), test)
+
+
 class BfclRow(NamedTuple):
     id: str
     message: str

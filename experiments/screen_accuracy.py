@@ -11,7 +11,7 @@ from router_baseline import tuned_router
 
 import nlt_dspy as nlt
 from nlt_dspy import lab
-from nlt_dspy.models.embedder import open_embedder
+from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -26,7 +26,7 @@ def f1(chosen, rows):
 
 
 def measure(name, benchmarks):
-    embedder, answers, seconds, fits = open_embedder(DEFAULT_EMBEDDER), [], [], []
+    embedder, answers, seconds, fits = open_encoder(DEFAULT_EMBEDDER), [], [], []
     for tools, train, test in benchmarks:
         started = time.perf_counter()
         screen = lab.compile(nlt.Selector(tools, lm="none"), train, track=False, progress=False)

@@ -22,7 +22,7 @@ def fitted(tools, rows):
     return (
         round(seconds),
         round(megabytes),
-        f"{len(selector._artifact.to_text()) / 1e6:.1f}",
+        f"{len(selector.program.to_text()) / 1e6:.1f}",
         sum(prompts) // len(prompts),
     )
 
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     rows = [row for own in by_tool.values() for row in own]
     random.Random(0).shuffle(rows)
     cases = [(tools, rows[:size]) for size in (2000, 20_000)] + [copies(tools, by_tool, n) for n in (20, 1000)]
-    header(["Tools", "Rows", "Fit, s", "Peak memory, MB", "Artifact, MB", "Prompt, characters"])
+    header(["Tools", "Rows", "Fit, s", "Peak memory, MB", "Program, MB", "Prompt, characters"])
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # A process each, for its peak memory.
         for case in cases:
             line(*map(len, case), *pool.submit(fitted, *case).result())

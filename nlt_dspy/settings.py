@@ -44,8 +44,10 @@ class Frozen(BaseModel):
 
     def but(self, **changes: Any) -> Self:
         """A copy with some fields changed. Unlike `model_copy`, it leaves cached properties behind."""
-        kept = {name: getattr(self, name) for name in type(self).model_fields}
-        return self.model_construct(self.model_fields_set | set(changes), **kept | changes)
+        return self.model_construct(self.model_fields_set | set(changes), **dict(self) | changes)
+
+    def __iter__(self) -> Any:
+        return ((name, getattr(self, name)) for name in type(self).model_fields)  # Without cached properties.
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         return self  # Optimizers copy programs constantly, and a screen's weights are large.

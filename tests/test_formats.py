@@ -14,15 +14,15 @@ from support.command import nlt
 
 import nlt_dspy
 from nlt_dspy.lab.measuring import run
-from nlt_dspy.lab.sweep import folder
-from nlt_dspy.program import artifact
+from nlt_dspy.program.opening import parse_program
+from nlt_dspy.program.program import FORMAT
 
 VERSIONS = sorted((Path(__file__).parent / "formats").glob("[0-9]*"))
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 
 
 def test_the_newest_format_has_a_sample():
-    assert max(int(path.name) for path in VERSIONS) == max(artifact.FORMAT, run.FORMAT, folder.FORMAT)
+    assert max(int(path.name) for path in VERSIONS) == FORMAT
 
 
 @pytest.mark.model
@@ -42,7 +42,7 @@ def test_a_stored_program_gives_the_prompt_and_scores_that_it_gave_then(stored):
 def test_a_stored_agent_loses_nothing_when_saved_again(stored):
     nlt_dspy.Agent(nlt_dspy.load(stored / "program.json", world.model())).save("again.json")
     texts = [path.read_text("utf-8") for path in (Path("again.json"), stored / "program.json")]
-    assert artifact.parse_artifact(json.loads(texts[0]), "") == artifact.parse_artifact(json.loads(texts[1]), "")
+    assert parse_program(json.loads(texts[0]), "") == parse_program(json.loads(texts[1]), "")
 
 
 @each_version

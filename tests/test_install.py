@@ -5,8 +5,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 from support.command import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_starts_a_sample_and_compiles_it(tmp_path):

@@ -11,28 +11,26 @@ from nlt_dspy.agent import streaming
 from nlt_dspy.agent.arguments import Filler
 from nlt_dspy.agent.binding import bind_functions
 from nlt_dspy.agent.execution import Approve, Executor, Result
-from nlt_dspy.agent.responder import Responder
-from nlt_dspy.catalog.grounding import Incomplete
-from nlt_dspy.catalog.schema import conform
+from nlt_dspy.agent.planning import Planner
+from nlt_dspy.agent.responder import Host, Responder
 from nlt_dspy.catalog.sources import read_tools
-from nlt_dspy.catalog.tool import Call
-from nlt_dspy.errors import InputError, ReplyError
-from nlt_dspy.flow import Flow, arun, call, finish, run, start, together
-from nlt_dspy.models.asking import Usage
-from nlt_dspy.models.names import open_lm
-from nlt_dspy.program.artifact import Artifact, Learned
-from nlt_dspy.program.conversation import Turn, check_history, check_message
-from nlt_dspy.program.task import Task
+from nlt_dspy.catalog.tool import Call, Tool
+from nlt_dspy.concurrency import blocking, in_thread
+from nlt_dspy.errors import InputError
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.program.program import Learned, Program
+from nlt_dspy.program.turns import Turn, write_turns
+from nlt_dspy.selector.bridge import Part
 from nlt_dspy.selector.selection import Selection
 from nlt_dspy.selector.selector import Selector
-from nlt_dspy.selector.step import Part
 
 
 class Answer(dspy.Prediction):
     text: str
     calls: list[Result]
     selection: Selection
-    history: list[Turn]  # With this turn added, ready for the next call.
+    history: list[dict[str, Any]]  # With this turn added, ready for the next call.
     usage: Usage
 
 
@@ -56,20 +54,38 @@ class Agent(Part):
         draft: bool = False,
     ) -> None:
         super().__init__()
-        task = selector.choice.artifact.task
         self.selector, self.arguments, self._draft = selector, Filler(), draft
         self.responder = responder.deepcopy() if responder else Responder()
-        self._role = self.responder._name, self.responder._context
-        self._functions = [tool for tool in task.tools if tool.function] + (read_tools(tools) if tools else [])
-        self._executor = Executor({}, approve, timeout, max_result_chars)
-        self._task: Task | None = None
-        self._restore(keep_responder=responder is not None)
+        self._functions = [tool for tool in selector.tools if tool.function] + (read_tools(tools) if tools else [])
+        self._executor = Executor(approve, timeout, max_result_chars)
+        self._tools()  # A function that serves no tool is refused now.
+        tuned = self.responder.respond.learned
+        self.restore_steps()
+        if tuned.but(model=None) != Responder().respond.learned:
+            self.responder.respond.restore(tuned.but(model=self.responder.respond.learned.model))
 
     def forward(self, message: str, history: Any = None) -> Answer:
-        return run(self._answer(message, history))
+        conversation = Conversation.of(message, history)
+        inputs = conversation.inputs
+        with dspy.context(nlt_host=self._host()):
+            draft = (
+                in_thread(lambda: streaming.unstreamed(self.responder, **inputs, results={})) if self._draft else None
+            )
+            selection = self.selector(**inputs)
+            tools, usage = self._tools(), replace(selection.usage)
+            results = self._executor.run(blocking(self._plan(tools, selection, conversation, usage)), tools)
+            written = draft.result() if draft and not results else self.responder(**inputs, results=_labelled(results))
+        return _answer(conversation, selection, results, written, usage)
 
     async def aforward(self, message: str, history: Any = None) -> Answer:
-        return await arun(self._answer(message, history))
+        conversation = Conversation.of(message, history)
+        inputs, respond = conversation.inputs, self.responder.acall
+        with dspy.context(nlt_host=self._host()), streaming.drafted(self.responder, inputs, self._draft) as draft:
+            selection = await self.selector.acall(**inputs)
+            tools, usage = self._tools(), replace(selection.usage)
+            results = await self._executor.arun(await self._plan(tools, selection, conversation, usage), tools)
+            written = await (draft if draft and not results else respond(**inputs, results=_labelled(results)))
+        return _answer(conversation, selection, results, written, usage)
 
     def stream(self, message: str, history: Any = None) -> Iterator[Any]:
         """Pieces of the answer's text as they are written, then the Answer."""
@@ -79,114 +95,63 @@ class Agent(Part):
         return streaming.astream(self, message=message, history=history)
 
     def get_lm(self) -> dspy.BaseLM | None:
-        return self.selector.get_lm() or self._own_lm()
+        return self.selector.get_lm() or self.responder.respond.own_lm
 
     def save(self, path: str | Path) -> None:
         """Write all three steps as one artifact. Functions are not saved: give them again after `load`."""
-        self._artifact.save(path)
+        self.program.save(path)
 
     def load(self, path: str | Path) -> None:
         self.selector.load(path)
-        self._restore(keep_responder=False)
+        self.restore_steps()
 
     @property
-    def _artifact(self) -> Artifact:
-        artifact, respond = self.selector._artifact, self.responder.respond.learned
-        if self.responder._model.given:
-            respond = respond.but(model=self.responder._model.name(None))
-        return artifact.but(steps=artifact.steps | {"arguments": self.arguments.learned, "respond": respond})
+    def program(self) -> Program:
+        program = self.selector.program.with_step("arguments", self.arguments.learned)
+        return program.with_step("respond", self.responder.respond.learned)
 
-    def _restore(self, keep_responder: bool) -> None:
-        self._follow_task()
-        artifact, responder = self.selector.choice.artifact, self.responder
-        self.arguments.restore(artifact.steps.get("arguments", Learned()))
-        saved = artifact.steps.get("respond", Learned())
-        if not keep_responder or responder.respond.learned == Responder().respond.learned:
-            responder.respond.restore(saved)
-        responder.respond.model_name = responder._model.name(None) if responder._model.given else saved.model
+    def restore_steps(self) -> None:
+        """Take the prompts of the other two steps from the selector's program."""
+        program = self.selector.choice.adopted
+        self.arguments.restore(program.steps.get("arguments", Learned()))
+        self.responder.respond.restore(program.steps.get("respond", Learned()))
 
-    def _follow_task(self) -> None:
-        """A parent's `load` goes straight to the predictors, so the task can change without the agent being told."""
-        if (task := self.selector.choice.artifact.task) is not self._task:
-            self._executor = replace(self._executor, tools=bind_functions(task, self._functions))
-            self.responder._name, self.responder._context = self._role[0] or task.name, self._role[1] or task.context
-            self._task = task
+    def _tools(self) -> dict[str, Tool]:
+        """Worked out for each message, since a parent module's `load` can change the task."""
+        return bind_functions(self.selector.choice.adopted.task, self._functions)
 
-    def _own_lm(self) -> dspy.BaseLM | None:
-        if self.responder._model.given:
-            return self.responder.get_lm()
-        step = self.responder.respond
-        return step.lm or (open_lm(step.model_name) if step.model_name else None)
-
-    def _answer(self, message: str, history: Any) -> Flow[Answer]:
-        message, turns = check_message(message), check_history(history)
-        self._follow_task()
-        if self.get_lm() is None:
+    def _host(self) -> Host:
+        task, lm = self.selector.choice.adopted.task, self.responder.respond.own_lm or self.selector.get_lm()
+        if lm is None:
             raise InputError(
                 "An agent needs a model to write answers. Load the program with one, or give Responder(lm)."
             )
-        draft = (yield start(self._drafted(message, turns))) if self._draft else None
-        try:
-            selection = yield from call(self.selector, message=message, history=turns)
-            usage = replace(selection.usage)
-            results = yield from self._use(selection, message, turns, usage)
-            written = yield from self._respond(message, turns, results) if results or not draft else _awaited(draft)
-        finally:
-            if draft:
-                draft.cancel()
-        usage.add(written.usage)
-        said: list[Turn] = [{"role": "user", "content": message}, {"role": "assistant", "content": written.text}]
-        return Answer(text=written.text, calls=results, selection=selection, history=turns + said, usage=usage)
+        return Host(lm, task.name, task.context)
 
-    def _drafted(self, message: str, turns: list[Turn]) -> Flow[dspy.Prediction]:
-        streaming.SINK.set(None)  # A draft may be thrown away, so it is never streamed.
-        return (yield from self._respond(message, turns, []))
-
-    def _respond(self, message: str, turns: list[Turn], results: list[Result]) -> Flow[dspy.Prediction]:
-        shown: dict[str, str] = {}
-        names = [result.name for result in results]
-        for result in results:
-            values = ", ".join(map(str, result.arguments.values()))
-            label = f"{result.name} ({values})" if values and names.count(result.name) > 1 else result.name
-            shown[label] = f"{shown[label]}\n{result.result}" if label in shown else result.result
-        return self.responder._answer(message, turns, shown, self._own_lm() or self.get_lm())
-
-    def _use(self, selection: Selection, message: str, turns: list[Turn], usage: Usage) -> Flow[list[Result]]:
-        usable = [name for name in selection.tools if self._executor.tools[name].function]
-        planned = yield from self._plan(selection, usable, message, turns, usage)
-        planned += [
-            Result(name, {}, "unavailable", "Not available here.") for name in selection.tools if name not in usable
-        ]
-        ran = iter((yield from self._executor.run([item for item in planned if isinstance(item, Call)])))
-        return [next(ran) if isinstance(item, Call) else item for item in planned]
-
-    def _plan(
-        self, selection: Selection, names: list[str], message: str, turns: list[Turn], usage: Usage
-    ) -> Flow[list[Call | Result]]:
-        """Valid calls for these tools, and a result for each call that cannot be made."""
-        found = yield from together(self._calls_of(name, selection, message, turns, usage) for name in names)
-        return [item for items in found for item in items]
-
-    def _calls_of(
-        self, name: str, selection: Selection, message: str, turns: list[Turn], usage: Usage
-    ) -> Flow[list[Call | Result]]:
-        tool, declared = self._executor.tools[name], self.selector.choice.artifact.task.by_name[name]
-        # A style's own calls were checked against the task's schema, so they serve only if that is the function's.
-        calls = [c for c in selection.calls or () if c.name == name and tool.parameters == declared.parameters]
-        try:
-            calls = calls or (yield from self.arguments.fill(tool, message, turns, self.get_lm(), usage))
-            for planned in calls:
-                if isinstance(planned, Call):  # A schema may demand values without listing any properties.
-                    conform(name, planned.arguments, tool.parameters)
-        except ReplyError as error:
-            return [Result(name, {}, "invalid", f"Not done: the request could not be made valid ({error})")]
-        return [_asking_for(c) if isinstance(c, Incomplete) else c for c in calls]
+    async def _plan(
+        self, tools: dict[str, Tool], selection: Selection, conversation: Conversation, usage: Usage
+    ) -> list[Call | Result]:
+        planner = Planner(self.selector.choice.adopted, self.arguments, self.get_lm(), usage)
+        usable = [tools[name] for name in selection.tools if tools[name].function]
+        absent = [name for name in selection.tools if not tools[name].function]
+        planned = await planner.plan(usable, conversation, selection.calls)
+        return planned + [Result(name, {}, "unavailable", "Not available here.") for name in absent]
 
 
-def _asking_for(call: Incomplete) -> Result:
-    needed = " and ".join(name.replace("_", " ") for name in call.missing)
-    return Result(call.name, {}, "missing", f"Not done yet. Ask the user for the {needed}.")
+def _labelled(results: list[Result]) -> dict[str, str]:
+    """Results by tool, and by arguments too where a tool was called more than once."""
+    shown: dict[str, str] = {}
+    names = [result.name for result in results]
+    for result in results:
+        values = ", ".join(map(str, result.arguments.values()))
+        label = f"{result.name} ({values})" if values and names.count(result.name) > 1 else result.name
+        shown[label] = f"{shown[label]}\n{result.result}" if label in shown else result.result
+    return shown
 
 
-def _awaited(future: Any) -> Flow[dspy.Prediction]:
-    return (yield finish(future))
+def _answer(
+    conversation: Conversation, selection: Selection, results: list[Result], written: Any, usage: Usage
+) -> Answer:
+    usage.add(written.get("usage") or Usage())
+    history = write_turns([*conversation.spoken, Turn("user", conversation.message), Turn("assistant", written.text)])
+    return Answer(text=written.text, calls=results, selection=selection, history=history, usage=usage)

@@ -6,20 +6,21 @@ from typing import Any
 
 import dspy
 from dspy.adapters import Prompt
+from dspy.lm15 import Response
 
 from nlt_dspy.catalog.grounding import Incomplete, ground
 from nlt_dspy.catalog.listing import parameters_in_words
 from nlt_dspy.catalog.tool import Call, Tool, name_key
 from nlt_dspy.errors import InvalidCallError
-from nlt_dspy.flow import Flow
-from nlt_dspy.models.asking import Usage
-from nlt_dspy.models.local.engine import Plan
-from nlt_dspy.program.conversation import Turn, transcript
+from nlt_dspy.models.local.plan import Plan
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation, transcript
 from nlt_dspy.program.row import Demo
+from nlt_dspy.selector.bridge import Step
+from nlt_dspy.selector.exchange import Exchange, chat, whole_text
 from nlt_dspy.selector.parsers.actions import read_actions
 from nlt_dspy.selector.parsers.json_calls import as_call
 from nlt_dspy.selector.parsers.reply import json_values, visible
-from nlt_dspy.selector.step import Step, TextAdapter, chat
 
 _DEMOS_SHOWN = 4
 _MOST_CALLS = 8  # A small model held to a list can otherwise repeat itself to the token limit.
@@ -52,15 +53,15 @@ _OF_OTHER_TOOLS = [
 
 def demos_for(tool: Tool, demos: Iterable[Demo]) -> list[Demo]:
     """The demos shown for a tool. Those with the most calls come first: they show what to leave to other tools."""
-    own = [demo for demo in demos if _values(tool, demo)]
-    return sorted(own, key=lambda demo: -len(demo.calls or ()))[:_DEMOS_SHOWN]
+    usable = [demo for demo in demos if _values(tool, demo)]
+    return sorted(usable, key=lambda demo: -len(demo.calls or ()))[:_DEMOS_SHOWN]
 
 
 def _values(tool: Tool, demo: Demo) -> list[dict[str, Any]]:
     return [call.arguments for call in demo.calls or () if name_key(call.name) == name_key(tool.name)]
 
 
-class Arguments(dspy.Signature):
+class FindValues(dspy.Signature):
     """Find the values for this tool in the conversation. Ignore the parts that are meant for other tools."""
 
     message: str = dspy.InputField(desc="the user's latest message")
@@ -71,43 +72,39 @@ class Arguments(dspy.Signature):
 
 class Filler(Step):
     def __init__(self) -> None:
-        super().__init__(Arguments)
+        super().__init__(FindValues)
 
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         if not example.get("calls"):
             return None
         return Demo.parse({key: example.get(key) for key in ("message", "history", "calls")}, "demo")
 
-    def fill(
-        self, tool: Tool, message: str, history: list[Turn], lm: Any, usage: Usage
-    ) -> Flow[list[Call | Incomplete]]:
+    async def fill(self, tool: Tool, conversation: Conversation, lm: Any, usage: Usage) -> list[Call | Incomplete]:
         """One or more calls. Raises ReplyError if they are still invalid after one repair."""
         if not tool.properties and not tool.required:
             return [Call(tool.name, {})]
-        adapter = _Values(tool, usage)
-        yield from self.ask(adapter, lm, message=message, history=history, tool=tool.name, demos=self.shown)
-        return adapter.found
+        inputs = conversation.inputs | {"tool": tool.name}
+        return (
+            await self.acall(exchange=_Values(tool, conversation), lm=lm, usage=usage, demos=self.shown, **inputs)
+        ).result
 
 
-class _Values(TextAdapter):
-    def __init__(self, tool: Tool, usage: Usage) -> None:
-        super().__init__(usage)
-        self.tool, self.conversation = tool, ""
-        self.found: list[Call | Incomplete] = []
+class _Values(Exchange[list[Call | Incomplete]]):
+    def __init__(self, tool: Tool, conversation: Conversation) -> None:
+        self.tool, self.transcript = tool, transcript(conversation)
 
-    def format(self, signature: Any, demos: list[Demo], inputs: dict[str, Any]) -> Prompt:
-        tool, own = self.tool, []
+    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
+        tool = self.tool
         cue = f"\n\nWhich values are for {tool.name}?"  # Else a small model makes a call of every request it sees.
-        self.conversation = transcript(inputs["message"], inputs["history"])
-        for demo in demos_for(tool, demos):
-            own.append(
-                (transcript(demo.message, demo.history) + cue, json.dumps(_values(tool, demo), ensure_ascii=False))
-            )
+        shown = [
+            (transcript(demo.conversation) + cue, json.dumps(_values(tool, demo), ensure_ascii=False))
+            for demo in demos_for(tool, demos)
+        ]
         parameters = "\n".join(f"- {phrase}" for phrase in parameters_in_words(tool))
         about = f"Tool: {tool.name}: {tool.description}\nParameters:\n{parameters}"
-        if own:
-            return chat(f"{signature.instructions}\n\n{about}\n\n{_FORM}", own[::-1], self.conversation + cue)
-        return chat(f"{signature.instructions}\n\n{_FORM}", _OF_OTHER_TOOLS, f"{about}\n\n{self.conversation}")
+        if shown:
+            return chat(f"{instructions}\n\n{about}\n\n{_FORM}", shown[::-1], self.transcript + cue)
+        return chat(f"{instructions}\n\n{_FORM}", _OF_OTHER_TOOLS, f"{about}\n\n{self.transcript}")
 
     def plan(self) -> Plan:
         tool = self.tool
@@ -127,10 +124,12 @@ class _Values(TextAdapter):
             "max_tokens": 256,
         }
 
-    def parse(self, signature: Any, completion: str) -> dict[str, Any]:
-        grounded = [ground(self.tool, values, self.conversation) for values in self._written(visible(completion))]
-        self.found = list({json.dumps(call, sort_keys=True): call for call in grounded}.values())
-        return {"calls": [call._asdict() for call in self.found if isinstance(call, Call)]}
+    def read(self, response: Response) -> list[Call | Incomplete]:
+        calls = [ground(self.tool, values, self.transcript) for values in self._written(visible(whole_text(response)))]
+        return list({json.dumps(call, sort_keys=True): call for call in calls}.values())
+
+    def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
+        return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
 
     def _written(self, text: str) -> list[dict[str, Any]]:
         if actions := read_actions(text, [self.tool])[0]:

@@ -4,13 +4,15 @@ import asyncio
 import inspect
 import json
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from nlt_dspy.catalog.tool import Call, Tool
+from nlt_dspy.concurrency import in_thread, off_loop, together
 from nlt_dspy.errors import InputError
-from nlt_dspy.flow import Flow, Wait, finish, in_thread, offload, start, together
 
 Status = Literal["ok", "failed", "timeout", "denied", "missing", "invalid", "unavailable"]
 Approve = Callable[[Call], bool | Awaitable[bool]]
@@ -28,7 +30,6 @@ class Result:
 
 @dataclass(frozen=True)
 class Executor:
-    tools: dict[str, Tool]
     approve: Approve | None
     timeout: float
     max_result_chars: int
@@ -38,35 +39,57 @@ class Executor:
             raise InputError("timeout and max_result_chars must be above zero.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
-        return self  # Tools may hold connections.
+        return self  # `approve` may hold a connection.
 
-    def run(self, calls: Sequence[Call]) -> Flow[list[Result]]:
+    def run(self, planned: Sequence[Call | Result], tools: Mapping[str, Tool]) -> list[Result]:
         # One question at a time, since a person may be answering, and all before anything runs.
-        allowed = []
-        for call in calls:
-            allowed.append(self.approve is None or (yield _invoke(self.approve, call)))
-        return (yield from together(self._one(call, bool(ok)) for call, ok in zip(calls, allowed, strict=True)))
+        cleared = [_cleared(item, not self._asks(item) or _invoke(self.approve, item)) for item in planned]
+        running = [in_thread(partial(self._attempt, item, tools)) for item in cleared]
+        done, _ = wait(running, self.timeout)
+        return [f.result() if f in done else self._late(item) for f, item in zip(running, cleared, strict=True)]
 
-    def _one(self, call: Call, allowed: bool) -> Flow[Result]:
-        if not allowed:
-            return Result(*call, "denied", "Not done: this action was not approved.")
-        running = yield start(self._attempt(call))
-        try:
-            status, text = yield finish(running, self.timeout)
-        except TimeoutError:
-            status, text = "timeout", f"No result after {self.timeout:g} s. It may or may not have been done."
-        return Result(*call, status, self._cut(text))
+    async def arun(self, planned: Sequence[Call | Result], tools: Mapping[str, Tool]) -> list[Result]:
+        cleared = [_cleared(item, not self._asks(item) or await _ainvoke(self.approve, item)) for item in planned]
 
-    def _attempt(self, call: Call) -> Flow[tuple[Status, str]]:
+        async def timed(item: Call | Result) -> Result:
+            try:
+                return await asyncio.wait_for(self._aattempt(item, tools), self.timeout)
+            except TimeoutError:
+                return self._late(item)
+
+        return await together(map(timed, cleared))
+
+    def _asks(self, item: Call | Result) -> bool:
+        return self.approve is not None and isinstance(item, Call)
+
+    def _attempt(self, item: Call | Result, tools: Mapping[str, Tool]) -> Result:
+        if isinstance(item, Result):
+            return item
         try:
-            value = yield _invoke(self.tools[call.name].function, **call.arguments)
-            return "ok", as_text(value)
+            return self._result(item, "ok", as_text(_invoke(tools[item.name].function, **item.arguments)))
         except (Exception, SystemExit) as error:
-            return "failed", f"Failed: {type(error).__name__}: {error}"
+            return self._result(item, "failed", f"Failed: {type(error).__name__}: {error}")
 
-    def _cut(self, text: str) -> str:
-        extra = len(text) - self.max_result_chars
-        return text if extra <= 0 else f"{text[: self.max_result_chars]} [cut: {extra:,} more characters]"
+    async def _aattempt(self, item: Call | Result, tools: Mapping[str, Tool]) -> Result:
+        if isinstance(item, Result):
+            return item
+        try:
+            return self._result(item, "ok", as_text(await _ainvoke(tools[item.name].function, **item.arguments)))
+        except (Exception, SystemExit) as error:
+            return self._result(item, "failed", f"Failed: {type(error).__name__}: {error}")
+
+    def _late(self, item: Call | Result) -> Result:
+        late = f"No result after {self.timeout:g} s. It may or may not have been done."
+        return self._result(item, "timeout", late) if isinstance(item, Call) else item
+
+    def _result(self, call: Call, status: Status, text: str) -> Result:
+        if (extra := len(text) - self.max_result_chars) > 0:
+            text = f"{text[: self.max_result_chars]} [cut: {extra:,} more characters]"
+        return Result(*call, status, text)
+
+
+def _cleared(item: Call | Result, allowed: Any) -> Call | Result:
+    return item if allowed else Result(item.name, item.arguments, "denied", "Not done: this action was not approved.")
 
 
 def as_text(value: Any) -> str:
@@ -78,21 +101,15 @@ def as_text(value: Any) -> str:
         return str(value)
 
 
-def _invoke(function: Any, /, *args: Any, **kwargs: Any) -> Wait:
-    """Call a user's function, sync or async, from either kind of caller."""
+def _invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function, which may be async, from blocking code."""
+    if not inspect.isawaitable(value := function(*args, **kwargs)):
+        return value
+    # In a thread, because the caller may be inside a running loop, as in a notebook.
+    return in_thread(lambda: asyncio.run(asyncio.wait_for(value, None))).result()
 
-    async def awaited() -> Any:
-        is_async = inspect.iscoroutinefunction(function)
-        value = function(*args, **kwargs) if is_async else await offload(lambda: function(*args, **kwargs)).awaited()
-        return await value if inspect.isawaitable(value) else value
 
-    def blocking() -> Any:
-        value = function(*args, **kwargs)
-        # In a thread, because the caller may be inside a running loop, as in a notebook.
-        return (
-            in_thread(lambda: asyncio.run(asyncio.wait_for(value, None))).result()
-            if inspect.isawaitable(value)
-            else value
-        )
-
-    return Wait(blocking, awaited)
+async def _ainvoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(function, *args, **kwargs)
+    value = call() if inspect.iscoroutinefunction(function) else await off_loop(call)
+    return await value if inspect.isawaitable(value) else value

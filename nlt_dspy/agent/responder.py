@@ -1,7 +1,7 @@
 """The Response step: an answer from the message, the history and the tools' results."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import dspy
 from dspy import lm15
@@ -9,18 +9,28 @@ from dspy.adapters import Prompt
 
 from nlt_dspy.agent import streaming
 from nlt_dspy.agent.execution import as_text
+from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ReplyError
-from nlt_dspy.flow import Flow, arun, run
-from nlt_dspy.models.asking import Usage
-from nlt_dspy.models.local.engine import Plan
-from nlt_dspy.models.names import ModelChoice
-from nlt_dspy.program.conversation import check_history, check_message
+from nlt_dspy.models.local.plan import Plan
+from nlt_dspy.models.names import ModelChoice, open_lm
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.program.program import Learned
 from nlt_dspy.program.row import Demo
+from nlt_dspy.selector.bridge import Part, Step
+from nlt_dspy.selector.exchange import Exchange, text_of
 from nlt_dspy.selector.parsers.reply import visible
-from nlt_dspy.selector.step import Part, Step, TextAdapter, text_of
 
 
-class Response(dspy.Signature):
+class Host(NamedTuple):
+    """What an agent lends its responder, as the DSPy setting `nlt_host`, so that `forward` keeps its arguments."""
+
+    lm: dspy.BaseLM | None = None
+    name: str = ""
+    context: str = ""
+
+
+class Respond(dspy.Signature):
     """Answer the user briefly, in plain text. Pass on every tool result, with its exact numbers, codes and dates.
     If a tool failed, say so; if it needs something, ask for it. Never invent a fact."""
 
@@ -30,7 +40,26 @@ class Response(dspy.Signature):
     text: str = dspy.OutputField(desc="the answer")
 
 
-class _Writer(Step):
+class _Answering(Step):
+    def __init__(self, model: ModelChoice) -> None:
+        super().__init__(Respond)
+        self.model = model
+        self._saved_model: str | None = None
+
+    @property
+    def own_lm(self) -> dspy.BaseLM | None:
+        """The model that it was given or saved with, if any."""
+        saved = open_lm(self._saved_model) if self._saved_model and not self.model.given else None
+        return self.lm or (self.model.resolve(None) if self.model.given else saved)
+
+    @property
+    def learned(self) -> Learned:
+        return super().learned.but(model=self.model.name(None) if self.model.given else self._saved_model)
+
+    def restore(self, learned: Learned) -> None:
+        super().restore(learned)
+        self._saved_model = learned.model
+
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         if not example.get("text"):
             return None
@@ -42,16 +71,15 @@ class Responder(Part):
 
     def __init__(self, lm: str | dspy.BaseLM | None = None, *, name: str = "", context: str = "") -> None:
         super().__init__()
-        self._model, self._name, self._context = ModelChoice(lm), name, context
-        self.respond = _Writer(Response)
+        self.respond, self._name, self._context = _Answering(ModelChoice(lm)), name, context
 
     def forward(self, message: str, history: Any = None, results: Mapping[str, Any] | None = None) -> dspy.Prediction:
-        return run(self._answer(message, history, results))
+        return blocking(self._answer(message, history, results))
 
     async def aforward(
         self, message: str, history: Any = None, results: Mapping[str, Any] | None = None
     ) -> dspy.Prediction:
-        return await arun(self._answer(message, history, results))
+        return await self._answer(message, history, results)
 
     def stream(self, message: str, history: Any = None, results: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Pieces of text as they are written, then the prediction."""
@@ -63,43 +91,47 @@ class Responder(Part):
         return streaming.astream(self, message=message, history=history, results=results)
 
     def get_lm(self) -> dspy.BaseLM | None:
-        return self.respond.lm or self._model.resolve(None)
+        return self.respond.lm or dspy.settings.get("nlt_host", Host()).lm or self.respond.model.resolve(None)
 
-    def _answer(self, message: str, history: Any, results: Any, lm: dspy.BaseLM | None = None) -> Flow[dspy.Prediction]:
-        if (lm := lm or self.get_lm()) is None:
+    async def _answer(self, message: str, history: Any, results: Mapping[str, Any] | None) -> dspy.Prediction:
+        if (lm := self.get_lm()) is None:
             raise InputError("An answer needs a model, and the screen alone has none. Name one.")
-        inputs = {"message": check_message(message), "history": check_history(history), "results": dict(results or {})}
-        role = f"You are {self._name or 'an assistant'}" + (
-            f", an assistant for {self._context}" if self._context else ""
-        )
-        adapter = _Plain(role)
+        conversation, host, usage = Conversation.of(message, history), dspy.settings.get("nlt_host", Host()), Usage()
+        context = self._context or host.context
+        role = f"You are {self._name or host.name or 'an assistant'}" + f", an assistant for {context}" * bool(context)
+        inputs = conversation.inputs | {"results": dict(results or {})}
+        exchange = _Prose(role, conversation, inputs["results"])
         can_stream = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
         with dspy.context(send_stream=(streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None):
-            prediction = yield from self.respond.ask(adapter, lm, demos=self.respond.shown, **inputs)
-        return dspy.Prediction(text=prediction.text, usage=adapter.usage)
+            written = await self.respond.acall(
+                exchange=exchange, lm=lm, usage=usage, demos=self.respond.shown, **inputs
+            )
+        return dspy.Prediction(text=written.result, usage=usage)
 
 
-class _Plain(TextAdapter):
-    def __init__(self, role: str) -> None:
-        super().__init__(Usage())
-        self._role = role
+class _Prose(Exchange[str]):
+    def __init__(self, role: str, conversation: Conversation, results: Mapping[str, Any]) -> None:
+        self._role, self._conversation, self._results = role, conversation, results
 
-    def format(self, signature: Any, demos: list[Demo], inputs: dict[str, Any]) -> Prompt:
+    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         turns = []
         for demo in demos:
             turns += [_with_results(demo.message, demo.results), lm15.Message.assistant(demo.text)]
-        turns += [getattr(lm15.Message, turn["role"])(turn["content"]) for turn in inputs["history"]]
-        turns.append(_with_results(inputs["message"], inputs["results"]))
-        return Prompt(system=f"{self._role}. {' '.join(signature.instructions.split())}", messages=tuple(turns))
+        turns += [getattr(lm15.Message, turn.role)(turn.content) for turn in self._conversation.spoken]
+        turns.append(_with_results(self._conversation.message, self._results))
+        return Prompt(system=f"{self._role}. {' '.join(instructions.split())}", messages=tuple(turns))
 
     def plan(self) -> Plan:
         return {"max_tokens": 200}
 
-    def read(self, signature: Any, response: lm15.Response) -> dict[str, Any]:
+    def read(self, response: lm15.Response) -> str:
         if not (text := visible(text_of(response)).strip()):
             raise ReplyError("the reply has reasoning but no answer")
         # Most of an answer is better than none, as long as the cut shows.
-        return {"text": f"{text} […]" if response.finish_reason == "length" else text}
+        return f"{text} […]" if response.finish_reason == "length" else text
+
+    def fields(self, result: str) -> dict[str, Any]:
+        return {"text": result}
 
 
 def _with_results(message: str, results: Mapping[str, Any] | None) -> lm15.Message:

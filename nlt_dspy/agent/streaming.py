@@ -4,10 +4,11 @@ import asyncio
 import queue
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextvars import ContextVar
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any
 
-from nlt_dspy.flow import in_thread
+from nlt_dspy.concurrency import in_thread
 from nlt_dspy.selector.parsers.reply import visible
 
 _HALF_A_TAG = re.compile(r"<[a-zA-Z]{0,9}")
@@ -16,7 +17,7 @@ _HALF_A_TAG = re.compile(r"<[a-zA-Z]{0,9}")
 class Sink:
     """What DSPy sends a model's chunks to."""
 
-    def __init__(self, put: Callable[[str], None]) -> None:
+    def __init__(self, put: Callable[[str], Any]) -> None:
         self._put, self._held, self._sent = put, "", ""
 
     @property
@@ -42,7 +43,29 @@ class Sink:
 SINK: ContextVar[Sink | None] = ContextVar("nlt_sink", default=None)
 
 
-async def _produce(module: Any, inputs: dict[str, Any], put: Callable[[Any], None]) -> None:
+def unstreamed(responder: Any, **inputs: Any) -> Any:
+    """For a draft, which may be thrown away. Call it in a thread or a task of its own."""
+    SINK.set(None)
+    return responder(**inputs)
+
+
+@contextmanager
+def drafted(responder: Any, inputs: dict[str, Any], wanted: bool) -> Iterator[asyncio.Task[Any] | None]:
+    """The answer for "no tool", written in the background until the block ends."""
+    if not wanted:
+        yield None
+        return
+    context = copy_context()
+    context.run(SINK.set, None)
+    task = asyncio.create_task(responder.acall(**inputs, results={}), context=context)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # An unused result is no fault.
+    try:
+        yield task
+    finally:
+        task.cancel()
+
+
+async def _produce(module: Any, inputs: dict[str, Any], put: Callable[[Any], Any]) -> None:
     sink = Sink(put)
     SINK.set(sink)
     try:
@@ -56,7 +79,9 @@ async def _produce(module: Any, inputs: dict[str, Any], put: Callable[[Any], Non
 
 async def astream(module: Any, **inputs: Any) -> AsyncIterator[Any]:
     items: asyncio.Queue[Any] = asyncio.Queue()
-    task = asyncio.create_task(_produce(module, inputs, items.put_nowait))
+    # A subclass's `forward` writes from another thread.
+    loop = asyncio.get_running_loop()
+    task = loop.create_task(_produce(module, inputs, lambda item: loop.call_soon_threadsafe(items.put_nowait, item)))
     try:
         while isinstance(item := await items.get(), str):
             yield item

@@ -2,7 +2,8 @@
 
 import json
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -74,21 +75,24 @@ class Tool(Frozen):
         return list(dict.fromkeys(name for part in binding for name in part.get("required", ())))
 
     @property
-    def demand(self) -> str | None:
-        """Its `min_recall` or `min_precision`, in words."""
-        wanted = {"min_recall": self.min_recall, "min_precision": self.min_precision}
-        return next((f"{key} {share:g}" for key, share in wanted.items() if share is not None), None)
-
-    @property
     def wording(self) -> str:
         """A hash of what a model or a screen is told about the tool."""
         return digest([self.name, self.description, self.parameters, self.examples])
 
 
+@lru_cache(maxsize=16_384)
 def name_key(name: str) -> str:
     """The form in which names are compared: letter case, spacing, underscores and markup do not count."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return "".join(char for char in folded if not (char.isspace() or char in "_-*`"))
+
+
+def match_names(given: Iterable[str], known: Sequence[str]) -> dict[str, str]:
+    """The known name for each given one that has a match. An exact match wins, and none is used twice."""
+    given, exact = list(given), set(known)
+    found = {name: name for name in given if name in exact}
+    free = {name_key(name): name for name in reversed(known) if name not in found} if len(found) < len(given) else {}
+    return found | {name: free.pop(name_key(name)) for name in given if name not in found and name_key(name) in free}
 
 
 def check_catalog(tools: Sequence[Tool]) -> None:

@@ -14,7 +14,7 @@ from nlt_dspy.errors import InputError
 
 
 def ask(
-    program: options.Program,
+    program: options.Source,
     message: Annotated[str, Argument(help="What the user said.")],
     tools: Annotated[Path | None, Option(help="A Python file of the tools' functions. It is run.")] = None,
     approve: Annotated[bool, Option("--approve", help="Ask before each call.")] = False,
@@ -31,6 +31,7 @@ def ask(
     nlt ask shop.json "Cancel order 55102" --tools shop/tools.py
     """
     from nlt_dspy.agent.agent import Agent
+    from nlt_dspy.program.conversation import Conversation
     from nlt_dspy.selector.selection import as_row
     from nlt_dspy.selector.selector import load
 
@@ -44,7 +45,7 @@ def ask(
     if as_json:
         with redirect_stdout(sys.stderr):
             answer = agent(message=message, history=turns)
-        calls, selection = list(map(asdict, answer.calls)), as_row(message, [], answer.selection)
+        calls, selection = list(map(asdict, answer.calls)), as_row(Conversation.of(message), answer.selection)
         return show_json({"text": answer.text, "calls": calls, "selection": selection})
     for piece in agent.stream(message, turns):
         if isinstance(piece, str):

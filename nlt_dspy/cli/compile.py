@@ -12,9 +12,9 @@ from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.extras import require
 
 if TYPE_CHECKING:
-    from nlt_dspy.lab.compiling.job import Job
-    from nlt_dspy.lab.compiling.work import Compiled
-    from nlt_dspy.program.artifact import Artifact
+    from nlt_dspy.lab.compiling.inputs import Inputs
+    from nlt_dspy.lab.compiling.pipeline import Compiled
+    from nlt_dspy.program.program import Program
     from nlt_dspy.program.row import Row
 
 _STATE = Path(".nlt")
@@ -58,53 +58,53 @@ def compile(
     nlt compile shop --model none --data more.csv --out fast.json
     """
     require("lab")
-    from nlt_dspy.lab.compiling.job import Job
-    from nlt_dspy.lab.compiling.recipe import Recipe
+    from nlt_dspy.lab.compiling.inputs import Inputs
+    from nlt_dspy.lab.recipe import Recipe
     from nlt_dspy.models.names import ModelChoice, open_lm
 
     caps = {"max_calls": max_calls, "max_tokens": max_tokens, "max_cost": max_cost, "max_time": max_time}
     settings = {"steps": steps, "seed": seed, "demos": demos, "threads": threads, "keep_style": style is not None}
     recipe = Recipe.parse({"optimizer": ",".join(optimizer or ["auto"]), **settings, **caps}, "nlt compile")
-    artifact = _opened(task, style, screen)
-    out = _checked_out(out, task, artifact)
+    program = _opened(task, style, screen)
+    out = _checked_out(out, task, program)
     columns = {"message_column": message_column, "label_column": label_column}
-    train, held = _rows(task, artifact, data or [], test, columns, seed)
+    train, held, set_aside = _rows(task, program, data or [], test, columns, seed)
     lm, guide = (
-        ModelChoice(model, api_base).resolve(artifact.task.model),
+        ModelChoice(model, api_base).resolve(program.task.model),
         teacher and open_lm(teacher, teacher_api_base),
     )
-    job = Job(artifact, lm, train, held, recipe, guide or None, previous=_previous(out, artifact))
-    estimate = job.estimate()
+    inputs = Inputs(program, lm, train, held, recipe, guide or None, previous=_previous(out, program), refit=set_aside)
+    estimate = inputs.estimate()
     if dry_run:
         show_json(asdict(estimate)) if as_json else show(f"This would take {estimate}.")
         return
     who = lm.model if lm else "the screen alone"
-    tell(f"Compiling {artifact.task.name} for {who}: {len(job.train)} rows, {len(held)} to test.")
-    _present(_saved(job, out), out, run, track, as_json)
+    tell(f"Compiling {program.task.name} for {who}: {len(inputs.train)} rows, {len(held)} to test.")
+    _present(_saved(inputs, out), out, run, track, as_json)
 
 
-def _opened(source: str, kind: str | None, screen: str | None) -> "Artifact":
+def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
     from nlt_dspy.program.opening import open_program
     from nlt_dspy.program.task import ScreenSettings, Style
 
-    artifact = open_program(source)
-    task = artifact.task
+    program = open_program(source)
+    task = program.task
     if kind:
         grid_only = {} if kind.lower() == "grid" else {"scale": "yes_no", "reasons": False}
         task = task.but(style=Style.parse(dict(task.style) | grid_only | {"kind": kind}, "--style"))
-        artifact = artifact.but(provenance={})
+        program = program.but(provenance={})
     if screen:
         task = task.but(screen=ScreenSettings.parse(dict(task.screen) | {"use": screen}, "--screen"))
-    return artifact.but(task=task)
+    return program.but(task=task)
 
 
-def _checked_out(out: Path | None, source: str, artifact: "Artifact") -> Path:
+def _checked_out(out: Path | None, source: str, program: "Program") -> Path:
     """Checked now, since finding out after the compile would waste it."""
     from nlt_dspy.files import read_json, write_text
 
     path = Path(source).resolve()
     named = path.name if path.is_dir() else path.parent.name if path.stem.lower() == "task" else path.stem
-    out = out or Path(f"{results.slug(artifact.task.name) if source.startswith('models:/') else named}.json")
+    out = out or Path(f"{results.slug(program.task.name) if source.startswith('models:/') else named}.json")
     if out.suffix.lower() != ".json" or out.is_dir():
         raise InputError(f"--out {out}: the artifact is one JSON file. Give a file name that ends in .json")
     try:
@@ -119,35 +119,35 @@ def _checked_out(out: Path | None, source: str, artifact: "Artifact") -> Path:
 
 
 def _rows(
-    source: str, artifact: "Artifact", data: list[str], test: str | None, columns: dict[str, Any], seed: int
-) -> tuple[list["Row"], list["Row"]]:
-    from nlt_dspy.lab.compiling.plan import hold_out_test
+    source: str, program: "Program", data: list[str], test: str | None, columns: dict[str, Any], seed: int
+) -> tuple[list["Row"], list["Row"], bool]:
+    """Training rows, test rows, and whether those were set aside from the training rows."""
     from nlt_dspy.lab.data.folders import data_beside
     from nlt_dspy.lab.data.labels import rows_for
     from nlt_dspy.lab.data.reading import read_data
+    from nlt_dspy.lab.data.splits import hold_out_test
 
     files: list[Any] = [*data] or [data_beside(source, "train")]
     if files == [None]:
         raise InputError(
             f"{source}: there are no labelled rows. Put train.csv or train.jsonl beside the task, or give --data."
         )
-    train = rows_for(artifact.task, [example for file in files for example in read_data(file, **columns)])
+    train = rows_for(program.task, [example for file in files for example in read_data(file, **columns)])
     if (tested := test or data_beside(source, "test")) is None:
-        return hold_out_test(train, seed)
-    return train, rows_for(artifact.task, read_data(tested, **columns))
+        return *hold_out_test(train, seed), True
+    return train, rows_for(program.task, read_data(tested, **columns)), False
 
 
-def _previous(out: Path, artifact: "Artifact") -> "Artifact | None":
+def _previous(out: Path, program: "Program") -> "Program | None":
     """The artifact about to be replaced, if it is this task's from before a change of tools."""
-    from nlt_dspy.lab.compiling.keeping import tools_changed
     from nlt_dspy.program.opening import open_program
 
     try:
         previous = open_program(out)
     except InputError:
         return None
-    changed = tools_changed(previous, artifact.task) or set(previous.task.names) - set(artifact.task.names)
-    if not changed or artifact.fitted_for or previous.task.name != artifact.task.name:
+    changed = previous.but(task=program.task).changed_tools or set(previous.task.names) - set(program.task.names)
+    if not changed or program.fitted_for or previous.task.name != program.task.name:
         return None
     tell(
         f"The tools have changed since {out} was compiled, so its thresholds are stale. Starting from what it learned."
@@ -155,20 +155,20 @@ def _previous(out: Path, artifact: "Artifact") -> "Artifact | None":
     return previous
 
 
-def _saved(job: "Job", out: Path) -> "Compiled":
-    from nlt_dspy.lab.compiling.work import compile_job
+def _saved(inputs: "Inputs", out: Path) -> "Compiled":
+    from nlt_dspy.lab.compiling.pipeline import compile_program
     from nlt_dspy.lab.progress import Progress
     from nlt_dspy.lab.spending.journal import Journal
 
-    journal = Journal(_STATE / f"{job.key}.sqlite" if job.lm else None)
+    journal = Journal(_STATE / f"{inputs.key}.sqlite" if inputs.lm else None)
     try:
         with Progress(True) as progress:
-            compiled = compile_job(job, progress, journal)
+            compiled = compile_program(inputs, progress, journal)
     except (ModelError, KeyboardInterrupt):
         if kept := len(journal):
             tell(f"Stopped. The same command resumes, and does not pay again for {kept} finished calls.")
         raise
-    compiled.artifact.save(out)
+    compiled.program.save(out)
     journal.discard()
     return compiled
 

@@ -15,11 +15,14 @@ if TYPE_CHECKING:
 
 
 def eval(
-    program: options.Program,
+    program: options.Source,
     data: Annotated[str | None, Option(help="Labelled rows. By default a task folder's test.*")] = None,
     min_f1: Annotated[float | None, Option(min=0, max=1, help="Exit 1 if micro-F1 is lower.")] = None,
     against: Annotated[str | None, Option(help="Exit 1 if micro-F1 is lower than this program's.")] = None,
     tolerance: Annotated[float, Option(min=0, max=1, help="How much lower --against allows.")] = 0.0,
+    check_demands: Annotated[
+        bool, Option("--check-demands", help="Exit 1 if a min_recall, min_precision or max_false_calls is missed.")
+    ] = False,
     compare: Annotated[bool, Option(help="For a program with a screen, also run its parts.")] = True,
     model: options.Model = None,
     api_base: options.ApiBase = None,
@@ -46,13 +49,14 @@ def eval(
     from nlt_dspy.selector.selector import load
 
     selector = load(program, model, api_base=api_base)
-    rival, artifact = load(against, model, api_base=api_base) if against else None, selector._artifact
+    rival, artifact = load(against, model, api_base=api_base) if against else None, selector.program
     if (source := data or (Path(program).is_dir() and data_beside(program, "test"))) in (None, False):
         raise InputError("There are no rows to score. Name a file with --data.")
     rows = rows_for(artifact.task, read_data(source, message_column=message_column, label_column=label_column))
     scored = measure(selector, rows, compare and artifact.screen is not None, threads, True)
     other = measure(rival, rows, False, threads, True).but(name=against) if rival else None
     compared, missed = _gates(scored, other, min_f1, tolerance)
+    missed += [text.removeprefix("Missed: ").rstrip(".") for text in scored.missed_demands if check_demands]
     scored = scored.but(others=(*scored.others, *filter(None, [other])))
     if as_json:
         show_json(results.as_json(scored) | compared | {"passed": not missed})
@@ -78,4 +82,4 @@ def _gates(run: "Run", other: "Run | None", least: float | None, tolerance: floa
             missed.append(f"every row failed for {own.name}. {own.outcomes[0].error}".rstrip("."))
     if other and run.micro_f1 < other.micro_f1 - tolerance - 1e-9:
         missed.append(f"micro-F1 {run.micro_f1:.4f} is under the {other.micro_f1:.4f} of {other.name}")
-    return {"against": paired_difference(run._table, other._table)} if other else {}, missed
+    return {"against": paired_difference(run.table, other.table)} if other else {}, missed

@@ -1,17 +1,14 @@
 """Arguments and options that several verbs take."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 
-if TYPE_CHECKING:
-    from nlt_dspy.program.conversation import Turn
-
-Program = Annotated[str, Argument(help="A compiled JSON file, a task folder or file, or models:/NAME@ALIAS.")]
+Source = Annotated[str, Argument(help="A compiled JSON file, a task folder or file, or models:/NAME@ALIAS.")]
 Model = Annotated[str | None, Option(help="A DSPy model name, local/<hub id or folder>, or none for the screen alone.")]
 ApiBase = Annotated[str | None, Option(help="The model's server, such as http://127.0.0.1:8000/v1.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -26,13 +23,13 @@ Fallback = Annotated[bool, Option("--fallback", help="Let the screen answer when
 Trace = Annotated[bool, Option("--trace", help="Send traces, which hold the messages' text, to MLflow.")]
 
 
-def read_history(path: Path | None) -> list["Turn"]:
+def read_history(path: Path | None) -> list[dict[str, Any]]:
     from nlt_dspy.files import read_json
-    from nlt_dspy.program.conversation import check_history
+    from nlt_dspy.program.turns import read_turns, write_turns
 
     turns = read_json(path) if path else None
     try:
-        return check_history(turns)
+        return write_turns(read_turns(turns))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -41,4 +38,4 @@ def trace_to_mlflow(selector: Any) -> None:
     require("lab")
     from nlt_dspy.lab.tracking.tracker import start_tracing
 
-    start_tracing(selector.choice.artifact.task.name)
+    start_tracing(selector.choice.adopted.task.name)

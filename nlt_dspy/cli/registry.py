@@ -17,7 +17,7 @@ app = typer.Typer(help="Keep programs in MLflow's model registry.", no_args_is_h
 
 @app.command()
 def push(
-    program: options.Program,
+    program: options.Source,
     name: Annotated[str | None, Option(help="The model's name. By default the file's.")] = None,
     alias: Annotated[str, Option(help="The alias that is moved to this version.")] = "champion",
 ) -> None:

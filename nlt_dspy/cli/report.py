@@ -52,7 +52,7 @@ def _show_changes(before: "Run", after: "Run") -> None:
     from nlt_dspy.lab.measuring.metrics import difference_in_words, paired_difference
     from nlt_dspy.lab.report.page import changed_rows
 
-    if (paired := paired_difference(after._table, before._table)) is None:
+    if (paired := paired_difference(after.table, before.table)) is None:
         return show("The runs have no message in common, so nothing can be paired.")
     changed = changed_rows(before, after)
     show(f"{after.name} against {before.name}: {difference_in_words(paired)}. Rows that changed: {len(changed)}.")

@@ -42,7 +42,7 @@ def with_interval(run: "Run", figure: str) -> str:
 
 
 def show_run(run: "Run", wrong: bool = False) -> None:
-    from nlt_dspy.lab.measuring.running import side_by_side
+    from nlt_dspy.lab.measuring.runner import side_by_side
 
     figures = run.metrics
     header = [f"{figures['rows']} rows", "micro-F1 (95%)", "macro-F1", "exact", "LM calls", "tokens", "ms"]

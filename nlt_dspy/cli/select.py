@@ -21,7 +21,7 @@ _BATCH = 32
 
 
 def select(
-    program: options.Program,
+    program: options.Source,
     message: Annotated[str | None, Argument(help="Without one, messages come from --input or from stdin.")] = None,
     input: Annotated[str | None, Option(help="A data file, or a .txt file with one message a line.")] = None,
     out: Annotated[Path | None, Option(help="Write the rows to a .jsonl or .csv file, ready to correct.")] = None,
@@ -88,19 +88,20 @@ def _read(source: str | None, column: str | None) -> list[Asked]:
         limits.at_most(len(data), limits.FILE_BYTES, "stdin: size in bytes", "Send less.")
         records = tables.from_text(decode(data, source), source, columns)
     examples = examples_from(records, str(source), columns, labelled=False)
-    return [(own.message, own.get("history", []), f"{own._where}: ") for own in examples]
+    return [(own.message, own.get("history", []), f"{own.place}: ") for own in examples]
 
 
 def _rows(
     selector: "Selector", asked: list[Asked], threads: int | None, failures: list[str]
 ) -> Iterator[dict[str, Any]]:
     from nlt_dspy.lab.measuring.workers import each, threads_for
+    from nlt_dspy.program.conversation import Conversation
     from nlt_dspy.selector.selection import as_row
 
     def row(item: Asked) -> dict[str, Any] | None:
         message, history, where = item
         try:
-            return as_row(message, history, selector(message=message, history=history))
+            return as_row(Conversation.of(message, history), selector(message=message, history=history))
         except ReplyError as error:  # A row with no tools would read as "needs none".
             failures.append(f"{where}{error}")
             return None

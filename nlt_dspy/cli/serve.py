@@ -17,7 +17,7 @@ _DRAIN_SECONDS = 60
 
 
 def serve(
-    program: options.Program,
+    program: options.Source,
     port: Annotated[int, Option(min=0, max=65535, help="The port.")] = 8000,
     host: Annotated[str, Option(help="Any address but loopback needs a bearer token in NLT_TOKEN.")] = "127.0.0.1",
     tools: Annotated[Path | None, Option(help="A Python file of the tools' functions. Adds POST /ask.")] = None,
@@ -42,7 +42,7 @@ def serve(
     import uvicorn
 
     from nlt_dspy.agent.agent import Agent
-    from nlt_dspy.selector.selector import load
+    from nlt_dspy.selector.selector import load, warm_up
     from nlt_dspy.serve.app import Service, make_app
     from nlt_dspy.serve.guard import is_loopback
 
@@ -55,7 +55,7 @@ def serve(
         raise InputError("--tools: an answer needs a model, and this program has none. Name one with --model.")
     if trace:
         options.trace_to_mlflow(selector)
-    selector._warm_up()
+    warm_up(selector)
     app = make_app(Service(selector, agent, token, concurrency, queue, _opened(log) if log else None))
     try:
         listener = socket.create_server(

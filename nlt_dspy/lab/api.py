@@ -9,27 +9,27 @@ import dspy
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.agent.responder import Responder
 from nlt_dspy.errors import InputError
-from nlt_dspy.lab.compiling.job import Job
-from nlt_dspy.lab.compiling.recipe import Recipe
+from nlt_dspy.lab.compiling.inputs import Inputs
+from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.compiling.steps import Metric, StepTuner
-from nlt_dspy.lab.compiling.work import compile_job
 from nlt_dspy.lab.data.labels import rows_for, rows_of
 from nlt_dspy.lab.measuring.evaluation import measure, selector_of
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.workers import threads_for
-from nlt_dspy.lab.optimizers.guard import Guard
+from nlt_dspy.lab.optimizers.supervisor import Supervisor
 from nlt_dspy.lab.progress import Progress
+from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lab.tracking.runs import track_compile, track_evaluation, track_responder
 from nlt_dspy.models.names import open_lm
 from nlt_dspy.selector.selector import Selector
 
-Program = TypeVar("Program", Selector, Agent, Responder)
+Module = TypeVar("Module", Selector, Agent, Responder)
 
 
 def compile(
-    program: Program,
+    program: Module,
     data: Any,
     *,
     test: Any = None,
@@ -39,7 +39,7 @@ def compile(
     track: bool = True,
     progress: bool = True,
     **settings: Any,
-) -> Program:
+) -> Module:
     """A tuned copy of a Selector, an Agent or a Responder.
 
     `data` and `test` are anything that `read_data` takes. The test rows are scored once, and choose nothing.
@@ -55,23 +55,23 @@ def compile(
                 "A Responder alone is compiled without test= and resume=. Leave them out, or give an Agent."
             )
         return _compile_responder(program, data, recipe, teacher, metric, track, progress)
-    selector, artifact = selector_of(program), program._artifact
+    selector, start = selector_of(program), program.program
     if metric and "respond" not in recipe.steps:
         raise InputError("metric judges answers, and a Selector writes none. Compile an Agent or a Responder.")
-    train, held = rows_for(artifact.task, data), [] if test is None else rows_for(artifact.task, test)
-    writer = program._own_lm() if isinstance(program, Agent) else None
-    job = Job(artifact, selector.get_lm(), train, held, recipe, teacher, writer, metric, extras=track)
-    journal = Journal(Path(resume, f"{job.key}.sqlite") if resume else None)
+    train, held = rows_for(start.task, data), [] if test is None else rows_for(start.task, test)
+    writer = program.responder.respond.own_lm if isinstance(program, Agent) else None
+    inputs = Inputs(start, selector.get_lm(), train, held, recipe, teacher, writer, metric)
+    journal = Journal(Path(resume, f"{inputs.key}.sqlite") if resume else None)
     with Progress(progress) as shown:
-        compiled = compile_job(job, shown, journal)
+        compiled = compile_program(inputs, shown, journal)
         for note in compiled.notes:
             shown.say(note)
     if compiled.capped and not progress:
         warnings.warn("The compile reached its cap, and gives the best that it had found.", stacklevel=2)
     tuned = program.deepcopy()
-    selector_of(tuned).choice.adopt(compiled.artifact)
+    selector_of(tuned).choice.adopt(compiled.program)
     if isinstance(tuned, Agent):
-        tuned._restore(keep_responder=False)
+        tuned.restore_steps()
     journal.discard()
     if track:
         track_compile(compiled)
@@ -88,10 +88,10 @@ def evaluate(
     progress: bool = True,
 ) -> Run:
     """Score a program on labelled rows. No tool is run. With `compare`, `run.others` holds its parts' runs."""
-    rows = rows_for(selector_of(program)._artifact.task, data)
+    rows = rows_for(selector_of(program).program.task, data)
     run = measure(program, rows, compare, threads, progress)
     if track:
-        track_evaluation(run, program._artifact)
+        track_evaluation(run, program.program)
     return run
 
 
@@ -108,12 +108,12 @@ def _compile_responder(
         raise InputError("A Responder needs a model to be compiled. Give it one: Responder(lm).")
     meter, tuned, rows = Meter(recipe), responder.deepcopy(), rows_of(data)
     with Progress(progress) as shown, outages_as_errors():
-        guard = Guard(meter.wrap(lm), threads_for(lm, recipe.threads), meter, shown)
-        tuner = StepTuner(guard, teacher and meter.wrap(teacher, proposes=True), recipe.seed)
-        if learned := tuner.respond(responder, guard.lm, rows, metric):
+        supervisor = Supervisor(meter.wrap(lm), threads_for(lm, recipe.threads), meter, shown)
+        tuner = StepTuner(supervisor, teacher and meter.wrap(teacher, proposes=True), recipe.seed)
+        if learned := tuner.respond(responder, supervisor.lm, rows, metric):
             tuned.respond.restore(learned)
-        for note in guard.notes:
+        for note in supervisor.notes:
             shown.say(note)
     if track:
-        track_responder(tuned.respond.learned, {"model": lm.model, "train_rows": len(rows)}, guard.notes)
+        track_responder(tuned.respond.learned, {"model": lm.model, "train_rows": len(rows)}, supervisor.notes)
     return tuned

@@ -48,18 +48,11 @@ def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseL
         raise InputError(str(error)) from None
 
 
-def in_process(lm: dspy.BaseLM) -> bool:
-    return getattr(lm.engine, "in_process", False) is True
-
-
 class ModelChoice:
     """The model that the caller asked for, if any. Copies of a module share it, and it is never saved."""
 
     def __init__(self, given: str | dspy.BaseLM | None = None, api_base: str | None = None) -> None:
         self.given, self.api_base = given, api_base
-        # What has been found out about each model's server, by the model's name.
-        self.refuses_logprobs: set[str] = set()
-        self.honours_tools: set[str] = set()
 
     def name(self, saved: str | None) -> str:
         if self.given is None:

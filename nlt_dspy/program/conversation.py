@@ -1,62 +1,45 @@
-"""A message and the turns before it."""
+"""What is judged: a message, and the turns before it."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass
+from typing import Any, Self
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
+from nlt_dspy.program.turns import Turn, encodable, read_turns, write_turns
 
-Role = Literal["user", "assistant"]
-Turn = TypedDict("Turn", {"role": Role, "content": str})  # noqa: UP013
-_ROLES: dict[str, Role] = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
-_NOT_SPOKEN = ("system", "developer", "tool", "function")
+
+@dataclass(frozen=True)
+class Conversation:
+    message: str
+    history: tuple[Turn, ...] = ()
+
+    @classmethod
+    def of(cls, message: Any, history: Any = None) -> Self:
+        """From a user's values, which it checks."""
+        return cls(check_message(message), read_turns(history))
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """As the arguments of a DSPy module."""
+        return {"message": self.message, "history": write_turns(self.history)}
+
+    @property
+    def spoken(self) -> tuple[Turn, ...]:
+        """The history without calls and results."""
+        return tuple(Turn(t.role, t.content) for t in self.history if t.role != "tool" and t.content.strip())
 
 
 def check_message(message: Any) -> str:
     if not isinstance(message, str) or not message.strip():
         raise InputError(f"The message must be text and not empty, but it is {message!r:.60}.")
     limits.at_most(len(message), limits.MESSAGE_CHARS, "Characters in the message", "Shorten it.")
-    return _encodable(message)
+    return encodable(message)
 
 
-def check_history(history: Any) -> list[Turn]:
-    """The spoken turns of an OpenAI-style message list or a `dspy.History`."""
-    history = getattr(history, "messages", history) or []
-    if not isinstance(history, list | tuple):
-        raise InputError('history must be a list such as [{"role": "user", "content": "Hi"}].')
-    limits.at_most(len(history), limits.HISTORY_TURNS, "Turns in the history", "Send only the latest.")
-    turns: list[Turn] = []
-    for number, turn in enumerate(history, 1):
-        role = str(turn.get("role")).strip().lower() if isinstance(turn, Mapping) else ""
-        if role in _NOT_SPOKEN:
-            continue
-        content = _text_of(turn.get("content")) if role in _ROLES else None
-        if content is None:
-            raise InputError(f'history, turn {number}: write it as {{"role": "user" or "assistant", "content": TEXT}}.')
-        if content.strip():
-            turns.append({"role": _ROLES[role], "content": _encodable(content)})
-    size = sum(len(turn["content"]) for turn in turns)
-    limits.at_most(size, limits.HISTORY_CHARS, "Characters in the history", "Send only the latest turns.")
-    return turns
-
-
-def _text_of(content: Any) -> str | None:
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        return "\n".join(str(part["text"]) for part in content if "text" in part)
-    return content or "" if isinstance(content, str | None) else None
-
-
-def _encodable(text: str) -> str:
-    # JSON can carry half of a surrogate pair, which no model or file accepts.
-    return text.encode("utf-8", "replace").decode()
-
-
-def transcript(message: str, history: list[Turn]) -> str:
+def transcript(conversation: Conversation) -> str:
     """The conversation as one block of text, for steps that judge it rather than take part in it."""
-    if not history:
-        return f"Message: {message}"
-    earlier = "\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in history)
-    return f"Earlier in the conversation:\n{earlier}\n\nMessage: {message}"
+    earlier = "\n".join(f"{turn.role.capitalize()}: {turn.content}" for turn in conversation.spoken)
+    return f"Earlier in the conversation:\n{earlier}\n\n" * bool(earlier) + f"Message: {conversation.message}"
 
 
 def chat_text(messages: list[dict[str, Any]]) -> str:

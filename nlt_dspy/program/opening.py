@@ -2,11 +2,14 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from nlt_dspy import limits
 from nlt_dspy.errors import InputError, NltError, without_passwords
 from nlt_dspy.extras import require
 from nlt_dspy.files import read_json, read_yaml
-from nlt_dspy.program.artifact import Artifact, parse_artifact
+from nlt_dspy.program import format1
+from nlt_dspy.program.program import FORMAT, Program
 from nlt_dspy.program.store import check_store
 from nlt_dspy.program.task import parse_task
 
@@ -14,14 +17,33 @@ PROGRAM_FILE = "program.json"
 _TASK_FILES = ("task.yaml", "task.yml", "task.json", PROGRAM_FILE)
 
 
-def open_program(source: str | Path) -> Artifact:
+def open_program(source: str | Path) -> Program:
     if str(source).startswith("models:/"):
         return _from_registry(str(source))
     path = task_file(Path(source))
     data = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
     if isinstance(data, dict) and ("format" in data or "task" in data):
-        return parse_artifact(data, str(path))
-    return Artifact(task=parse_task(data, path))
+        return parse_program(data, str(path))
+    return Program(task=parse_task(data, path))
+
+
+def parse_program(data: Any, where: str) -> Program:
+    version, body = without_format(data, where)
+    tools = body["task"].get("tools") if isinstance(body.get("task"), dict) else None
+    limits.at_most(len(tools) if isinstance(tools, list) else 0, limits.TOOLS, f"{where}: number of tools", "Split it.")
+    return format1.upgraded(body, where) if version == 1 else Program.parse(body, where)
+
+
+def without_format(data: Any, where: str) -> tuple[int, dict[str, Any]]:
+    """A stored file's format, if this release reads it, and the rest of the file."""
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{where}: format: should be a whole number from 1. Restore the file.")
+    if version > FORMAT:
+        raise InputError(
+            f"{where}: its format, {version}, is newer than this release reads ({FORMAT}). Upgrade nlt-dspy."
+        )
+    return version, {key: value for key, value in data.items() if key != "format"}
 
 
 def task_file(path: Path) -> Path:
@@ -34,7 +56,7 @@ def task_file(path: Path) -> Path:
     raise InputError(f"{path}: there is no task.yaml in this folder. Start one with: nlt init {path}")
 
 
-def _from_registry(uri: str) -> Artifact:
+def _from_registry(uri: str) -> Program:
     require("lab")
     import mlflow
 
@@ -45,4 +67,4 @@ def _from_registry(uri: str) -> Artifact:
         except (mlflow.MlflowException, OSError) as error:
             cause = without_passwords(str(error))[:300]
             raise NltError(f"{uri}: {cause} Check the name, and that `nlt registry push` made it.") from None
-        return parse_artifact(read_json(Path(path)), uri)
+        return parse_program(read_json(Path(path)), uri)

@@ -1,22 +1,28 @@
 """A labelled message. A demo is a row too, with what a model wrote for it."""
 
+from functools import cached_property
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_serializer, field_validator
 
 from nlt_dspy.catalog.tool import Call
-from nlt_dspy.program.conversation import check_history, check_message
-from nlt_dspy.settings import Frozen
+from nlt_dspy.program.conversation import Conversation, check_message
+from nlt_dspy.program.turns import Turn, read_turns, write_turns
+from nlt_dspy.settings import Frozen, digest
+
+BUILT_IN = "built-in"  # The origin of the small talk that a compile adds. No figure counts it.
 
 
 class Row(Frozen):
     message: Annotated[str, BeforeValidator(check_message)]
     tools: tuple[str, ...] = ()
-    history: Annotated[list[Any], BeforeValidator(check_history)] = Field(default=[])
+    history: Annotated[tuple[Turn, ...], PlainValidator(read_turns), PlainSerializer(write_turns)] = ()
     calls: tuple[Call, ...] | None = None
     results: dict[str, Any] | None = None
     must_mention: tuple[str, ...] = ()
     group: str | None = None
+    origin: str | None = Field(default=None, exclude_if=lambda origin: origin is None)
+    place: str = Field(default="", exclude=True)  # Its file and line, for messages.
 
     @field_validator("must_mention", mode="before")
     @classmethod
@@ -35,10 +41,19 @@ class Row(Frozen):
         return None if calls is None else [call._asdict() for call in calls]
 
     @property
+    def conversation(self) -> Conversation:
+        return Conversation(self.message, self.history)
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of what is asked, so that scores are found again in any copy of the row."""
+        return digest([self.message, self.history])
+
+    @cached_property
     def key(self) -> str:
         """Equal for duplicates: the same words after the same turns, whatever their case and spacing."""
-        said = [*(turn["content"] for turn in self.history), self.message]
-        return "\n".join(" ".join(text.casefold().split()) for text in said)
+        said = [*(turn.content + "".join(call.name for call in turn.calls) for turn in self.history), self.message]
+        return digest([text.casefold().split() for text in said])
 
 
 class Demo(Row):

@@ -66,6 +66,22 @@ class ScreenSettings(Frozen):
         return {"use": data.strip().lower()} if isinstance(data, str) else data
 
 
+class Demand(Frozen):
+    """A tool's `min_recall` or `min_precision`, or the task's `max_false_calls`."""
+
+    key: Literal["min_recall", "min_precision", "max_false_calls"]
+    wanted: float
+    tool: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return self.tool or "Messages that need no tool"
+
+    @property
+    def setting(self) -> str:
+        return f"{self.key} {self.wanted:g}"
+
+
 class Task(Frozen):
     name: str = Field(min_length=1)
     context: str = ""
@@ -74,7 +90,15 @@ class Task(Frozen):
     style: Style = Style()
     screen: ScreenSettings = ScreenSettings()
     max_tools: int | None = Field(default=None, ge=1)
+    min_tools: int = Field(default=0, ge=0, le=1)
+    max_false_calls: float | None = Field(default=None, gt=0, le=1)
     tools: tuple[Tool, ...]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_tools and self.max_false_calls:
+            raise ValueError("min_tools gives every message a tool, so max_false_calls cannot hold. Keep one.")
+        return self
 
     @field_validator("tools")
     @classmethod
@@ -89,6 +113,15 @@ class Task(Frozen):
     @cached_property
     def by_name(self) -> dict[str, Tool]:
         return {tool.name: tool for tool in self.tools}
+
+    @cached_property
+    def demands(self) -> list[Demand]:
+        keys = ("min_recall", "min_precision")
+        asked: list[Any] = [(key, getattr(tool, key), tool.name) for tool in self.tools for key in keys]
+        asked.append(("max_false_calls", self.max_false_calls, None))
+        return [
+            Demand.model_validate({"key": k, "wanted": wanted, "tool": tool}) for k, wanted, tool in asked if wanted
+        ]
 
     @property
     def shortlist(self) -> int | None:

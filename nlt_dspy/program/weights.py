@@ -52,6 +52,7 @@ class ScreenWeights(Frozen):
     """Each array has one row for each of `tools`, except `idf` and `centre`."""
 
     embedder: str
+    fingerprint: str | None = None  # Of the embedder's files. Format 1 has none.
     tools: tuple[str, ...]
     rows: tuple[NonNegativeInt, ...]
     blend: Blend

@@ -17,8 +17,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from nlt_dspy import limits
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.errors import InputError, NltError
-from nlt_dspy.models.names import in_process
-from nlt_dspy.program.conversation import check_history, check_message
+from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.selector.selection import Selection, as_row
 from nlt_dspy.selector.selector import Selector
 from nlt_dspy.serve.guard import Guard, Metrics
@@ -67,12 +67,14 @@ class Service:
 
 def make_app(service: Service) -> FastAPI:
     selector, agent, lm, metrics = service.selector, service.agent, service.selector.get_lm(), Metrics()
-    concurrency = service.concurrency or (_COMPUTING_AT_ONCE if lm and in_process(lm) else _WAITING_AT_ONCE)
+    concurrency = service.concurrency or (
+        _COMPUTING_AT_ONCE if lm and capabilities(lm).in_process else _WAITING_AT_ONCE
+    )
     turns = asyncio.Semaphore(concurrency)
     # The screen alone only computes, and more threads would just fight over the cores.
     pool = ThreadPoolExecutor(service.concurrency or _COMPUTING_AT_ONCE)
     secured = [Depends(HTTPBearer(auto_error=False))] if service.token else []  # For the docs; the guard checks.
-    app = FastAPI(title=selector.choice.artifact.task.name, redoc_url=None)
+    app = FastAPI(title=selector.choice.adopted.task.name, redoc_url=None)
     app.add_middleware(Guard, token=service.token, capacity=concurrency + service.queue, metrics=metrics)
     app.add_exception_handler(NltError, _failed)
     app.add_exception_handler(RequestValidationError, _malformed)
@@ -82,7 +84,7 @@ def make_app(service: Service) -> FastAPI:
         metrics.sources.labels(selection.source).inc()
         for tool in selection.tools:
             metrics.tools.labels(tool).inc()
-        row = as_row(check_message(asked.message), check_history(asked.history), selection)
+        row = as_row(Conversation.of(asked.message, asked.history), selection)
         _append(service.log, row)
         return {key: value for key, value in row.items() if key != "history"}
 

@@ -3,7 +3,7 @@ import threading
 
 import dspy
 import pytest
-from support.scripted import PERSON, TOOLS, grid_for, prompt_of, response, scripted_lm
+from support.scripted import PERSON, STATUS, TOOLS, grid_for, prompt_of, response, scripted_lm
 from support.server import ChatServer, Fault, Say
 
 import nlt_dspy as nlt
@@ -100,3 +100,20 @@ def test_a_stream_is_retried_only_until_text_has_been_shown(stream):
         with pytest.raises(nlt.ModelError):
             stream(responder, "Where?")
     assert len(server.requests) == 2
+
+
+def test_a_subclasss_forward_is_honoured_however_the_agent_is_called(desk):
+    class Shouting(nlt.Responder):
+        def forward(self, message, history=None, results=None):
+            return dspy.Prediction(text=super().forward(message, history, results).text.upper())
+
+    class Never(nlt.Selector):
+        def forward(self, message, history=None):
+            selection = super().forward(message, history)
+            selection.tools = []
+            return selection
+
+    desk.needed = [STATUS]
+    agent = nlt.Agent(Never(TOOLS, lm=desk.lm), responder=Shouting())
+    for answer in (agent("Hi"), asyncio.run(agent.acall("Hi")), list(agent.stream("Hi"))[-1]):
+        assert answer.text.isupper() and answer.calls == []

@@ -59,7 +59,7 @@ def test_the_responders_own_model_is_saved_by_name(desk, nest):
     nest(taught(desk, responder=nlt.Responder("local/writer"))).save("saved.json")
     blank = desk.agent(FUNCTIONS)
     nest(blank).load("saved.json")
-    assert blank._own_lm().model == "local/writer"
+    assert blank.responder.respond.own_lm.model == "local/writer"
     blank.save("again.json")
     assert json.loads(Path("again.json").read_text())["steps"]["respond"]["model"] == "local/writer"
 

@@ -36,7 +36,7 @@ def test_test_rows_are_scored_last_and_choose_nothing():
     tuned = saved(lab.compile(world.selector(lm), world.rows() + test[:2], test=test, **QUIET))
     tested = ["Note 100" in prompt_of(request) for request in lm.engine.requests]
     assert tested == sorted(tested)
-    assert sum(tested) == 10
+    assert sum(tested) == 20  # By the compiled prompt, and by the untuned one.
     other = saved(lab.compile(world.selector(), world.rows(), test=[row | {"tools": []} for row in test], **QUIET))
     assert tuned.pop("provenance")["test"]["micro_f1"] == 1
     assert other.pop("provenance")["test"]["micro_f1"] == 0

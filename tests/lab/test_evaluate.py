@@ -62,7 +62,7 @@ def test_intervals_narrow_with_rows_but_not_with_copies():
 def test_a_paired_difference_uses_the_shared_rows():
     before = lab.evaluate(world.selector(), world.rows(60), track=False, progress=False)
     after = lab.evaluate(world.selector(instructions=world.HINT), world.rows(50)[::-1], track=False, progress=False)
-    paired = paired_difference(after._table, before._table)["exact_match"]
+    paired = paired_difference(after.table, before.table)["exact_match"]
     assert paired["difference"] == pytest.approx(0.2)
     assert 0 < paired["interval"][0] < 0.2 < paired["interval"][1]
 

@@ -47,6 +47,8 @@ validation_rows: 10
 test_rows: 6
 """
 
+pytestmark = pytest.mark.slow
+
 
 def on_loopback(home, sink):
     """Ray's defaults reach outside in three ways, even with its usage statistics off."""

@@ -14,6 +14,7 @@ from nlt_dspy import lab, limits
 from nlt_dspy.lab.data.folders import data_beside
 from nlt_dspy.lab.data.labels import rows_for
 from nlt_dspy.program.task import Task
+from nlt_dspy.program.turns import write_turns
 
 NAMES = ["Refund", "Order status", "Hours, address"]
 TASK = Task.parse({"name": "Desk", "tools": [{"name": name} for name in NAMES]}, "task")
@@ -167,7 +168,12 @@ def test_history_calls_and_group_are_read_from_cells():
     history, calls = [{"role": "user", "content": "Hi"}], [{"name": "refund", "arguments": {"id": "007"}}]
     cells = [["message", "History", "calls", "group"], ["yes", json.dumps(history), json.dumps(calls), "7"]]
     (row,) = rows_for(TASK, saved(table(cells)))
-    assert (row.history, row.tools, row.calls, row.group) == (history, ("Refund",), (("Refund", {"id": "007"}),), "7")
+    assert (write_turns(row.history), row.tools, row.calls, row.group) == (
+        history,
+        ("Refund",),
+        (("Refund", {"id": "007"}),),
+        "7",
+    )
 
 
 def test_the_same_message_with_different_labels_gets_a_warning():

@@ -23,6 +23,8 @@ from nlt_dspy.lab.tracking.tracker import Entry, Tracker
 
 KEY = "sk-kept-out-of-the-registry"
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def mlflow_serving(*arguments, folder, **environment):

@@ -87,3 +87,12 @@ def test_a_users_metric_decides_what_is_kept():
     assert tuned("Hi", results={"Weather": "Code 1."}).text == "Sure."
     tuned = lab.compile(tuned, rows, metric=lambda example, prediction: "Code" in prediction.text, **QUIET)
     assert tuned("Hi", results={"Weather": "Code 1."}).text == "Sure. Code 1."
+
+
+def test_an_argument_demo_that_is_now_a_test_row_is_dropped():
+    agent = nlt.Agent(nlt.Selector(TOOLS, lm=scripted_lm(learner), screen="off"), [weather])
+    tuned = lab.compile(agent, ROWS, optimizer="none", **QUIET)
+    shown = {demo.message for step in tuned.predictors() for demo in step.demos}
+    test = [row for row in ROWS if row["message"] in shown]
+    again = lab.compile(tuned, ROWS, test=test, steps="select", optimizer="none", **QUIET)
+    assert shown and not any(step.demos for step in again.predictors())

@@ -1,16 +1,19 @@
+from itertools import compress
+
 import numpy as np
 import pytest
 
 import nlt_dspy as nlt
+from nlt_dspy.lab.data.scores import DecisionTable, micro_f1
 from nlt_dspy.lab.fitting.calibration import calibrate
 from nlt_dspy.lab.fitting.cascade import fit_bound
-from nlt_dspy.lab.fitting.thresholds import lower_bound, micro_f1, promise
+from nlt_dspy.lab.fitting.demands import demand_notes, lower_bound, promise
+from nlt_dspy.program.decision import Decider, features, sigmoid
 from nlt_dspy.program.row import Row
-from nlt_dspy.selector.decision import Decider, features, sigmoid
 
 
 def task_of(*demands):
-    return nlt.Selector([{"name": f"t{index}", **own} for index, own in enumerate(demands)])._artifact.task
+    return nlt.Selector([{"name": f"t{index}", **own} for index, own in enumerate(demands)]).program.task
 
 
 def drawn(count, rates, leans, seed, gap=4):
@@ -47,15 +50,38 @@ def test_demands_hold_on_new_rows():
     assert recall[3] < 0.02
 
 
+def table_of(chosen, truth, **row):
+    names = [f"t{index}" for index in range(truth.shape[1])]
+    rows = [Row(**{"message": str(n), "tools": list(compress(names, t))} | row) for n, t in enumerate(truth)]
+    return DecisionTable(rows, names, chosen * 1.0, chosen, chosen)
+
+
 def test_a_promise_says_how_many_more_rows_it_takes():
-    tool, right = nlt.Tool(name="t", min_recall=0.95), np.ones(10, bool)
-    told = promise(tool, right, right)
+    task, right = task_of({"min_recall": 0.95}), np.ones((59, 1), bool)
+    demand, ten = task.demands[0], right[:10]
+    told = promise(demand, table_of(ten, ten))
     assert told.bound == pytest.approx(0.05**0.1)
     assert told.more_rows == 49  # 0.95 ** 59 is the first power under 0.05.
-    assert "49 more labelled rows" in told.told("t")
-    assert promise(tool, np.ones(59, bool), np.ones(59, bool)).more_rows == 0
-    assert promise(tool, np.arange(10) < 8, right).more_rows is None
+    assert "49 more labelled rows" in demand_notes(task, table_of(ten, ten))[0]
+    assert promise(demand, table_of(right, right)).more_rows == 0
+    assert promise(demand, table_of(np.arange(10)[:, None] < 8, ten)).more_rows is None
     assert lower_bound(0, 5) == 0
+
+
+@pytest.mark.parametrize("tie", [{"message": "the same"}, {"group": "one chat"}])
+def test_duplicates_and_groups_count_once_in_a_bound(tie):
+    right = np.ones((100, 1), bool)
+    told = promise(task_of({"min_recall": 0.95}).demands[0], table_of(right, right, **tie))
+    assert (told.bound, told.more_rows) == (pytest.approx(0.05), 58)
+
+
+def test_max_false_calls_holds_on_new_rows():
+    free, demanding = task_of({}, {}, {}), task_of({}, {}, {}).but(max_false_calls=0.05)
+    rates = []
+    for task in (free, demanding):
+        _, chosen, truth = fitted_and_tested(task, 800, [0.2] * 3, [0] * 3, gap=2)
+        rates.append(chosen[~truth.any(axis=1)].any(axis=1).mean())
+    assert rates[0] > 0.15 and 0.01 < rates[1] <= 0.05
 
 
 def test_rows_of_one_class_fit_nothing():
@@ -66,9 +92,9 @@ def test_the_screen_answers_only_down_to_where_it_costs_accuracy_or_a_demanded_r
     sureness, truth = np.linspace(0.5, 0.999, 1000), np.ones((1000, 2), bool)
     truth[:, 1] = np.arange(1000) % 100 == 0
     by_screen = truth & (sureness > 0.7)[:, None]
-    assert fit_bound(task_of({}, {}), sureness, by_screen, truth, truth) == pytest.approx(0.7, abs=0.011)
+    assert fit_bound(task_of({}, {}), sureness, by_screen, table_of(truth, truth)) == pytest.approx(0.7, abs=0.011)
     by_screen[800, 1] = False
-    assert fit_bound(task_of({}, {}), sureness, by_screen, truth, truth) < 0.72
-    assert fit_bound(task_of({}, {"min_recall": 0.9}), sureness, by_screen, truth, truth) == pytest.approx(
+    assert fit_bound(task_of({}, {}), sureness, by_screen, table_of(truth, truth)) < 0.72
+    assert fit_bound(task_of({}, {"min_recall": 0.9}), sureness, by_screen, table_of(truth, truth)) == pytest.approx(
         0.9, abs=0.011
     )

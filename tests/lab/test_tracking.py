@@ -58,7 +58,7 @@ def check_record(run, per_tool, model):
 
 def check_candidates(parent, runs):
     children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
-    assert (children[0].info.run_name, children[0].data.params["outcome"]) == ("untuned", "beaten later")
+    assert (children[0].info.run_name, children[0].data.params["outcome"]) == ("untuned", "did not win")
     [kept] = [run for run in children if run.data.params["outcome"] == "kept"]
     assert kept.data.metrics["held_out/micro_f1"] > children[0].data.metrics["held_out/micro_f1"]
     assert "dosh" in text_of(kept, "prompt.txt")

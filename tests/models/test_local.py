@@ -9,9 +9,12 @@ import transformers
 from support.scripted import NAMES, RETURN, STATUS, TOOLS
 
 import nlt_dspy as nlt
-from nlt_dspy.flow import run
-from nlt_dspy.models.asking import Usage
+from nlt_dspy.concurrency import blocking
 from nlt_dspy.models.local.engine import AsyncLocalEngine, LocalEngine
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation
+
+pytestmark = pytest.mark.model
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGE = "Where is order 41?"
@@ -108,7 +111,7 @@ def test_arguments_are_held_to_the_schema(lm):
     tool = nlt.Tool(name="Stock", parameters={"properties": properties, "required": ["size", "colour"]})
     agent = nlt.Agent(nlt.Selector([tool], lm=lm))
     usage = Usage()
-    calls = run(agent.arguments.fill(tool, "Size 903 in colour qx2, please", [], lm, usage))
+    calls = blocking(agent.arguments.fill(tool, Conversation("Size 903 in colour qx2, please"), lm, usage))
     assert usage.malformed == 0
     assert calls[0] == nlt.Call("Stock", {"size": 903, "colour": "qx2"})
 

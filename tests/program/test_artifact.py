@@ -9,8 +9,8 @@ from support.scripted import TOOLS
 
 import nlt_dspy as nlt
 from nlt_dspy.catalog.tool import name_key
-from nlt_dspy.program.artifact import Artifact, parse_artifact
-from nlt_dspy.program.opening import open_program
+from nlt_dspy.program.opening import open_program, parse_program
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.weights import Packed
 
 TEXT = st.text(st.characters(codec="utf-8"), max_size=12)
@@ -54,7 +54,7 @@ def artifacts(draw):
         calibration=some({"lm": some({"pooled": FIT, "tools": st.dictionaries(name, FIT)})}),
         provenance=OBJECT,
     )
-    return Artifact.parse(draw(body), "drawn")
+    return Program.parse(draw(body), "drawn")
 
 
 @given(artifacts())
@@ -76,7 +76,7 @@ def test_any_selector_comes_back_with_the_same_prompt_and_thresholds(artifact):
 def body():
     fit = {"weights": [1, 0], "bias": 0, "threshold": 0.5}
     learned = {"steps": {"select": {"demos": [{"message": "Hi", "tools": [], "calls": [{"name": "a"}]}]}}}
-    saved = nlt.Selector(TOOLS)._artifact.to_json() | learned | {"calibration": {"lm": {"pooled": fit, "tools": {}}}}
+    saved = nlt.Selector(TOOLS).program.to_json() | learned | {"calibration": {"lm": {"pooled": fit, "tools": {}}}}
     return json.loads(json.dumps(saved))
 
 
@@ -91,7 +91,7 @@ def test_an_artifact_cut_short_anywhere_is_refused(body):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"format": 2, "novelty": 1}, "newer than this release.*Upgrade"),
+        ({"format": 3, "novelty": 1}, "newer than this release.*Upgrade"),
         ({"format": "1"}, "whole number"),
         ({"api_base": "http://127.0.0.1"}, "unknown key 'api_base'"),
         ({"sure": 1.5}, "sure"),
@@ -116,7 +116,7 @@ def test_junk_in_any_field_is_refused_or_harmless(body, junk):
     for parent, key in list(places(body)):
         kept, parent[key] = parent[key], junk
         try:
-            assert nlt.Selector(parse_artifact(body, "edited")).messages("Hello")
+            assert nlt.Selector(parse_program(body, "edited")).messages("Hello")
         except nlt.InputError:
             pass
         finally:

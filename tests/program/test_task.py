@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import nlt_dspy as nlt
 from nlt_dspy.files import decode
-from nlt_dspy.program.conversation import check_history
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.opening import open_program
+from nlt_dspy.program.turns import write_turns
 
 
 def task(text, encoding="utf-8"):
@@ -86,10 +87,13 @@ def test_an_openai_history_keeps_only_what_was_spoken():
         {"role": "tool", "content": "42"},
         {"role": "assistant", "content": "Hello \ud83d"},
     ]
-    assert check_history(history) == [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello ?"}]
+    assert write_turns(Conversation.of("Hi", history).spoken) == [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Hello ?"},
+    ]
 
 
 @pytest.mark.parametrize("history", ["Hi", ["Hi"], [{"role": "customer", "content": "Hi"}]])
 def test_a_history_in_another_form_is_refused_with_the_right_one(history):
     with pytest.raises(nlt.InputError, match='"role"'):
-        check_history(history)
+        Conversation.of("Hi", history)

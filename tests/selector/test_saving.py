@@ -10,7 +10,8 @@ from support.scripted import NAMES, PERSON, RETURN, STATUS, TOOLS, asked, grid_f
 from support.server import ChatServer, Fault, say_grid
 
 import nlt_dspy as nlt
-from nlt_dspy.program.artifact import Calibration, Fit, FittedFor
+from nlt_dspy.program.decision import Calibration, Fit
+from nlt_dspy.program.program import FittedFor
 
 CHANCES = {RETURN: 0.3, STATUS: 0.9, PERSON: 0.6}
 THRESHOLDS = {RETURN: 0.2, STATUS: 0.5, PERSON: 0.7}
@@ -27,10 +28,10 @@ def fitted(lm, **task):
     selector.choice.demos = [dspy.Example(message="These pinch", tools=[RETURN])]
     fits = {name: Fit(weights=(1, 0), bias=0, threshold=cut) for name, cut in THRESHOLDS.items()}
     calibration = {"lm": Calibration(pooled=fits[STATUS], tools=fits)}
-    selector.choice.adopt(selector._artifact.but(descriptions={STATUS: "tracking"}, calibration=calibration))
+    selector.choice.adopt(selector.program.but(descriptions={STATUS: "tracking"}, calibration=calibration))
     wording = {tool.name: tool.wording for tool in selector.tools}
-    stamp = FittedFor(model=lm.model, prompt=selector._prompt_hash(), basis="probabilities", tools=wording)
-    selector.choice.adopt(selector._artifact.but(fitted_for=stamp))
+    stamp = FittedFor(model=lm.model, prompt=selector.choice.prompt_hash, basis="probabilities", tools=wording)
+    selector.choice.adopt(selector.program.but(fitted_for=stamp))
     return selector
 
 

@@ -1,1 +1,1 @@
-"""A compile: plan the rows and the budget, search for a prompt, fit the decision, test."""
+"""A compile, in four stages: propose, select, calibrate and test. `pipeline.py` joins them."""

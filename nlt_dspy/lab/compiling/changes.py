@@ -2,33 +2,33 @@
 
 import difflib
 
-from nlt_dspy.program.artifact import Artifact, Learned
+from nlt_dspy.program.program import Learned, Program
 
 _DEMOS_LISTED = 40
 
 
-def changes(before: Artifact, after: Artifact) -> list[str]:
+def changes(before: Program, after: Program) -> list[str]:
     """Lines that begin with - or +."""
     lines = difflib.unified_diff(_told(before, after), _told(after, before), n=0, lineterm="")
     return [f"{line[0]} {line[1:]}" for line in list(lines)[2:] if not line.startswith("@@")]
 
 
-def _told(artifact: Artifact, other: Artifact) -> list[str]:
-    task = artifact.tuned_task
+def _told(program: Program, other: Program) -> list[str]:
+    task = program.tuned_task
     lines = [
         f"style: {task.style.kind}",
         *(f"{tool.name}: {' '.join(tool.description.split())}" for tool in task.tools),
     ]
-    for step, learned in sorted(artifact.steps.items()):
+    for step, learned in sorted(program.steps.items()):
         prefix = "" if step == "select" else f"{step} "
         if step in other.steps:
             lines += [f"{prefix}instructions: {line}" for line in (learned.instructions or "").splitlines() if line]
         lines += [prefix + line for line in _demos(learned)]
-    if artifact.screen:
+    if program.screen:
         lines.append("screen: " + ("shortlists tools" if task.shortlist else "scores every tool"))
-        lines += ["screen: its scores are combined with the LM's"] * ("both" in artifact.calibration)
-        lines += [f"screen: answers alone when {artifact.sure:.0%} sure"] if artifact.sure else []
-    return lines + ["thresholds: calibrated for each tool"] * bool(artifact.calibration)
+        lines += ["screen: its scores are combined with the LM's"] * ("both" in program.calibration)
+        lines += [f"screen: answers alone when {program.sure:.0%} sure"] if program.sure else []
+    return lines + ["thresholds: calibrated for each tool"] * bool(program.calibration)
 
 
 def _demos(learned: Learned) -> list[str]:

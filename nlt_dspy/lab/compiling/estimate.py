@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import dspy
 import numpy as np
 
-from nlt_dspy.lab.compiling.plan import Plan
-from nlt_dspy.lab.compiling.recipe import Recipe
-from nlt_dspy.lab.optimizers.choosing import selections_for
+from nlt_dspy.lab.data.splits import Splits
 from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.optimizers.reflection import ROUNDS
+from nlt_dspy.lab.optimizers.registry import selections_for
+from nlt_dspy.lab.optimizers.sizes import Sizes
+from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Spend, one_call, price_of
-from nlt_dspy.program.artifact import Artifact
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.selector.selector import Selector
 
@@ -40,12 +41,12 @@ class Estimate:
         return cls(round(spend.calls), round(spend.tokens), spend.cost if all(map(price_of, lms)) else None)
 
 
-def selection_cost(artifact: Artifact, rows: list[Row], lm: dspy.BaseLM, demos: int = 0) -> Spend:
+def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: int = 0) -> Spend:
     """From the length of the prompt for a typical row, with this many demos."""
-    style, typical = artifact.task.style, sorted(rows, key=lambda row: len(row.message))[len(rows) // 2]
-    selector = Selector(with_demos(artifact, rows[:demos]))
-    tools = artifact.task.tools[: None if artifact.task.screen.use == "off" else artifact.task.shortlist]
-    read = sum(len(str(turn["content"])) + 15 for turn in selector._messages(typical.message, typical.history, tools))
+    style, typical = program.task.style, sorted(rows, key=lambda row: len(row.message))[len(rows) // 2]
+    choice = Selector(with_demos(program, rows[:demos])).choice
+    tools = program.task.tools[: None if program.task.screen.use == "off" else program.task.shortlist]
+    read = sum(len(str(turn["content"])) + 15 for turn in choice.messages(typical.conversation, tools, choice.shown))
     written = np.sum([len(tool.name) + 8 + 60 * style.reasons for tool in tools]) + 20 if style.kind == "grid" else 60
     tokens = read / CHARS_A_TOKEN, float(written) / CHARS_A_TOKEN + _THINKING_TOKENS[style.thinking]
     return one_call(price_of(lm), *tokens) * (1 + style.gate)
@@ -56,15 +57,18 @@ def step_calls(recipe: Recipe, taught: bool) -> int:
     return len(set(recipe.steps) - {"select"}) * STEP_ROWS * (12 if taught else 4)
 
 
-def compile_cost(artifact: Artifact, plan: Plan, recipe: Recipe, lm: dspy.BaseLM, teacher: dspy.BaseLM | None) -> Spend:
-    names, rows = recipe.optimizer_names, [*plan.teach, *plan.held]
-    bare = selection_cost(artifact, rows, lm)
-    tuned = bare if names == ["none"] else selection_cost(artifact, rows, lm, plan.demos)
-    searched = sum(selections_for(name, plan, teacher is not None) for name in names)
+def compile_cost(
+    program: Program, splits: Splits, sizes: Sizes, recipe: Recipe, lm: dspy.BaseLM, teacher: dspy.BaseLM | None
+) -> Spend:
+    names, rows = recipe.optimizer_names, [*splits.teach, *splits.held]
+    bare = selection_cost(program, rows, lm)
+    tuned = bare if names == ["none"] else selection_cost(program, rows, lm, sizes.demos)
+    judged = sizes.race if names == ["none"] else min(sizes.race, max(len(rows) - sizes.demos, 0))
+    searched = sum(selections_for(name, len(splits.teach), judged, teacher is not None) for name in names)
     proposing = [own for name in names for own in (["describe", "gepa"] if name == "auto" else [name])]
     proposals = sum(_PROPOSALS.get(name, 0) for name in proposing if teacher or (name in names and name != "describe"))
     steps = step_calls(recipe, teacher is not None)
-    total = bare * (plan.race + plan.test * (plan.compare and names != ["none"]) + steps)
-    total += tuned * (searched + plan.calibration - plan.race + plan.test)
+    total = bare * (sizes.race + sizes.test * (sizes.compare and names != ["none"]) + steps)
+    total += tuned * (searched + max(0, min(sizes.calibration, len(rows) - sizes.demos) - judged) + sizes.test)
     total += one_call(price_of(teacher or lm), *_PROPOSAL_TOKENS) * proposals
     return total * min(1, recipe.room_for(total, Spend()))

@@ -2,32 +2,33 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import dspy
 import numpy as np
 
-from nlt_dspy.agent.agent import Agent
-from nlt_dspy.agent.arguments import demos_for
+from nlt_dspy.agent.arguments import Filler, demos_for
 from nlt_dspy.agent.execution import as_text
+from nlt_dspy.agent.planning import Planner
 from nlt_dspy.agent.responder import Responder
+from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.flow import run
 from nlt_dspy.lab.compiling.estimate import STEP_ROWS
 from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lab.data.splits import split
+from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.measuring.calls import check_calls
 from nlt_dspy.lab.measuring.workers import each
-from nlt_dspy.lab.optimizers.guard import Guard
 from nlt_dspy.lab.optimizers.reflection import instruction_tuner
+from nlt_dspy.lab.optimizers.supervisor import Supervisor
 from nlt_dspy.lab.spending.meter import CapReached
-from nlt_dspy.models.asking import Usage
 from nlt_dspy.models.names import ModelChoice
-from nlt_dspy.program.artifact import Artifact, Learned
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo, Row
-from nlt_dspy.selector.selection import Selection
-from nlt_dspy.selector.selector import Selector
-from nlt_dspy.selector.step import Part
+from nlt_dspy.selector.bridge import Part
 
 Metric = Callable[[dspy.Example, dspy.Prediction], Any]
 _FEWEST_ROWS, _ANSWERS_SHOWN = 4, 3
@@ -44,25 +45,25 @@ def mentions(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predict
 class _Filling(Part):
     """The argument step alone, given the right tools."""
 
-    def __init__(self, artifact: Artifact, lm: dspy.BaseLM) -> None:
+    def __init__(self, program: Program, lm: dspy.BaseLM) -> None:
         super().__init__()
-        agent = Agent(Selector._of(artifact, ModelChoice(lm)))
-        self.step, self._lm, self._task = agent.arguments, ModelChoice(lm), artifact.task
+        self.step, self._model, self._program = Filler(), ModelChoice(lm), program
+        self.step.restore(program.steps.get("arguments", Learned()))
 
     def forward(self, message: str, tools: list[str], history: Any = None) -> dspy.Prediction:
-        agent = Agent(Selector._of(Artifact(task=self._task), self._lm))
-        agent.arguments = self.step
-        return dspy.Prediction(made=run(agent._plan(Selection(calls=None), tools, message, history or [], Usage())))
+        planner = Planner(self._program, self.step, self._model.given, Usage())
+        needed = [self._program.task.by_name[name] for name in tools]
+        return dspy.Prediction(made=blocking(planner.plan(needed, Conversation.of(message, history))))
 
 
 @dataclass
 class StepTuner:
-    guard: Guard
+    supervisor: Supervisor
     teacher: dspy.BaseLM | None
     seed: int
 
-    def arguments(self, artifact: Artifact, rows: Sequence[Row]) -> Learned | None:
-        task = artifact.task
+    def arguments(self, program: Program, rows: Sequence[Row]) -> Learned | None:
+        task = program.task
 
         def score(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
             checked = check_calls(task, Row.parse(example.toDict(), "row"), example.tools, prediction.made)
@@ -70,28 +71,33 @@ class StepTuner:
 
         def candidates(module: Any, teach: list[Row]) -> Iterator[Learned]:
             demos = [Demo(message=row.message, history=row.history, calls=row.calls) for row in teach]
-            shown = {id(demo): demo for tool in task.tools if tool.properties for demo in demos_for(tool, demos)}
+            shown = {demo.id: demo for tool in task.tools if tool.properties for demo in demos_for(tool, demos)}
             yield module.step.learned.but(demos=tuple(shown.values()))
 
         usable = [row for row in rows if any(task.by_name[call.name].properties for call in row.calls or ())]
-        return self._tune("arguments", _Filling(artifact, self.guard.lm), usable, ("tools",), score, candidates)
+        return self._tune("arguments", _Filling(program, self.supervisor.lm), usable, ("tools",), score, candidates)
+
+    def answers(self, program: Program, lm: dspy.BaseLM, rows: Sequence[Row], metric: Metric | None) -> Learned | None:
+        responder = Responder(name=program.task.name, context=program.task.context)
+        responder.respond.restore(program.steps.get("respond", Learned()))
+        return self.respond(responder, lm, rows, metric)
 
     def respond(
         self, responder: Responder, lm: dspy.BaseLM, rows: Sequence[Row], metric: Metric | None
     ) -> Learned | None:
         score, student = metric or mentions, responder.deepcopy()
-        student._model, student.respond.lm = ModelChoice(lm), None
+        student.respond.model, student.respond.lm = ModelChoice(lm), None
 
         def candidates(module: Any, teach: list[Row]) -> Iterator[Learned]:
             teacher = module.deepcopy()
-            teacher._model = ModelChoice(self.teacher or module.get_lm())
+            teacher.respond.model = ModelChoice(self.teacher or module.get_lm())
             optimizer = dspy.BootstrapFewShot(
                 lambda example, prediction, trace: _number(score(example, prediction)) >= 1,
                 max_bootstrapped_demos=_ANSWERS_SHOWN,
                 max_labeled_demos=0,
             )
             examples = _examples(teach[:STEP_ROWS], ("results",))
-            if tuned := self.guard.run(
+            if tuned := self.supervisor.run(
                 "bootstrap", lambda: optimizer.compile(module, teacher=teacher, trainset=examples)
             ):
                 yield tuned.respond.learned
@@ -107,7 +113,8 @@ class StepTuner:
             yield module.respond.learned.but(demos=tuple(demos)[::-1])
 
         usable = [row for row in rows if metric or row.must_mention]
-        return self._tune("respond", student, usable, ("results",), score, candidates)
+        learned = self._tune("respond", student, usable, ("results",), score, candidates)
+        return learned and learned.but(model=responder.respond.learned.model)
 
     def _tune(
         self,
@@ -122,31 +129,38 @@ class StepTuner:
         held, teach = split(rows, min(STEP_ROWS, len(rows) // 2), self.seed)
         if len(rows) < _FEWEST_ROWS or not held or not teach:
             needs = "calls" if name == "arguments" else "must_mention"
-            self.guard.notes.append(f"{name}: not compiled. It needs {_FEWEST_ROWS} or more rows with `{needs}`.")
+            self.supervisor.notes.append(f"{name}: not compiled. It needs {_FEWEST_ROWS} or more rows with `{needs}`.")
             return None
-        self.guard.progress.stage(f"Compiling: {name}")
-        examples, best, kept, merits = _examples(held, inputs), module, None, []
+        self.supervisor.progress.stage(f"Compiling: {name}")
+        examples = _examples(held, inputs)
+        tried: list[tuple[Any, np.ndarray]] = []  # Each version of the module, the present one first, and its merits.
 
         def proposals() -> Iterator[Learned]:
             yield from candidates(module, teach)
-            if self.teacher and (reworded := self._reflect(best, _examples(teach[:STEP_ROWS], inputs), score)):
+            leader = max(tried, key=lambda pair: pair[1].sum())[0]
+            if self.teacher and (reworded := self._reflect(leader, _examples(teach[:STEP_ROWS], inputs), score)):
                 yield reworded.predictors()[0].learned
 
         try:
-            merits.append(self._merit(module, examples, score))
-            for learned in proposals() if merits[0] < 1 else ():
-                rival = module.deepcopy()
-                rival.predictors()[0].restore(learned)
-                if (merit := self._merit(rival, examples, score)) > merits[-1]:
-                    best, kept, merits = rival, learned, [merits[0], merit]
-                if merits[-1] >= 1:
+            tried.append((module, self._merits(module, examples, score)))
+            for learned in proposals() if tried[0][1].min() < 1 else ():
+                (rival := module.deepcopy()).predictors()[0].restore(learned)
+                tried.append((rival, self._merits(rival, examples, score)))
+                if tried[-1][1].min() >= 1:
                     break
         except CapReached:
-            self.guard.notes.append(f"{name}: a cap was reached, so the best so far is kept.")
-        if merits:
-            outcome = f"{merits[0]:.2f} -> {merits[-1]:.2f}" if kept else f"nothing beat {merits[0]:.2f}"
-            self.guard.notes.append(f"{name}: {outcome} on {len(held)} held-out rows.")
-        return kept
+            self.supervisor.notes.append(f"{name}: a cap was reached, so only what was tried by then can win.")
+        return self._winner(name, tried, held) if tried else None
+
+    def _winner(self, name: str, tried: list[tuple[Any, np.ndarray]], held: list[Row]) -> Learned | None:
+        (_, before), *rivals = tried
+        gains = [dict(zip((row.id for row in held), merits - before, strict=True)) for _, merits in rivals]
+        best = max(compress(rivals, wins(gains, held)), key=lambda pair: pair[1].sum(), default=None)
+        outcome = (
+            f"{before.mean():.2f} -> {best[1].mean():.2f}" if best else f"nothing clearly beat {before.mean():.2f}"
+        )
+        self.supervisor.notes.append(f"{name}: {outcome} on {len(held)} held-out rows.")
+        return best[0].predictors()[0].learned if best else None
 
     def _reflect(self, module: Any, examples: list[dspy.Example], score: Metric) -> Any:
         def metric(example: Any, prediction: Any, trace: Any = None, name: Any = None, step: Any = None) -> Any:
@@ -155,16 +169,16 @@ class StepTuner:
         optimizer = instruction_tuner(
             metric, self.teacher, "An assistant follows instructions.", 6 * len(examples), self.seed
         )
-        return self.guard.run("gepa", lambda: optimizer.compile(module, trainset=examples, valset=examples))
+        return self.supervisor.run("gepa", lambda: optimizer.compile(module, trainset=examples, valset=examples))
 
-    def _merit(self, module: Any, examples: list[dspy.Example], score: Metric) -> float:
+    def _merits(self, module: Any, examples: list[dspy.Example], score: Metric) -> np.ndarray:
         def one(example: dspy.Example) -> float:
             try:
                 return _number(score(example, module(**example.inputs())))
             except ReplyError:
                 return 0.0
 
-        return float(np.mean(each(one, examples, self.guard.threads)))
+        return np.array(each(one, examples, self.supervisor.threads))
 
 
 def _examples(rows: Sequence[Row], inputs: tuple[str, ...]) -> list[dspy.Example]:

@@ -8,7 +8,7 @@ import dspy
 
 from nlt_dspy.catalog.tool import Call, name_key
 from nlt_dspy.errors import InputError, suggest
-from nlt_dspy.lab.data.reading import LABEL_SEPARATOR, read_data
+from nlt_dspy.lab.data.reading import LABEL_SEPARATOR, ReadExample, read_data
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 
@@ -19,28 +19,31 @@ _LONGEST_NAME = 8  # In pieces, for a name that holds separators.
 def rows_for(task: Task, data: Any) -> list[Row]:
     """Rows whose labels are the tools' own names, in catalog order."""
     examples = _examples(data)
-    names, order = _Names(task), {name: index for index, name in enumerate(task.names)}
+    names, order = _Labels(task), {name: index for index, name in enumerate(task.names)}
     rows = []
     for example, row in zip(examples, rows_of(examples), strict=True):
-        tools = sorted(set(names.of(row.tools, example._where)), key=order.__getitem__)
-        calls = row.calls and tuple(Call(n, c.arguments) for c in row.calls for n in names.of([c.name], example._where))
+        tools = sorted(set(names.of(row.tools, example.place)), key=order.__getitem__)
+        calls = row.calls and tuple(Call(n, c.arguments) for c in row.calls for n in names.of([c.name], example.place))
         rows.append(row.but(tools=tuple(tools), calls=calls))
-    names.refuse_unread(examples[0]._unread, examples[0]._where.rpartition(",")[0], rows)
-    _warn_of_conflicts(rows, [example._where for example in examples])
+    names.refuse_unread(examples[0].unread, examples[0].place.rpartition(",")[0], rows)
+    _warn_of_conflicts(rows, [example.place for example in examples])
     return rows
 
 
 def rows_of(data: Any) -> list[Row]:
     """Rows with their labels as written."""
-    return [Row.parse({key: own[key] for key in Row.model_fields if key in own}, own._where) for own in _examples(data)]
+    return [
+        Row.parse({key: item[key] for key in Row.model_fields if key in item} | {"place": item.place}, item.place)
+        for item in _examples(data)
+    ]
 
 
 def _examples(data: Any) -> list[dspy.Example]:
-    already_read = isinstance(data, list) and data and all(hasattr(item, "_where") for item in data)
+    already_read = isinstance(data, list) and data and all(isinstance(item, ReadExample) for item in data)
     return data if already_read else read_data(data)
 
 
-class _Names:
+class _Labels:
     def __init__(self, task: Task) -> None:
         self._names = task.names
         self._by_key = {name_key(LABEL_SEPARATOR.sub("", name)): name for name in task.names}
@@ -60,7 +63,7 @@ class _Names:
                 raise InputError(f"{where}: the label {label[:80]!r} is no tool. {suggest(label, self._names)}")
             start = end or start + 1
 
-    def refuse_unread(self, columns: list[str], where: str, rows: list[Row]) -> None:
+    def refuse_unread(self, columns: Sequence[str], where: str, rows: list[Row]) -> None:
         """A tool's column that holds no marks would otherwise read as a tool that is never needed."""
         used = {name for row in rows for name in row.tools}
         for column in columns:

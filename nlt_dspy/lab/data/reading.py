@@ -1,10 +1,10 @@
 """Records as examples: the same rows, however the file spells them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import dspy
 
@@ -21,6 +21,28 @@ _YES = {"1", "1.0", "1,0", "yes", "y", "true", "x", "✓", "✔"}
 _NO = {"", "0", "0.0", "0,0", "no", "n", "false", "-"}
 _IMPLY_LABELS = {"calls", "results"}
 _NOT_TOOLS = {"id", "index", "row", "#", "no.", "fold", "split"}
+
+
+class ReadExample(dspy.Example):
+    """An example that knows where it was read, outside its fields."""
+
+    _place = ""
+    _unread: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, row: Row, unread: Sequence[str]) -> Self:
+        example = cls(as_example(row).toDict()).with_inputs("message", "history")
+        example._place, example._unread = row.place, unread  # noqa: SLF001
+        return example
+
+    @property
+    def place(self) -> str:
+        return self._place or "data"
+
+    @property
+    def unread(self) -> Sequence[str]:
+        """The columns of its table that were not understood."""
+        return self._unread
 
 
 def read_data(source: Any, *, message_column: str | None = None, label_column: str | None = None) -> list[dspy.Example]:
@@ -66,9 +88,7 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
             values["tools"] = [name for name in marked if _mark(record.cells.get(name)) in _YES]
         elif labelled and not {"tools", *_IMPLY_LABELS} & values.keys():
             raise InputError(f'{record.where}: it has no labels. Write "tools": [] if it needs no tool.')
-        example = as_example(_row(values if labelled else values | {"tools": []}, record.where))
-        example._where, example._unread = record.where, unread
-        examples.append(example)
+        examples.append(ReadExample.of(_row(values if labelled else values | {"tools": []}, record.where), unread))
     return examples
 
 
@@ -94,7 +114,7 @@ def _row(values: dict[str, Any], where: str) -> Row:
         values["must_mention"] = _items(values["must_mention"], re.compile(r"\|"), where)
     if isinstance(values["message"], int | float | str):
         values["message"] = str(values["message"]).replace("\r\n", "\n").strip()
-    row = Row.parse(values, where)
+    row = Row.parse(values | {"place": where}, where)
     called = [call.name for call in row.calls or ()] or list(row.results or ())
     return row.but(tools=tuple(called if labels is None else _items(labels, LABEL_SEPARATOR, where)))
 

@@ -3,7 +3,8 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -13,6 +14,33 @@ from nlt_dspy.program.row import Row
 
 AnyRow = TypeVar("AnyRow", bound=Row)
 _NO_TOOL = ""
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Optimizers may learn from `teach`, and never from `held`."""
+
+    teach: list[Row]
+    held: list[Row]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], demos: int, held_out: int, seed: int) -> Self:
+        # A rare tool's row is worth most as a demo, so demos come before the split, unless each would take its group.
+        shown = [] if any(row.group for row in rows) else covering(rows, min(demos, len(rows) // 2), seed)
+        held, teach = split(apart_from(rows, shown), min(held_out, 2 * len(rows) // 3), seed)
+        return cls([*shown, *sample(teach, len(teach), seed)], sample(held, len(held), seed))
+
+    def unseen(self, used: Sequence[Row]) -> list[Row]:
+        """All the rows that may judge or calibrate a prompt which learned from `used`, those of `held` first."""
+        return apart_from([*self.held, *self.teach[::-1]], used)
+
+
+def hold_out_test(rows: Sequence[Row], seed: int) -> tuple[list[Row], list[Row]]:
+    """Training rows and a fifth for the test, at most 300."""
+    if clusters(rows).max() < 4:
+        return list(rows), []
+    test, train = split(rows, min(300, round(len(rows) / 5)), seed)
+    return (train, test) if len(train) >= len(test) else (list(rows), [])
 
 
 def label_matrix(rows: Sequence[Row], names: Sequence[str]) -> np.ndarray:
@@ -40,7 +68,7 @@ def assign(rows: Sequence[Row], shares: Sequence[float], seed: int) -> np.ndarra
     for index, cluster in enumerate(clusters(rows)):
         members[cluster].append(index)
     labels = [row.tools or (_NO_TOOL,) for row in rows]
-    totals = Counter(label for own in labels for label in own)
+    totals = Counter(label for found in labels for label in found)
     wanted = {label: [share * total for share in shares] for label, total in totals.items()}
     room, parts = [share * len(rows) for share in shares], np.zeros(len(rows), int)
     rng, blocks = random.Random(seed), list(members.values())
@@ -51,8 +79,8 @@ def assign(rows: Sequence[Row], shares: Sequence[float], seed: int) -> np.ndarra
         parts[block] = part
         room[part] -= len(block)
         for index in block:
-            for own in labels[index]:
-                wanted[own][part] -= 1
+            for name in labels[index]:
+                wanted[name][part] -= 1
     return parts
 
 

@@ -65,7 +65,7 @@ def from_objects(items: Iterable[Any], where: str) -> Iterator[Record]:
     features = getattr(items, "features", None) or {}
     classes = {name: getattr(getattr(kind, "feature", kind), "names", None) for name, kind in features.items()}
     for number, item in enumerate(items, 1):
-        record = _record(item, getattr(item, "_where", None) or f"{where}, row {number}")
+        record = _record(item, getattr(item, "place", None) or f"{where}, row {number}")
         yield record._replace(cells={name: _named(cell, classes.get(name)) for name, cell in record.cells.items()})
 
 

@@ -5,23 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nlt_dspy.lab.data.scores import DecisionTable, ScoreTable
 from nlt_dspy.lab.data.splits import folds, label_matrix
-from nlt_dspy.lab.fitting.logistic import fit_pooled
-from nlt_dspy.lab.fitting.thresholds import demanded_cut, fit_thresholds
-from nlt_dspy.program.artifact import Calibration, Fit
+from nlt_dspy.lab.fitting.demands import demanded_cuts
+from nlt_dspy.lab.fitting.logistic import Logistic, fit_pooled
+from nlt_dspy.lab.fitting.thresholds import fit_thresholds
+from nlt_dspy.program.decision import Calibration, Decider, Fit, sigmoid
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
-from nlt_dspy.selector.decision import Decider, sigmoid
 
 # How far a tool's bias and slopes may stray from the pool.
 _SPREADS = ((0.0, 0.0), (1.0, 0.0), (3.0, 0.5))
 _FOLDS = 5
+_CLEARLY = 2.0  # Standard errors.
 
 
 class Calibrated(NamedTuple):
-    calibration: Calibration
-    scores: np.ndarray  # Out of fold; NaN where the tool was not scored.
-    chosen: np.ndarray
+    calibration: Calibration | None
+    table: DecisionTable  # Out of fold.
 
 
 def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) -> Calibrated | None:
@@ -33,25 +34,47 @@ def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) 
         return None
     # The simplest model within one standard error of the best: a tool's own terms mostly learn its share of the rows.
     losses = [_row_losses(scores, truth) for _, scores in usable]
-    gaps = [own - min(losses, key=np.sum) for own in losses]
+    gaps = [loss - min(losses, key=np.sum) for loss in losses]
     spread, scores = next(
         pair for pair, gap in zip(usable, gaps, strict=True) if gap.sum() <= gap.std() * len(gap) ** 0.5
     )
     if (model := fit_pooled(features, truth, *spread)) is None:
         return None
-    cuts = fit_thresholds(scores, truth, fold)
-    for index, tool in enumerate(task.tools):
-        cuts[index] = demanded_cut(tool, scores[:, index], truth[:, index], cuts[index])
-    *own, pooled = (
+    table, cuts = ScoreTable(list(rows), task.names, scores), fit_thresholds(scores, truth, fold)
+    if task.min_tools and task.max_tools == 1:
+        cuts[:] = cuts[-1]  # A tool's own cut could only put it ahead of a likelier one.
+    free, demanded = (_laid_out(task, model, found) for found in (cuts, demanded_cuts(task, table, cuts)))
+    chosen = (Decider(task, calibration).choose(scores) for calibration in (demanded, free))
+    return Calibrated(demanded, DecisionTable(table.rows, task.names, scores, *chosen))
+
+
+def comparable(table: ScoreTable, features: np.ndarray, seed: int) -> np.ndarray | None:
+    """Out-of-fold probabilities from one fixed model, which is all that a comparison of prompts needs."""
+    return _out_of_fold(features, table.truth, folds(table.rows, _FOLDS, seed), _SPREADS[1])
+
+
+def uncalibrated(task: Task, table: ScoreTable) -> DecisionTable:
+    chosen = Decider(task, None).choose(table.scores)
+    return DecisionTable(table.rows, table.names, table.scores, chosen, chosen)
+
+
+def tells_rows_apart(table: ScoreTable) -> bool:
+    """Whether a tool scores clearly higher where it is needed. If not, only its base rate can be learned."""
+    scores, truth = (values - values.mean(axis=0) for values in (np.nan_to_num(table.scores), table.truth * 1.0))
+    by_chance = np.sqrt(((scores**2).sum(axis=0) * (truth**2).sum(axis=0)).sum() / len(scores))
+    return bool((scores * truth).sum() > _CLEARLY * by_chance + 1e-6)
+
+
+def log_loss(table: ScoreTable) -> float:
+    return float(_row_losses(table.scores, table.truth).mean())
+
+
+def _laid_out(task: Task, model: Logistic, cuts: np.ndarray) -> Calibration:
+    *fits, pooled = (
         Fit(weights=tuple(weights), bias=bias, threshold=cut)
         for weights, bias, cut in zip(model.weights.tolist(), model.bias.tolist(), cuts.tolist(), strict=True)
     )
-    calibration = Calibration(pooled=pooled, tools=dict(zip(task.names, own, strict=True)))
-    return Calibrated(calibration, scores, Decider(task, calibration).choose(scores))
-
-
-def log_loss(scores: np.ndarray, truth: np.ndarray) -> float:
-    return float(_row_losses(scores, truth).mean())
+    return Calibration(pooled=pooled, tools=dict(zip(task.names, fits, strict=True)))
 
 
 def _row_losses(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:

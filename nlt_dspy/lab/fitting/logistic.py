@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 
-_MOST_CELLS = 30_000
+_MOST_CELLS, _DENSE_COLUMNS = 30_000, 60
 
 
 class Logistic(NamedTuple):
@@ -32,13 +33,19 @@ def fit_pooled(features: np.ndarray, truth: np.ndarray, own_bias: float = 0, own
     centre = np.average(values, axis=0, weights=weight)
     values = (values - centre) / spread
     # A tool with no positive row could only learn never to fire, so it keeps the pooled model.
-    own = sparse.csr_array((np.sign(truth.sum(axis=0))[tool] * 1.0, (np.arange(len(tool)), tool)), (len(tool), tools))
-    blocks = [own * own_bias] if own_bias else []
-    blocks += [own.multiply(values[:, [k]] * own_slope) for k in range(count)] if own_slope else []
-    design = sparse.hstack([sparse.csr_array(values), *blocks], format="csr") if blocks else values
+    own = np.hstack([np.full((len(tool), 1), own_bias), values * own_slope]) * np.sign(truth.sum(axis=0))[tool, None]
+    kinds = np.flatnonzero([own_bias, *[own_slope] * count])
+    entries = np.hstack([values, own[:, kinds]])
+    columns = np.hstack(
+        [np.tile(np.arange(count), (len(tool), 1)), count + tools * np.arange(len(kinds)) + tool[:, None]]
+    )
+    starts = np.arange(0, entries.size + 1, entries.shape[1])
+    design = sparse.csr_array((entries.ravel(), columns.ravel(), starts), (len(tool), count + tools * len(kinds)))
+    design = design.toarray() if design.shape[1] < _DENSE_COLUMNS else design
     solver = "newton-cholesky" if design.shape[1] < 300 else "lbfgs"
     model = LogisticRegression(solver=solver, max_iter=1000, tol=1e-4 * labels.sum() / weight.sum())
-    fitted = model.fit(design, labels, weight).coef_[0]
+    with config_context(assume_finite=True, skip_parameter_validation=True):  # The checks outlast a small fit.
+        fitted = model.fit(design, labels, weight).coef_[0]
     weights, bias = np.tile(fitted[:count], (tools + 1, 1)), np.full(tools + 1, model.intercept_[0])
     if own_bias:
         bias[:-1] += own_bias * fitted[count : count + tools]

@@ -8,11 +8,11 @@ import numpy as np
 from scipy import sparse
 from sklearn.linear_model import Ridge
 
+from nlt_dspy.lab.data.scores import ScoreTable, micro_f1
 from nlt_dspy.lab.data.splits import folds, label_matrix, sample
 from nlt_dspy.lab.fitting.logistic import Logistic, fit_pooled
-from nlt_dspy.lab.fitting.thresholds import micro_f1
-from nlt_dspy.models.embedder import Embedder, open_embedder, unit
-from nlt_dspy.program.row import Row
+from nlt_dspy.models.encoder import Encoder, open_encoder, unit
+from nlt_dspy.program.row import BUILT_IN, Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, PRIOR_SIGNALS, Blend, Packed, ScreenWeights
 from nlt_dspy.selector.screen import signals
@@ -28,27 +28,30 @@ _CURVE_ROWS = range(40, 600)  # Past this, fitting twice more would be felt.
 
 class FittedScreen(NamedTuple):
     weights: ScreenWeights
-    rows: list[Row]  # The rows that have out-of-fold scores,
-    scores: np.ndarray  # and those scores.
+    table: ScoreTable  # Out of fold. With very many rows, only for some of them.
 
 
 def small_talk_for(task: Task, rows: Sequence[Row]) -> list[Row]:
     """Rows that need no tool, for data that has almost none. Lines that resemble a tool or its rows are left out."""
-    if sum(not row.tools for row in rows) >= min(0.05 * len(rows), 30):
+    if task.min_tools or sum(not row.tools for row in rows) >= min(0.05 * len(rows), 30):
         return []
-    embedder, lines = open_embedder(task.screen.embedder), [*CLOSERS, *OFF_TOPIC]
+    encoder, lines = open_encoder(task.screen.embedder), [*CLOSERS, *OFF_TOPIC]
     known = [text for tool in task.tools for text in signals.texts_about(tool)]
     known += [row.message for row in rows[:: max(1, len(rows) // 500)] if row.tools]
-    nearest = (embedder.embed(lines) @ embedder.embed(known).T).max(axis=1)
-    return [Row(message=line) for line, near in zip(lines, nearest, strict=True) if near < 0.5]
+    nearest = encoder.likeness(encoder.embed(lines) @ encoder.embed(known).T).max(axis=1)
+    return [
+        Row(message=line, origin=BUILT_IN, place="built-in small talk")
+        for line, near in zip(lines, nearest, strict=True)
+        if near < 0.48
+    ]
 
 
 def fit_screen(task: Task, rows: Sequence[Row], seed: int) -> FittedScreen:
-    embedder, truth = open_embedder(task.screen.embedder), label_matrix(rows, task.names)
+    encoder, truth = open_encoder(task.screen.embedder), label_matrix(rows, task.names)
     fold = folds(rows, 10 if len(rows) < 600 else 5, seed)
     enough = min(_SCORED_ROWS, _SCORED_CELLS / len(task.tools))
     scored = np.flatnonzero(fold <= np.searchsorted(np.cumsum(np.bincount(fold)), enough)).tolist()
-    table, views = _Table.of(task, rows, embedder, set(scored))
+    table, views = _Design.of(task, rows, encoder, set(scored))
     measured: dict[int, np.ndarray] = {}
     for part in np.unique(fold[scored]):
         probes = table.probes(fold != part)
@@ -64,25 +67,29 @@ def fit_screen(task: Task, rows: Sequence[Row], seed: int) -> FittedScreen:
     arrays |= {"centroids": probes.centroids, "heads": probes.heads.T}
     weights = ScreenWeights(
         embedder=task.screen.embedder,
+        fingerprint=encoder.fingerprint,
         tools=tuple(task.names),
         rows=tuple(counts.tolist()),
         blend=blend,
         vocabulary="\n".join(probes.vocabulary.terms),
         **{name: Packed.of(array) for name, array in arrays.items()},
     )
-    return FittedScreen(weights, [rows[i] for i in scored], scores)
+    return FittedScreen(weights, ScoreTable([rows[i] for i in scored], task.names, scores))
 
 
 def learning_curve(task: Task, screen: FittedScreen, seed: int) -> tuple[tuple[int, float], ...]:
     """Out-of-fold micro F1 with a quarter, half and all of the rows."""
-    if len(screen.rows) not in _CURVE_ROWS:
+    rows = screen.table.of_user.rows
+    if len(rows) not in _CURVE_ROWS:
         return ()
-    fits = [*(fit_screen(task, sample(screen.rows, len(screen.rows) // part, seed), seed) for part in (4, 2)), screen]
-    return tuple((len(own.rows), micro_f1(own.scores >= 0.5, label_matrix(own.rows, task.names))) for own in fits)
+    built_in = [row for row in screen.table.rows if row.origin == BUILT_IN]
+    fits = [*(fit_screen(task, sample(rows, len(rows) // part, seed) + built_in, seed) for part in (4, 2)), screen]
+    tables = [fit.table.of_user for fit in fits]
+    return tuple((len(table.rows), micro_f1(table.scores >= 0.5, table.truth)) for table in tables)
 
 
 @dataclass(frozen=True)
-class _Table:
+class _Design:
     """Features and labels of the rows, followed by those of the tools' own texts, which every fold learns from."""
 
     vocabulary: Vocabulary
@@ -95,15 +102,15 @@ class _Table:
 
     @classmethod
     def of(
-        cls, task: Task, rows: Sequence[Row], embedder: Embedder, scored: set[int]
-    ) -> tuple["_Table", dict[int, Views]]:
+        cls, task: Task, rows: Sequence[Row], encoder: Encoder, scored: set[int]
+    ) -> tuple["_Design", dict[int, Views]]:
         own = [
             Row.model_construct(message=t, tools=(tool.name,)) for tool in task.tools for t in signals.texts_about(tool)
         ]
         everything, dense = [*rows, *own], []
         views: dict[int, Views] = {}
         for start in range(0, len(everything), _CHUNK):
-            chunk = look_at(embedder, [(row.message, row.history) for row in everything[start : start + _CHUNK]])
+            chunk = look_at(encoder, [row.conversation for row in everything[start : start + _CHUNK]])
             dense += [np.concatenate([seen.whole.vector, peaks(seen.whole)]) for seen in chunk]
             views |= {index: seen for index, seen in enumerate(chunk, start) if index in scored}
         features = np.array(dense)
@@ -116,7 +123,7 @@ class _Table:
         starts = np.cumsum([0, *map(len, indices)])
         shape = (len(everything), len(vocabulary.terms))
         lexical = sparse.csr_array((np.concatenate(weights), np.concatenate(indices), starts), shape)
-        about, terms = signals.vectors_about(embedder, task.tools), signals.terms_about(vocabulary, task.tools)
+        about, terms = signals.vectors_about(encoder, task.tools), signals.terms_about(vocabulary, task.tools)
         return cls(vocabulary, centre, about, terms, features, lexical, label_matrix(everything, task.names)), views
 
     def probes(self, included: np.ndarray) -> signals.Probes:

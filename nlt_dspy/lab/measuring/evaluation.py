@@ -6,12 +6,12 @@ from typing import Any
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.measuring.run import Run
-from nlt_dspy.lab.measuring.running import Runner, main_line, other_lines
+from nlt_dspy.lab.measuring.runner import Runner, main_line, other_lines
 from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
-from nlt_dspy.models.names import NO_MODEL, ModelChoice
-from nlt_dspy.program.artifact import Artifact
+from nlt_dspy.models.names import NO_MODEL
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.selector.selector import Selector
 from nlt_dspy.settings import digest
@@ -24,31 +24,35 @@ def selector_of(program: Any) -> Selector:
     return selector
 
 
-def measure(program: Selector | Agent, rows: Sequence[Row], compare: bool, threads: int | None, shown: bool) -> Run:
+def measure(module: Selector | Agent, rows: Sequence[Row], compare: bool, threads: int | None, shown: bool) -> Run:
     """With `compare`, the program's parts answer the same rows too."""
-    artifact, lm, meter = program._artifact, selector_of(program).get_lm(), Meter()
-    runner = Runner(ModelChoice(meter.wrap(lm) if lm else NO_MODEL), threads_for(lm, threads))
+    program, lm, meter = module.program, selector_of(module).get_lm(), Meter()
+    runner = Runner(lm and meter.wrap(lm), threads_for(lm, threads))
     with Progress(shown) as progress, outages_as_errors():
         meter.after_call = progress.step
         progress.expect(len(rows) * (1 + compare))
-        run = all_lines(runner, artifact, other_lines(artifact, lm is not None) if compare else {}, rows, progress)
+        run = all_lines(runner, program, other_lines(program, lm is not None) if compare else {}, rows, progress)
     assert run is not None  # Only a cap leaves no run.
-    seen = {demo.key for demo in artifact.steps["select"].demos} & {row.key for row in rows}
+    seen = {demo.key for learned in program.steps.values() for demo in learned.demos} & {row.key for row in rows}
     notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] * bool(seen)
-    return run.but(settings=described(artifact, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes))
+    if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
+        notes = ["The program was fitted on these very rows, so the figures flatter it."]
+    return run.but(
+        settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.missed_demands)
+    )
 
 
 def all_lines(
     runner: Runner,
-    artifact: Artifact,
-    others: dict[str, Artifact],
+    program: Program,
+    others: dict[str, Program],
     rows: Sequence[Row],
     progress: Progress,
     arguments: bool = True,
 ) -> Run | None:
-    name = main_line(artifact, runner.model.resolve(None) is not None)
+    name = main_line(program, runner.lm is not None)
     progress.stage(f"Testing: {name}")
-    if (run := runner.run(name, artifact, rows, arguments)) is None:
+    if (run := runner.run(name, program, rows, arguments)) is None:
         return None
     lines = []
     for other, variant in others.items():
@@ -59,7 +63,7 @@ def all_lines(
     return run.but(others=tuple(lines))
 
 
-def described(artifact: Artifact, model: str, rows: Sequence[Row]) -> dict[str, Any]:
-    task = artifact.task
+def described(program: Program, model: str, rows: Sequence[Row]) -> dict[str, Any]:
+    task = program.task
     style = {f"style.{key}": value for key, value in task.style.model_dump().items()}
     return {"task": task.name, "model": model, "tools": len(task.tools), "test_hash": digest(rows), **style}

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from nlt_dspy.models.asking import Usage
+from nlt_dspy.models.sending import Usage
 from nlt_dspy.settings import Frozen
 
 

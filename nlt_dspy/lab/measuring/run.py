@@ -10,12 +10,14 @@ from pydantic import Field, model_validator
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_json, write_text
+from nlt_dspy.lab.fitting.demands import MEASURES, as_success, cases
 from nlt_dspy.lab.measuring.metrics import HEADLINES, Table, argument_figures, costs
 from nlt_dspy.lab.measuring.outcome import Outcome
-from nlt_dspy.program.artifact import check_format
+from nlt_dspy.program.opening import without_format
+from nlt_dspy.program.program import FORMAT
+from nlt_dspy.program.task import Demand
 from nlt_dspy.settings import Frozen
 
-FORMAT = 1
 RUN_FILE = "run.json"
 BARE_VERDICTS = "The model gave bare verdicts with no token probabilities, so its answers have no threshold to tune."
 
@@ -31,6 +33,7 @@ class Run(Frozen):
     others: tuple["Run", ...] = Field(default=(), repr=False)  # The same rows, answered in other ways.
     validation: float | None = None  # Micro F1 on rows that were neither trained on nor tested.
     curve: tuple[tuple[int, float], ...] = ()  # The screen's out-of-fold micro F1, by number of rows.
+    demands: tuple[Demand, ...] = ()
     notes: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -38,15 +41,17 @@ class Run(Frozen):
         for outcome in self.outcomes:
             if unknown := {*outcome.expected, *outcome.tools, *outcome.scores} - self.thresholds.keys():
                 raise ValueError(f"outcomes: {min(unknown)!r} is not among its tools. Restore the file.")
+        if unknown := {demand.tool for demand in self.demands if demand.tool} - self.thresholds.keys():
+            raise ValueError(f"demands: {min(unknown)!r} is not among its tools. Restore the file.")
         return self
 
     @cached_property
-    def _table(self) -> Table:
+    def table(self) -> Table:
         return Table(self.outcomes, list(self.thresholds))
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        table = self._table
+        table = self.table
         per_tool = {name: own | {"threshold": self.thresholds[name]} for name, own in table.per_tool().items()}
         bases = sorted({outcome.basis for outcome in self.outcomes if outcome.basis})
         return {
@@ -55,16 +60,38 @@ class Run(Frozen):
             "calibration_error": table.calibration_error(),
             **costs(self.outcomes),
             **argument_figures(self.outcomes),
-            **({"repeat_variance": float(np.var(self._repeats, ddof=1))} if len(self._repeats) > 1 else {}),
+            **({"repeat_variance": float(np.var(self.repeats, ddof=1))} if len(self.repeats) > 1 else {}),
             "basis": ", ".join(bases) or None,
             "per_tool": per_tool,
+            "demands": list(map(self._checked, self.demands)),
         }
 
+    @property
+    def missed_demands(self) -> list[str]:
+        """A sentence for each demand that these rows miss."""
+        return [
+            f"Missed: {demand.subject}: {demand.setting}, but the {MEASURES[demand.key]} on these rows is "
+            f"{found['observed']:.2f} ({found['cases']} cases)."
+            for demand, found in zip(self.demands, map(self._checked, self.demands), strict=True)
+            if found["met"] is False
+        ]
+
+    def _checked(self, demand: Demand) -> dict[str, Any]:
+        """`met` is None where no row can show it."""
+        table = self.table
+        columns = [table.names.index(demand.tool)] if demand.tool else slice(None)
+        truth, chosen = (matrix[:, columns].sum(axis=1)[:, None] > 0 for matrix in (table.truth, table.chosen))
+        counted, right = cases(demand, [demand.subject], truth, chosen)
+        share = float(right[counted].mean()) if counted.any() else None
+        observed = None if share is None else as_success(demand, share)
+        met = None if share is None else share >= as_success(demand, demand.wanted) - 1e-9
+        return demand.model_dump() | {"observed": observed, "cases": int(counted.sum()), "met": met}
+
     @cached_property
-    def _repeats(self) -> list[float]:
+    def repeats(self) -> list[float]:
         """Each repeat's exact match."""
         repeat = np.array([outcome.repeat for outcome in self.outcomes])
-        return [float(self._table.exact[repeat == number].mean()) for number in np.unique(repeat)]
+        return [float(self.table.exact[repeat == number].mean()) for number in np.unique(repeat)]
 
     @property
     def micro_f1(self) -> float:
@@ -99,6 +126,4 @@ def read_run(path: Path) -> Run:
     file = path / RUN_FILE if path.is_dir() else path
     if not file.exists():
         raise InputError(f"{path}: this is no run. Name a folder with a {RUN_FILE}, which compile and eval write.")
-    data = read_json(file)
-    check_format(data, FORMAT, str(file))
-    return Run.parse(data, str(file))
+    return Run.parse(without_format(read_json(file), str(file))[1], str(file))

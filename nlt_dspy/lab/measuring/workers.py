@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import dspy
 
-from nlt_dspy.flow import in_thread
-from nlt_dspy.models.names import in_process
+from nlt_dspy.concurrency import in_thread
+from nlt_dspy.models.capabilities import capabilities
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,7 +16,7 @@ _THREADS = 8
 
 def threads_for(lm: dspy.BaseLM | None, asked: int | None) -> int:
     """Work in this process already uses every core."""
-    return asked or (1 if lm is None or in_process(lm) else _THREADS)
+    return asked or (1 if lm is None or capabilities(lm).in_process else _THREADS)
 
 
 def each(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

@@ -8,12 +8,12 @@ import gepa
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
-from nlt_dspy.lab.compiling.search import Search
-from nlt_dspy.lab.data.splits import apart_from, label_matrix
+from nlt_dspy.lab.data.splits import apart_from
 from nlt_dspy.lab.optimizers.metric import credit, feedback
+from nlt_dspy.lab.optimizers.race import Race
 from nlt_dspy.lab.optimizers.reflection import Proposer, limit_on_rounds
 from nlt_dspy.lab.optimizers.stock import rows_for_passes
-from nlt_dspy.program.artifact import Artifact
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 
 PASSES = 8
@@ -22,37 +22,37 @@ _SETTING = "An assistant decides from a tool's description whether a message nee
 _WANTED = "Write a better description of when to use it, in at most 40 words. Claim nothing that the tool cannot do."
 
 
-def describe(search: Search) -> None:
-    best = search.best.artifact
+def describe(race: Race) -> None:
+    best = race.leader.program
     shown = () if best.steps["select"].nearest else best.steps["select"].demos
-    rows = apart_from(search.plan.teach, shown) or search.plan.teach
-    rows = rows[: rows_for_passes(search, PASSES if search.has_teacher else 1)]
-    search.guard.progress.stage("Looking for confused tools")
-    scored = search.judge.ask(best, rows)
-    wrong = search.judge.verdict(best, scored).chosen != label_matrix(rows, best.task.names)
-    wrong[[error is not None for error in scored.errors]] = False
+    rows = apart_from(race.splits.teach, shown) or race.splits.teach
+    rows = rows[: rows_for_passes(race, PASSES if race.has_teacher else 1)]
+    race.supervisor.progress.stage("Looking for confused tools")
+    scored = race.scorer.ask(best, rows)
+    wrong = scored.decided.table.chosen != scored.table.truth
+    wrong[[row.id in scored.errors for row in rows]] = False
     confused = [index for index in np.argsort(-wrong.sum(axis=0), kind="stable")[:_MOST_TOOLS] if wrong[:, index].any()]
     if not confused:
-        search.guard.notes.append("describe found no confused tool.")
-    elif search.has_teacher:
-        _with_teacher(search, rows, [best.task.names[index] for index in confused])
+        race.supervisor.notes.append("describe found no confused tool.")
+    elif race.has_teacher:
+        _with_teacher(race, rows, [best.task.names[index] for index in confused])
     else:
         mistakes = {
             best.task.names[i]: [row for row, bad in zip(rows, wrong[:, i], strict=True) if bad] for i in confused
         }
-        _from_rows(search, mistakes)
+        _from_rows(race, mistakes)
 
 
-def _reworded(artifact: Artifact, descriptions: dict[str, str]) -> Artifact:
+def _reworded(program: Program, descriptions: dict[str, str]) -> Program:
     tidy = {name: " ".join(text.split())[:_LONGEST] for name, text in descriptions.items()}
-    current = artifact.tuned_task.by_name
+    current = program.tuned_task.by_name
     changed = {name: text for name, text in tidy.items() if text and descriptions[name] != current[name].description}
-    return artifact.but(descriptions=artifact.descriptions | changed)
+    return program.but(descriptions=program.descriptions | changed)
 
 
-def _from_rows(search: Search, mistakes: dict[str, list[Row]]) -> None:
-    best, teach = search.best.artifact, search.plan.teach
-    belonging, apart, used = {}, {}, [*search.best.used, *teach]
+def _from_rows(race: Race, mistakes: dict[str, list[Row]]) -> None:
+    best, teach = race.leader.program, race.splits.teach
+    belonging, apart, used = {}, {}, [*race.leader.used, *teach]
     for name, rows in mistakes.items():
         text = best.tuned_task.by_name[name].description.rstrip(". ") or name
         if phrases := _phrases(name, text, [row for row in rows if name in row.tools], teach):
@@ -61,9 +61,9 @@ def _from_rows(search: Search, mistakes: dict[str, list[Row]]) -> None:
         if often := [other for other, count in neighbours.most_common(2) if count > 1]:
             apart[name] = f"{text}. Not for what {' or '.join(often)} covers"
     # Small models often do worse when told what a tool is not for, so that is tried separately.
-    search.offer("descriptions with phrases", _reworded(best, belonging), used)
+    race.offer("descriptions with phrases", _reworded(best, belonging), used)
     if apart:
-        search.offer("descriptions with neighbours", _reworded(best, belonging | apart), used)
+        race.offer("descriptions with neighbours", _reworded(best, belonging | apart), used)
 
 
 def _phrases(name: str, description: str, missed: list[Row], rows: Sequence[Row]) -> list[str]:
@@ -77,32 +77,34 @@ def _phrases(name: str, description: str, missed: list[Row], rows: Sequence[Row]
     found: Counter[str] = Counter()
     for row in missed:
         fresh = [
-            p for p in words(row.message) if p in row.key and p not in description.casefold() and own[p] > 2 * others[p]
+            p
+            for p in words(row.message)
+            if p in row.message.casefold() and p not in description.casefold() and own[p] > 2 * others[p]
         ]
         found.update(sorted(fresh, key=lambda phrase: (2 * others[phrase] - own[phrase], -len(phrase)))[:1])
     return [phrase for phrase, _ in found.most_common(_MOST_PHRASES)]
 
 
-def _with_teacher(search: Search, rows: list[Row], confused: list[str]) -> None:
-    best = search.best.artifact
+def _with_teacher(race: Race, rows: list[Row], confused: list[str]) -> None:
+    best = race.leader.program
 
     def optimize() -> dict[str, str]:
         return gepa.optimize(
             seed_candidate={name: best.tuned_task.by_name[name].description or name for name in confused},
             trainset=rows,
             valset=rows,
-            adapter=_Descriptions(search, best),
-            custom_candidate_proposer=Proposer(search.proposer, _SETTING, _WANTED),
+            adapter=_Descriptions(race, best),
+            custom_candidate_proposer=Proposer(race.proposer, _SETTING, _WANTED),
             stop_callbacks=limit_on_rounds(),
             reflection_minibatch_size=min(8, len(rows)),
             module_selector=_most_wrong,
             max_metric_calls=(PASSES - 2) * len(rows),
-            seed=search.recipe.seed,
+            seed=race.recipe.seed,
         ).best_candidate
 
-    if descriptions := search.guard.run("describe", optimize):
-        search.offer(
-            "descriptions by the teacher", _reworded(best, descriptions), [*search.best.used, *search.plan.teach]
+    if descriptions := race.supervisor.run("describe", optimize):
+        race.offer(
+            "descriptions by the teacher", _reworded(best, descriptions), [*race.leader.used, *race.splits.teach]
         )
 
 
@@ -119,18 +121,18 @@ class _Descriptions:
 
     propose_new_texts = None
 
-    def __init__(self, search: Search, artifact: Artifact) -> None:
-        self._judge, self._artifact = search.judge, artifact
+    def __init__(self, race: Race, program: Program) -> None:
+        self._scorer, self._program = race.scorer, program
 
     def evaluate(self, batch: list[Row], candidate: dict[str, str], capture_traces: bool = False) -> Any:
-        names, scored = self._artifact.task.names, self._judge.ask(_reworded(self._artifact, candidate), batch)
-        scores = [dict(zip(names, own, strict=True)) for own in np.nan_to_num(scored.scores).tolist()]
+        names, scored = self._program.task.names, self._scorer.ask(_reworded(self._program, candidate), batch)
+        scores = [dict(zip(names, own, strict=True)) for own in np.nan_to_num(scored.table.scores).tolist()]
         chosen = [{name for name, score in own.items() if score >= 0.5} for own in scores]
         credits = [credit(set(row.tools), tools, own) for row, tools, own in zip(batch, chosen, scores, strict=True)]
         return gepa.EvaluationBatch(chosen, credits, list(zip(batch, chosen, strict=True)))
 
     def make_reflective_dataset(self, candidate: dict[str, str], batch: Any, components: list[str]) -> dict[str, Any]:
-        descriptions = {tool.name: tool.description for tool in self._artifact.tuned_task.tools} | candidate
+        descriptions = {tool.name: tool.description for tool in self._program.tuned_task.tools} | candidate
         records = [
             {"Message": row.message, "Chosen": ", ".join(sorted(chosen)) or "no tool"}
             | {"Feedback": feedback(row.tools, chosen, descriptions)}

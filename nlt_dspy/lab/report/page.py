@@ -12,7 +12,7 @@ from nlt_dspy.catalog.tool import written_call
 from nlt_dspy.lab.measuring.metrics import paired_difference
 from nlt_dspy.lab.measuring.outcome import Outcome
 from nlt_dspy.lab.measuring.run import Run
-from nlt_dspy.lab.measuring.running import side_by_side
+from nlt_dspy.lab.measuring.runner import side_by_side
 from nlt_dspy.lab.report import plots
 
 REPORT_FILE = "report.html"
@@ -60,7 +60,7 @@ def _section(task: str, runs: list[Run], focus: Run, reference: Run) -> dict[str
         "Learning curve": plots.learning(runs),
     }
     details = {"Reliability": plots.reliability(focus), "Which tools are confused": plots.confusions(focus)}
-    differences = [None if run is reference else paired_difference(run._table, reference._table) for run in runs]
+    differences = [None if run is reference else paired_difference(run.table, reference.table) for run in runs]
     wrong = _once_each(focus.wrong)
     return {
         "task": task,

@@ -58,7 +58,7 @@ def against_cost(axes: Any, runs: Sequence[Run], latency: bool) -> bool:
 
 @_plot
 def repeats(axes: Any, runs: Sequence[Run]) -> bool:
-    repeated = [(number, run._repeats) for number, run in enumerate(runs, 1) if len(run._repeats) > 1]
+    repeated = [(number, run.repeats) for number, run in enumerate(runs, 1) if len(run.repeats) > 1]
     for number, values in repeated:
         axes.plot(number + np.linspace(-0.2, 0.2, len(values)), values, "o", color=_INK, alpha=0.6, markersize=4)
         axes.hlines(np.mean(values), number - 0.35, number + 0.35, color="black")
@@ -88,7 +88,7 @@ def learning(axes: Any, runs: Sequence[Run]) -> bool:
 
 @_plot
 def reliability(axes: Any, run: Run) -> bool:
-    counts, score, share = run._table.reliability()
+    counts, score, share = run.table.reliability()
     axes.plot([0, 1], [0, 1], ":", color="grey")
     axes.scatter(score, share, s=12 + 25 * np.log2(counts), color=_INK, alpha=0.7, clip_on=False)
     axes.set(title="Reliability", xlabel="score (larger dots hold more cases)", ylabel="share that needed the tool")

@@ -7,7 +7,7 @@ import dspy
 from dspy.clients.model_metadata import model_info
 from pydantic import PositiveFloat, PositiveInt
 
-from nlt_dspy.models.names import in_process
+from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.settings import Frozen
 
 CHARS_A_TOKEN = 3.5  # Until a server has said better. English prose has about 4; lists of names have fewer.
@@ -61,7 +61,7 @@ def one_call(price: tuple[float, float] | None, read: float, written: float) -> 
 
 def price_of(lm: dspy.BaseLM) -> tuple[float, float] | None:
     """Dollars for a token read and for a token written, from DSPy's price list."""
-    if in_process(lm):
+    if capabilities(lm).in_process:
         return 0.0, 0.0
     provider, _, name = lm.model.partition("/")
     known = model_info(provider, name) if name else model_info("openai", provider)

@@ -13,12 +13,12 @@ import dspy
 from dspy.clients.requests import CLIENT_KEYS, build_request
 from dspy.lm15 import Request, Response
 
+from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError
-from nlt_dspy.flow import run
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.models.asking import RejectedError, ask
-from nlt_dspy.models.names import in_process
+from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.models.sending import RejectedError, send
 
 _PATIENT_RETRIES = 7  # About half a minute, once a server has shown that it works.
 _REFUSALS_IN_A_ROW = 10  # Fewer are put down to the messages, as with a content filter.
@@ -26,6 +26,10 @@ _REFUSALS_IN_A_ROW = 10  # Fewer are put down to the messages, as with a content
 
 class CapReached(BaseException):
     """Not an Exception, which DSPy's optimizers would score as a wrong answer."""
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.args[0].replace('_', '-')}" if self.args[0] else "too little is left for the next optimizer"
 
 
 class Outage(BaseException):
@@ -101,7 +105,12 @@ class _MeteredLM(dspy.LM):
 class _Engine:
     def __init__(self, meter: Meter, lm: dspy.BaseLM, proposes: bool) -> None:
         self._usual_temperature = 0 if proposes else lm.kwargs.get("temperature")
-        self.meter, self.lm, self.price, self.in_process = meter, copy.copy(lm), price_of(lm), in_process(lm)
+        self.meter, self.lm, self.price, self.in_process = (
+            meter,
+            copy.copy(lm),
+            price_of(lm),
+            capabilities(lm).in_process,
+        )
         self._endpoint = str([lm.model, lm.kwargs.get("api_base"), lm.kwargs.get("base_url")])
         self._refusals_left = 0
         self._tokens_a_char, self._longest_reply = 1 / CHARS_A_TOKEN, 0.0
@@ -134,11 +143,10 @@ class _Engine:
         expected = one_call(self.price, _chars(request) * self._tokens_a_char, self._longest_reply or 256)
         self.meter.admit(expected)
         try:
-            response = run(ask(self.lm, request, before_retry=lambda: self.meter.admit(Spend(calls=1))))
+            response = blocking(send(self.lm, request, before_retry=lambda: self.meter.admit(Spend(calls=1))))
         except NltError as error:
             self.meter.adjust(replace(expected * -1, calls=0))
-            # A refused `logprobs` is tried again without, and one unusable message is that row's result.
-            if isinstance(error, ReplyError) or (isinstance(error, RejectedError) and request.config.logprobs):
+            if isinstance(error, ReplyError):  # One unusable message is that row's result.
                 raise
             if isinstance(error, RejectedError) and self._refusals_left > 0:
                 self._refusals_left -= 1

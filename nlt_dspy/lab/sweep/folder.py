@@ -10,11 +10,10 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_json, write_text
 from nlt_dspy.lab.measuring.run import RUN_FILE, Run, read_run
 from nlt_dspy.lab.sweep.trial import Finished
-from nlt_dspy.program.artifact import check_format
-from nlt_dspy.program.opening import PROGRAM_FILE, open_program
+from nlt_dspy.program.opening import PROGRAM_FILE, open_program, without_format
+from nlt_dspy.program.program import FORMAT
 from nlt_dspy.settings import Frozen
 
-FORMAT = 1
 INDEX_FILE, ERROR_FILE = "sweep.json", "error.txt"
 
 
@@ -62,6 +61,5 @@ class SweepFolder:
 
     def read(self) -> tuple[Index, list[Run]]:
         data, where = read_json(self.path / INDEX_FILE), str(self.path / INDEX_FILE)
-        check_format(data, FORMAT, where)
-        index = Index.parse(data, where)
+        index = Index.parse(without_format(data, where)[1], where)
         return index, list(filter(None, map(self.finished, index.trials)))

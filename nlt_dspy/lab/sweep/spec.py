@@ -12,11 +12,10 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_yaml
-from nlt_dspy.lab.compiling.plan import hold_out_test
-from nlt_dspy.lab.compiling.recipe import OPTIMIZERS, optimizer_name
 from nlt_dspy.lab.data.folders import data_beside
 from nlt_dspy.lab.data.labels import rows_for
-from nlt_dspy.lab.data.splits import apart_from, sample, split
+from nlt_dspy.lab.data.splits import apart_from, hold_out_test, sample, split
+from nlt_dspy.lab.recipe import OPTIMIZERS, optimizer_name
 from nlt_dspy.lab.spending.budget import Budget
 from nlt_dspy.lab.sweep.trial import UNFITTED, Trial
 from nlt_dspy.models.names import DEFAULT_MODEL, NO_MODEL

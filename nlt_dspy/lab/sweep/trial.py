@@ -8,20 +8,20 @@ import dspy
 
 from nlt_dspy.errors import NltError
 from nlt_dspy.lab.compiling.estimate import Estimate, selection_cost
-from nlt_dspy.lab.compiling.job import Job
-from nlt_dspy.lab.compiling.recipe import Recipe
-from nlt_dspy.lab.compiling.work import compile_job
+from nlt_dspy.lab.compiling.inputs import Inputs
+from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.data.splits import covering
 from nlt_dspy.lab.measuring.evaluation import described
 from nlt_dspy.lab.measuring.run import Run
-from nlt_dspy.lab.measuring.running import Runner, main_line
+from nlt_dspy.lab.measuring.runner import Runner, main_line
 from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.progress import Progress
+from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
-from nlt_dspy.models.names import NO_MODEL, ModelChoice, open_lm
-from nlt_dspy.program.artifact import Artifact
+from nlt_dspy.models.names import NO_MODEL, open_lm
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.settings import Frozen, digest
@@ -62,9 +62,9 @@ class Trial(Frozen):
         if (lm := self._lm()) is None:
             return Estimate()
         demos = 0 if self.optimizer in ("untuned", "none") else _FIXED_DEMOS
-        each = selection_cost(Artifact(task=self.task), list(self.train), lm, demos)
+        each = selection_cost(Program(task=self.task), list(self.train), lm, demos)
         tested = Estimate.of(each * (len(self.validation) + self.repeats * len(self.test)), lm)
-        return tested if self.optimizer in UNFITTED else tested + self._job(lm).estimate()
+        return tested if self.optimizer in UNFITTED else tested + self._inputs(lm).estimate()
 
     def _lm(self) -> dspy.BaseLM | None:
         if self.model.lower() == NO_MODEL:
@@ -72,12 +72,12 @@ class Trial(Frozen):
         lm = open_lm(self.model, self.api_base)
         return lm if self.temperature is None else lm.copy(temperature=self.temperature)
 
-    def _job(self, lm: dspy.BaseLM | None) -> Job:
+    def _inputs(self, lm: dspy.BaseLM | None) -> Inputs:
         recipe = Recipe.parse(self.recipe | {"optimizer": self.optimizer, "threads": self.threads}, "sweep")
         teacher = open_lm(self.teacher) if self.teacher and lm else None
-        return Job(Artifact(task=self.task), lm, list(self.train), [], recipe, teacher, extras=False)
+        return Inputs(Program(task=self.task), lm, list(self.train), [], recipe, teacher, compare=False)
 
-    def _carry_out(self, journal: Journal | None) -> Finished:
+    def run(self, journal: Journal | None) -> Finished:
         lm, notes = self._lm(), []
         settings: dict[str, Any] = {
             "optimizer": self.optimizer,
@@ -86,26 +86,26 @@ class Trial(Frozen):
         }
         if self.optimizer in UNFITTED:
             count = (self.recipe["demos"] or _FIXED_DEMOS) * (self.optimizer != "untuned")
-            artifact = Artifact(task=self.task.but(model=self.model))
-            artifact = with_demos(artifact, covering(self.train, count, self.recipe["seed"]))
+            program = Program(task=self.task.but(model=self.model))
+            program = with_demos(program, covering(self.train, count, self.recipe["seed"]))
         else:
-            compiled = compile_job(self._job(lm), Progress(False), journal)
-            artifact, notes = compiled.artifact, compiled.notes
+            compiled = compile_program(self._inputs(lm), Progress(False), journal)
+            program, notes = compiled.program, compiled.notes
             settings |= {"compile_calls": round(compiled.spent.calls), "compile_seconds": round(compiled.spent.seconds)}
-        validation = self._answers(artifact, lm, self.validation, arguments=False)
-        runs = [self._answers(artifact, lm, self.test, arguments=True) for _ in range(self.repeats)]
+        validation = self._answers(program, lm, self.validation, arguments=False)
+        runs = [self._answers(program, lm, self.test, arguments=True) for _ in range(self.repeats)]
         outcomes = tuple(own.but(repeat=number) for number, run in enumerate(runs) for own in run.outcomes)
         settings["validation_tokens"] = validation.metrics["input_tokens"] + validation.metrics["output_tokens"]
-        settings = described(artifact, self.model, self.test) | settings | {"data_hash": digest(self.train)}
+        settings = described(program, self.model, self.test) | settings | {"data_hash": digest(self.train)}
         run = runs[0].but(
             outcomes=outcomes, settings=settings, validation=validation.micro_f1, notes=(*notes, *runs[0].notes)
         )
-        return Finished(run.to_json(), artifact.to_text())
+        return Finished(run.to_json(), program.to_text())
 
-    def _answers(self, artifact: Artifact, lm: dspy.BaseLM | None, rows: tuple[Row, ...], arguments: bool) -> Run:
+    def _answers(self, program: Program, lm: dspy.BaseLM | None, rows: tuple[Row, ...], arguments: bool) -> Run:
         # A new meter remembers nothing, so each repeat reaches the model.
-        runner = Runner(ModelChoice(Meter().wrap(lm) if lm else NO_MODEL), threads_for(lm, self.threads))
-        run = runner.run(main_line(artifact, lm is not None), artifact, rows, arguments)
+        runner = Runner(lm and Meter().wrap(lm), threads_for(lm, self.threads))
+        run = runner.run(main_line(program, lm is not None), program, rows, arguments)
         assert run is not None  # Only a cap leaves no run.
         return run
 
@@ -113,6 +113,6 @@ class Trial(Frozen):
 def carry_out(trial: Trial, journal: Journal | None = None) -> Finished:
     try:
         with outages_as_errors():
-            return trial._carry_out(journal)
+            return trial.run(journal)
     except Exception as error:
         return Finished(error=str(error) if isinstance(error, NltError) else f"{type(error).__name__}: {error}")

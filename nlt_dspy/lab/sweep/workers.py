@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from urllib.parse import urlsplit
 
+from nlt_dspy.concurrency import in_thread
 from nlt_dspy.errors import NltError
 from nlt_dspy.extras import require
-from nlt_dspy.flow import in_thread
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.sweep.trial import Finished, Trial, carry_out
 from nlt_dspy.telemetry import NO_TELEMETRY

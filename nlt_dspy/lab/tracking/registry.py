@@ -9,26 +9,26 @@ import mlflow
 import nlt_dspy
 from nlt_dspy.errors import NltError, without_passwords
 from nlt_dspy.lab.tracking.tracker import experiment_id
-from nlt_dspy.program.artifact import Artifact
 from nlt_dspy.program.opening import PROGRAM_FILE
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.store import check_store
 
 
-def push(artifact: Artifact, name: str, alias: str) -> int:
+def push(program: Program, name: str, alias: str) -> int:
     """Gives the new version's number."""
     check_store()
     try:
         client = mlflow.MlflowClient()
         with tempfile.TemporaryDirectory() as folder:
-            artifact.save(program := Path(folder, PROGRAM_FILE))
-            with mlflow.start_run(experiment_id=experiment_id(client, artifact.task.name), run_name=f"push {name}"):
+            program.save(saved := Path(folder, PROGRAM_FILE))
+            with mlflow.start_run(experiment_id=experiment_id(client, program.task.name), run_name=f"push {name}"):
                 logged = mlflow.pyfunc.log_model(
                     name="selector",
                     python_model=str(Path(__file__).with_name("served_model.py")),
-                    artifacts={"program": str(program)},
+                    artifacts={"program": str(saved)},
                     # The package travels with the model: a requirement on its name could fetch a stranger's.
                     code_paths=[str(Path(nlt_dspy.__file__).parent)],
-                    pip_requirements=_requirements(artifact),
+                    pip_requirements=_requirements(program),
                     registered_model_name=name,
                 )
         client.set_registered_model_alias(name, alias, logged.registered_model_version)
@@ -37,7 +37,7 @@ def push(artifact: Artifact, name: str, alias: str) -> int:
     return int(logged.registered_model_version)
 
 
-def _requirements(artifact: Artifact) -> list[str]:
-    local = (artifact.task.model or "local/").startswith("local/")
+def _requirements(program: Program) -> list[str]:
+    local = (program.task.model or "local/").startswith("local/")
     pairs = (line.partition(";") for line in requires("nlt-dspy") or ())
     return [package.strip() for package, _, marker in pairs if not marker or (local and "'local'" in marker)]

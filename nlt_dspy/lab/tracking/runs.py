@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from nlt_dspy.lab.compiling.work import HELD_OUT, Compiled
+from nlt_dspy.lab.compiling.pipeline import Compiled
+from nlt_dspy.lab.compiling.test import HELD_OUT
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.report.exports import run_files
 from nlt_dspy.lab.tracking.tracker import Entry, Tracker, metric_name
-from nlt_dspy.program.artifact import Artifact, Learned
-from nlt_dspy.program.conversation import chat_text
+from nlt_dspy.program.conversation import Conversation, chat_text
 from nlt_dspy.program.opening import PROGRAM_FILE
+from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.selector.selector import Selector
 
 _FOR_OTHER_LINES = ("micro_f1", "exact_match", "lm_share", "latency")
@@ -19,27 +20,27 @@ _IN_SUMMARY, _TOOLS_IN_SUMMARY = ("precision", "recall", "f1", "threshold"), 20
 
 def track_compile(compiled: Compiled, files: dict[str, str] | None = None) -> str | None:
     """Gives the run's id, or None if it could not be recorded. Each candidate is a child run."""
-    artifact, run, spent = compiled.artifact, compiled.run, compiled.spent
-    tracker = Tracker(artifact.task.name)
-    name = f"compile {artifact.provenance['optimizer']}"
+    program, run, spent = compiled.program, compiled.run, compiled.spent
+    tracker = Tracker(program.task.name)
+    name = f"compile {program.provenance['optimizer']}"
     parent = tracker.start(name, seconds_ago=spent.seconds)
-    winner = next((tried for tried in reversed(compiled.tried) if tried.kept), None)
     for tried in compiled.tried:
-        outcome = "kept" if tried is winner else "beaten later" if tried.kept else "dropped"
-        figures = {"held_out/micro_f1": tried.micro_f1, "held_out/merit": tried.merit, "held_out/rows": tried.rows}
-        tracker.log(Entry(tried.name, {"outcome": outcome}, figures, {"prompt.txt": chat_text(tried.prompt)}), parent)
+        outcome = "kept" if tried.candidate is compiled.winner else "dropped" if tried.dropped else "did not win"
+        figures = {"held_out/micro_f1": tried.micro_f1, "held_out/rows": tried.rows}
+        prompt = {"prompt.txt": _prompt(tried.candidate.program)}
+        tracker.log(Entry(tried.candidate.name, {"outcome": outcome}, figures, prompt), parent)
     figures = {"compile/calls": spent.calls, "compile/tokens": spent.tokens, "compile/seconds": spent.seconds}
     files = (files or (run_files(run) if run else {})) | {"changes.txt": "\n".join(compiled.changes)}
     params = run.settings if run else {}
     metrics = (run_metrics(run) if run else {}) | figures
     note = summary(run, compiled.notes) if run else as_note(compiled.notes)
-    return tracker.finish(parent, Entry(name, params, metrics, files | program_files(artifact), note))
+    return tracker.finish(parent, Entry(name, params, metrics, files | program_files(program), note))
 
 
-def track_evaluation(run: Run, artifact: Artifact, files: dict[str, str] | None = None) -> str | None:
-    files = (files or run_files(run)) | program_files(artifact)
+def track_evaluation(run: Run, program: Program, files: dict[str, str] | None = None) -> str | None:
+    files = (files or run_files(run)) | program_files(program)
     params = run.settings | {"data_hash": run.settings["test_hash"]}
-    return Tracker(artifact.task.name).log(Entry("eval", params, run_metrics(run), files, summary(run, run.notes)))
+    return Tracker(program.task.name).log(Entry("eval", params, run_metrics(run), files, summary(run, run.notes)))
 
 
 def track_responder(learned: Learned, params: dict[str, Any], notes: list[str]) -> None:
@@ -60,10 +61,14 @@ def run_metrics(run: Run) -> dict[str, Any]:
     return metrics
 
 
-def program_files(artifact: Artifact) -> dict[str, str]:
-    tools = artifact.tuned_task.tools[: artifact.task.shortlist if artifact.screen else None]
-    prompt = Selector(artifact)._messages("<the user's message>", [], tools)
-    return {PROGRAM_FILE: artifact.to_text(), "prompt.txt": chat_text(prompt)}
+def program_files(program: Program) -> dict[str, str]:
+    return {PROGRAM_FILE: program.to_text(), "prompt.txt": _prompt(program)}
+
+
+def _prompt(program: Program) -> str:
+    choice, message = Selector(program).choice, "<the user's message>"
+    tools = program.tuned_task.tools[: program.task.shortlist if program.screen else None]
+    return chat_text(choice.messages(Conversation(message), tools, choice.demos_for(message)))
 
 
 def summary(run: Run, notes: Sequence[str]) -> str:

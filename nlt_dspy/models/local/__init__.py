@@ -1,1 +1,1 @@
-"""A chat model in this process, as a DSPy engine. Only `engine` may be imported without torch."""
+"""A chat model in this process, as a DSPy engine. Only `engine` and `plan` may be imported without torch."""

@@ -3,35 +3,17 @@
 import threading
 from collections.abc import AsyncIterator, Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Self
 
 from dspy import lm15
 
+from nlt_dspy.concurrency import off_loop
 from nlt_dspy.extras import require
-from nlt_dspy.flow import offload
 
 if TYPE_CHECKING:
     from nlt_dspy.models.local.network import Network
 
-PLAN = "nlt_plan"
 _LOADING = threading.Lock()
-
-
-class Question(TypedDict):
-    """The start of a reply line, and for each option the ways in which it can go on."""
-
-    stem: str
-    options: list[list[str]]
-
-
-class Plan(TypedDict, total=False):
-    questions: list[Question]  # Score these; `provider_data["chances"]` has each option's probability.
-    lead: str  # First write on from this text, to the end of its paragraph.
-    lead_lines: int
-    reasons: bool  # Also write a reason after each line's likeliest option.
-    schema: dict[str, Any]  # Without questions: write JSON that fits this.
-    until: str  # Stop after writing this.
-    max_tokens: int  # Unless the caller set a limit.
 
 
 @cache
@@ -86,11 +68,11 @@ class AsyncLocalEngine:
         self._engine = engine
 
     async def complete(self, request: lm15.Request) -> lm15.Response:
-        return await offload(lambda: self._engine.complete(request)).awaited()
+        return await off_loop(lambda: self._engine.complete(request))
 
     async def stream(self, request: lm15.Request) -> AsyncIterator[Any]:
         events = self._engine.stream(request)
-        while (event := await offload(lambda: next(events, None)).awaited()) is not None:
+        while (event := await off_loop(lambda: next(events, None))) is not None:
             yield event
 
     def dump_state(self) -> dict[str, Any]:

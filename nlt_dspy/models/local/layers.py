@@ -25,16 +25,16 @@ class _PackedLinear(torch.nn.Module):
 
     def __init__(self, linear: Any) -> None:
         super().__init__()
-        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 64), linear.bias
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 64), linear.bias  # noqa: SLF001
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")  # noqa: SLF001
 
 
 def pack_for_cpu(model: Any) -> None:
-    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):  # noqa: SLF001
         return
-    if model.dtype != torch.float32 and not torch.cpu._is_avx512_bf16_supported():
+    if model.dtype != torch.float32 and not torch.cpu._is_avx512_bf16_supported():  # noqa: SLF001
         return
     for parent in [module for module in model.modules() if any(module.children())]:
         # Other layers' code may read `.weight` directly; attention and MLP blocks only call their projections.

@@ -5,8 +5,8 @@ from typing import Any
 
 from dspy import lm15
 
-from nlt_dspy.models.local.engine import PLAN, Plan
 from nlt_dspy.models.local.network import Network, State
+from nlt_dspy.models.local.plan import PLAN, Plan
 from nlt_dspy.models.local.scoring import chances
 from nlt_dspy.models.local.writing import Writer
 

@@ -10,8 +10,8 @@ from collections import defaultdict
 
 import torch
 
-from nlt_dspy.models.local.engine import Question
 from nlt_dspy.models.local.network import Network, State
+from nlt_dspy.models.local.plan import Question
 
 Path = tuple[int, ...]
 Route = tuple[tuple[Path, int], ...]  # At each fork: the tokens so far, and the one taken.

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from nlt_dspy.models.embedder import TextTokenizer
+from nlt_dspy.models.tokenizer import TextTokenizer
 
 _SLOT = re.compile("\ue000([0-9]+)\ue001")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.selector.parsers.reply import json_values, thinking_in, visible
-from nlt_dspy.selector.parsers.words import Names, Word, names_trie, words
+from nlt_dspy.selector.parsers.words import NameTrie, Word, names_trie, words
 
 # Each scale's verdicts, from no to yes.
 SCALES = {
@@ -28,7 +28,7 @@ _MARKER = re.compile(r"\W{0,8}assessment\W{1,3}(?:is )?(?:complete|finished|done
 _LOOKAHEAD = 12
 
 
-class Entry(NamedTuple):
+class Verdict(NamedTuple):
     tool: str
     verdict: str | None  # None where the line is there but says nothing definite.
     start: int  # Offsets in the reply: of the name, and of the verdict.
@@ -36,8 +36,8 @@ class Entry(NamedTuple):
     reason: str
 
 
-class Grid(NamedTuple):
-    entries: dict[str, Entry]
+class Verdicts(NamedTuple):
+    entries: dict[str, Verdict]
     thinking: str
 
 
@@ -49,26 +49,26 @@ def parse_grid(reply: str, tool_names: Sequence[str], scale: str = "yes_no") -> 
     return {name: entries[name].verdict if name in entries else None for name in tool_names}
 
 
-def read_grid(reply: str, tool_names: Sequence[str], scale: str, marker: str | None = None) -> Grid:
+def read_grid(reply: str, tool_names: Sequence[str], scale: str, marker: str | None = None) -> Verdicts:
     text, names = visible(reply), names_trie(tuple(tool_names))
     entries = _final(_grids(text, names, SCALES[scale], marker), len(set(tool_names)))
     start = min((entry.start for entry in entries.values()), default=len(text))
-    from_lines = Grid(entries, thinking_in(text[:start].rstrip("-*•|`#. ")))
+    from_lines = Verdicts(entries, thinking_in(text[:start].rstrip("-*•|`#. ")))
     if "{" not in text or _readable(entries) == len(tool_names):
         return from_lines
     from_json = [_from_json(value, names, SCALES[scale]) for value in json_values(text)]
     return max([from_lines, *reversed(from_json)], key=lambda grid: _readable(grid.entries))
 
 
-def _readable(entries: dict[str, Entry]) -> int:
+def _readable(entries: dict[str, Verdict]) -> int:
     return sum(entry.verdict is not None for entry in entries.values())
 
 
 def _grids(
-    text: str, names: Names, scale: tuple[str, ...], marker: str | None
-) -> Iterator[tuple[str, dict[str, Entry]]]:
+    text: str, names: NameTrie, scale: tuple[str, ...], marker: str | None
+) -> Iterator[tuple[str, dict[str, Verdict]]]:
     """Runs of entries, each with what came before it: the "marker", other "prose", or a "repeat" of a tool."""
-    grid: dict[str, Entry] = {}
+    grid: dict[str, Verdict] = {}
     after, ending = "prose", [word.text for word in words(marker or "") if word.text.isalnum()]
     for match in re.finditer(r"[^\n\r]+", text):
         line = words(match[0], match.start())
@@ -89,8 +89,8 @@ def _grids(
         yield after, grid
 
 
-def _final(grids: Iterator[tuple[str, dict[str, Entry]]], tools: int) -> dict[str, Entry]:
-    final: dict[str, Entry] = {}
+def _final(grids: Iterator[tuple[str, dict[str, Verdict]]], tools: int) -> dict[str, Verdict]:
+    final: dict[str, Verdict] = {}
     for after, grid in grids:
         readable = _readable(grid)
         if readable == tools or not _readable(final):
@@ -104,8 +104,8 @@ def _final(grids: Iterator[tuple[str, dict[str, Entry]]], tools: int) -> dict[st
     return final
 
 
-def _line_entries(line: list[Word], text: str, names: Names, scale: tuple[str, ...]) -> list[Entry]:
-    entries: list[Entry] = []
+def _line_entries(line: list[Word], text: str, names: NameTrie, scale: tuple[str, ...]) -> list[Verdict]:
+    entries: list[Verdict] = []
     first = _past_bullet(line, names)
     index, depth, opens_line = 0, 0, False
     while index < len(line):
@@ -128,7 +128,7 @@ def _line_entries(line: list[Word], text: str, names: Names, scale: tuple[str, .
     return entries
 
 
-def _past_bullet(line: list[Word], names: Names) -> int:
+def _past_bullet(line: list[Word], names: NameTrie) -> int:
     for index, word in enumerate(line[:_LOOKAHEAD]):
         numbering = word.text.isdigit() and index + 1 < len(line) and line[index + 1].text in ".)|:]-"
         if names.at(line, index) or (word.text.isalnum() and not numbering):
@@ -141,8 +141,8 @@ def _ends_clause(line: list[Word], index: int) -> bool:
 
 
 def _entry_at(
-    line: list[Word], start: int, text: str, names: Names, scale: tuple[str, ...]
-) -> tuple[Entry, int] | None:
+    line: list[Word], start: int, text: str, names: NameTrie, scale: tuple[str, ...]
+) -> tuple[Verdict, int] | None:
     undecided = None
     for tool, index in names.at(line, start):
         separated, label = False, False
@@ -162,9 +162,9 @@ def _entry_at(
             index += 1
         verdict, end = _verdict_at(line, index, text, scale)
         if verdict and (separated or (end >= len(line) and not verdict.isdigit())):
-            return Entry(tool, verdict, line[start].start, line[index].start, ""), end
+            return Verdict(tool, verdict, line[start].start, line[index].start, ""), end
         if separated and undecided is None:
-            undecided = Entry(tool, None, line[start].start, line[start].start, ""), end
+            undecided = Verdict(tool, None, line[start].start, line[start].start, ""), end
     return undecided
 
 
@@ -212,12 +212,12 @@ def _as_verdict(word: str, scale: tuple[str, ...]) -> str | None:
     return verdict if verdict in scale else None
 
 
-def _from_json(value: Any, names: Names, scale: tuple[str, ...]) -> Grid:
+def _from_json(value: Any, names: NameTrie, scale: tuple[str, ...]) -> Verdicts:
     entries, pairs = {}, list(value.items()) if isinstance(value, dict) else []
     pairs += [pair for _, inner in pairs if isinstance(inner, dict) for pair in inner.items()]
     for key, said in pairs:
         key_words, text = words(key), str(said) if isinstance(said, str | int) else ""
         for tool, end in names.at(key_words, 0):
             if end == len(key_words):
-                entries[tool] = Entry(tool, _verdict_at(words(text), 0, text, scale)[0], -1, -1, "")
-    return Grid(entries, next((str(said) for key, said in pairs if key.lower() in ("thinking", "reasoning")), ""))
+                entries[tool] = Verdict(tool, _verdict_at(words(text), 0, text, scale)[0], -1, -1, "")
+    return Verdicts(entries, next((str(said) for key, said in pairs if key.lower() in ("thinking", "reasoning")), ""))

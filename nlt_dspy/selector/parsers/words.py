@@ -28,7 +28,7 @@ def _fold(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().translate(_DASHES)
 
 
-class Names:
+class NameTrie:
     """A trie of names by their letters. A match starts and ends at the edges of words."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -64,5 +64,5 @@ def _as_spelled(alike: list[str], spelled: list[Word]) -> str:
 
 
 @lru_cache(maxsize=256)
-def names_trie(names: tuple[str, ...]) -> Names:
-    return Names(names)
+def names_trie(names: tuple[str, ...]) -> NameTrie:
+    return NameTrie(names)

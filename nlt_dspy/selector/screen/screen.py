@@ -1,12 +1,14 @@
 """A screen, ready to score messages."""
 
 from collections.abc import Collection
+from weakref import finalize
 
 import numpy as np
 
 from nlt_dspy.errors import ModelError
-from nlt_dspy.models.embedder import open_embedder
-from nlt_dspy.program.conversation import Turn
+from nlt_dspy.models.encoder import open_encoder
+from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, ScreenWeights
 from nlt_dspy.selector.screen.signals import (
@@ -22,21 +24,27 @@ from nlt_dspy.selector.screen.terms import Vocabulary
 from nlt_dspy.selector.screen.views import look_at
 
 _TERMS_WITHOUT_ROWS = 6000
+_SCREENS: dict[int, "Screen"] = {}
 
 
 class Screen:
     """Weights are matched to tools by name. A tool without any, or one in `changed`, is scored by the prior."""
 
     def __init__(self, task: Task, weights: ScreenWeights | None, changed: Collection[str] = ()) -> None:
-        self._embedder = open_embedder(weights.embedder if weights else task.screen.embedder)
+        self.encoder = open_encoder(weights.embedder if weights else task.screen.embedder)
         self._blend = weights.blend if weights else DEFAULT_BLEND
         saved = {name: index for index, name in enumerate(weights.tools if weights else ())}
         kept = [index for index, name in enumerate(task.names) if name in saved]
         source = [saved[task.names[index]] for index in kept]
         fresh = [index for index, name in enumerate(task.names) if name not in saved or name in changed]
-        count, width = len(task.tools), self._embedder.embed(["a"]).shape[1]
-        if weights and weights.about.shape[-1] != width:
-            raise ModelError(f"{weights.embedder} is not the embedder that the screen was fitted with. Compile again.")
+        count, width = len(task.tools), self.encoder.embed(["a"]).shape[1]
+        if weights and (
+            weights.about.shape[-1] != width or weights.fingerprint not in (None, self.encoder.fingerprint)
+        ):
+            raise ModelError(
+                f"{weights.embedder} is not the embedder that the screen was fitted with: its files have changed. "
+                "Restore them, or compile again."
+            )
         if weights:
             vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
         else:
@@ -49,11 +57,19 @@ class Screen:
             heads[:, kept], self._bias[kept] = weights.heads.array[source].T, weights.bias.array[source]
             self._rows[kept] = np.array(weights.rows)[source]
         if fresh:
-            about[fresh] = vectors_about(self._embedder, [task.tools[index] for index in fresh])
+            about[fresh] = vectors_about(self.encoder, [task.tools[index] for index in fresh])
         centre = weights.centre.array if weights else np.zeros(PEAKS, np.float32)
-        self._probes = Probes(vocabulary, centre, about, terms_about(vocabulary, task.tools), centroids, heads)
+        self.probes = Probes(vocabulary, centre, about, terms_about(vocabulary, task.tools), centroids, heads)
 
-    def scores(self, message: str, history: list[Turn]) -> np.ndarray:
-        views = look_at(self._embedder, [(message, history)])[0]
-        signals = np.array([self._probes.signals(view) for view in views.all])
+    def scores(self, conversation: Conversation) -> np.ndarray:
+        views = look_at(self.encoder, [conversation])[0]
+        signals = np.array([self.probes.signals(view) for view in views.all])
         return join_views(own_logits(signals, self._blend, self._bias, self._rows), views, self._blend)
+
+
+def screen_of(program: Program) -> Screen:
+    """Made once for each program, and kept outside it, since an encoder can be neither copied nor pickled."""
+    if (key := id(program)) not in _SCREENS:
+        _SCREENS[key] = Screen(program.scored_task, program.screen, program.changed_tools)
+        finalize(program, _SCREENS.pop, key, None)
+    return _SCREENS[key]

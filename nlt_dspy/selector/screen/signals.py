@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from nlt_dspy.catalog.tool import Tool
-from nlt_dspy.models.embedder import Embedder, unit
+from nlt_dspy.models.encoder import Encoder, unit
+from nlt_dspy.program.decision import sigmoid
 from nlt_dspy.program.weights import PEAKS, PRIOR_SIGNALS, SIGNALS, Blend
-from nlt_dspy.selector.decision import sigmoid
 from nlt_dspy.selector.screen.terms import Vocabulary
 from nlt_dspy.selector.screen.views import View, Views, peaks
 
@@ -25,9 +25,9 @@ def texts_about(tool: Tool) -> list[str]:
     return [f"{name}: {tool.description}" if tool.description else name, name, *tool.examples]
 
 
-def vectors_about(embedder: Embedder, tools: Sequence[Tool]) -> np.ndarray:
+def vectors_about(encoder: Encoder, tools: Sequence[Tool]) -> np.ndarray:
     texts = [texts_about(tool) for tool in tools]
-    vectors = np.split(embedder.embed([text for own in texts for text in own]), np.cumsum(list(map(len, texts)))[:-1])
+    vectors = np.split(encoder.embed([text for own in texts for text in own]), np.cumsum(list(map(len, texts)))[:-1])
     return np.stack([[unit(2 * own[0] + own[2:].sum(axis=0)), own[1]] for own in vectors])
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlt_dspy.models.embedder import Embedder, unit
-from nlt_dspy.program.conversation import Turn
+from nlt_dspy.models.encoder import Encoder, unit
+from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.program.turns import Turn
 from nlt_dspy.program.weights import PEAKS
 from nlt_dspy.selector.screen.small_talk import CLOSERS
 
@@ -48,21 +49,22 @@ def sentences_in(text: str) -> list[str]:
     return found
 
 
-def look_at(embedder: Embedder, conversations: Sequence[tuple[str, list[Turn]]]) -> list[Views]:
+def look_at(encoder: Encoder, conversations: Sequence[Conversation]) -> list[Views]:
     """Each sentence is embedded once; the whole message and its context are made from those same tokens."""
-    parts = [(sentences_in(message), _recent(history)) for message, history in conversations]
+    parts = [(sentences_in(item.message), _recent(item.spoken)) for item in conversations]
     texts = [text for sentences, recent in parts for text in (*sentences, *recent)]
     windows: list[list[np.ndarray]] = [[] for _ in texts]
-    for window in embedder.windows(texts):
+    for window in encoder.windows(texts):
         windows[window.text].append(window.tokens)
     embedded, found = iter(windows), []
-    for (message, _), (sentences, recent) in zip(conversations, parts, strict=True):
+    for conversation, (sentences, recent) in zip(conversations, parts, strict=True):
+        message = conversation.message
         pieces = [(sentence, tokens) for sentence in sentences for tokens in next(embedded)]
         own = [tokens for _, tokens in pieces]
         whole, context, carry = _view(message, own), None, 0.0
         if recent:
             context = _view(f"{recent[0]} {message}", [*next(embedded), *own])
-            carry = float(np.clip((0.65 - (_closers(embedder) @ whole.vector).max()) / 0.2, 0, 1))
+            carry = float(np.clip((0.65 - (_closers(encoder) @ whole.vector).max()) / 0.2, 0, 1))
         found.append(Views(whole, _apart(pieces) if len(pieces) > 1 else [], context, carry))
     return found
 
@@ -77,8 +79,8 @@ def _apart(pieces: list[tuple[str, np.ndarray]]) -> list[View]:
     return views
 
 
-def _recent(history: list[Turn]) -> list[str]:
-    return [" ".join(turn["content"][-_RECENT_CHARS:] for turn in history[-_RECENT_TURNS:])] if history else []
+def _recent(history: Sequence[Turn]) -> list[str]:
+    return [" ".join(turn.content[-_RECENT_CHARS:] for turn in history[-_RECENT_TURNS:])] if history else []
 
 
 def _view(text: str, windows: list[np.ndarray]) -> View:
@@ -88,8 +90,8 @@ def _view(text: str, windows: list[np.ndarray]) -> View:
 
 
 @cache
-def _closers(embedder: Embedder) -> np.ndarray:
-    return embedder.embed(list(CLOSERS))
+def _closers(encoder: Encoder) -> np.ndarray:
+    return encoder.embed(list(CLOSERS))
 
 
 def peaks(view: View) -> np.ndarray:

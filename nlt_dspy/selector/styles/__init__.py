@@ -1,1 +1,1 @@
-"""Ways of showing a model its tools. Each is an adapter that gives a `Reading`."""
+"""Ways of showing a model its tools. Each is an exchange that gives a `Reading`."""

@@ -1,7 +1,7 @@
 """What all styles share: the prompt's frame, and the reading that they give."""
 
 import zlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +14,15 @@ from nlt_dspy.catalog.grounding import Incomplete
 from nlt_dspy.catalog.listing import list_tool
 from nlt_dspy.catalog.tool import Call, Tool
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.flow import Flow
-from nlt_dspy.models.asking import RejectedError, Usage
-from nlt_dspy.models.local.engine import Plan
-from nlt_dspy.models.names import ModelChoice, in_process
-from nlt_dspy.program.artifact import Basis
-from nlt_dspy.program.conversation import transcript
+from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.models.local.plan import Plan
+from nlt_dspy.models.sending import Usage, with_config
+from nlt_dspy.program.conversation import Conversation, transcript
+from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Task
+from nlt_dspy.selector.exchange import CUT_OFF, Exchange, chat
 from nlt_dspy.selector.signature import field_name
-from nlt_dspy.selector.step import TextAdapter, chat, text_of, with_config
 
 _TOP_LOGPROBS = 5  # The most that every provider allows.
 _TOOLS_IN_A_DEMO = 4
@@ -52,21 +51,19 @@ class Setting:
 
     task: Task
     tools: Sequence[Tool]  # All of the task's, or a shortlist.
-    model: ModelChoice
-    usage: Usage
+    conversation: Conversation
+    notes: str = ""  # What the gate found.
     logprobs: bool = True
 
 
-class StyleAdapter(TextAdapter, ABC):
+class StyleExchange(Exchange[Reading]):
     uses_logprobs = False
 
     def __init__(self, setting: Setting) -> None:
-        super().__init__(setting.usage)
         self.setting, self.style, self.tools = setting, setting.task.style, setting.tools
         self.names = [tool.name for tool in self.tools]
         self.shortlisted = len(self.tools) < len(setting.task.tools)
-        self.conversation = ""
-        self.reading = Reading({}, None)
+        self.transcript = transcript(setting.conversation)
 
     @abstractmethod
     def form(self) -> str:
@@ -80,18 +77,15 @@ class StyleAdapter(TextAdapter, ABC):
     def understand(self, response: Response) -> Reading:
         """Raises ReplyError unless the reply settles every tool."""
 
-    def format(self, signature: Any, demos: list[Demo], inputs: dict[str, Any]) -> Prompt:
-        self.conversation = transcript(inputs["message"], inputs["history"])
+    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         examples = []
         for demo in demos:
             tools = self._tools_for(demo)
             if (answer := self.example(demo, tools)) is not None:
-                asked = self._question(transcript(demo.message, demo.history), tools)
+                asked = self._question(transcript(demo.conversation), tools)
                 examples.append((asked, "\n".join([*self._thinking_for(demo), answer])))
-        notes = f"\nA first look found: {inputs['notes']}" if inputs.get("notes") else ""
-        return chat(
-            self.system(signature.instructions), examples, self._question(self.conversation + notes, self.tools)
-        )
+        notes = f"\nA first look found: {self.setting.notes}" if self.setting.notes else ""
+        return chat(self.system(instructions), examples, self._question(self.transcript + notes, self.tools))
 
     def system(self, instructions: str) -> str:
         task = self.setting.task
@@ -120,32 +114,29 @@ class StyleAdapter(TextAdapter, ABC):
         leads: dict[str, Plan] = {"brief": {"lead": "Thinking:"}, "steps": {"lead": "Thinking:\n1.", "lead_lines": 4}}
         return leads.get(self.style.thinking, {})
 
-    def send(self, lm: dspy.BaseLM, request: Request) -> Flow[Response]:
-        refusing = self.setting.model.refuses_logprobs
-        scored = in_process(lm) and not self.style.generate
-        if not (self.uses_logprobs and self.setting.logprobs) or scored or lm.model in refusing:
-            return (yield from super().send(lm, request))
-        try:
-            return (yield from super().send(lm, with_config(request, logprobs=_TOP_LOGPROBS)))
-        except RejectedError:
-            # Servers word this refusal in many ways; only a plain request that works proves the cause.
-            response = yield from super().send(lm, request)
-            refusing.add(lm.model)
-            return response
+    async def send(self, lm: dspy.BaseLM, request: Request, usage: Usage) -> Response:
+        scored = capabilities(lm).in_process and not self.style.generate
+        if self.uses_logprobs and self.setting.logprobs and not scored:
+            request = with_config(request, logprobs=_TOP_LOGPROBS)
+        return await super().send(lm, request, usage)
 
-    def read(self, signature: Any, response: Response) -> dict[str, Any]:
+    def read(self, response: Response) -> Reading:
         try:
-            self.reading = self.understand(response)
+            return self.understand(response)
         except ReplyError as error:
             if response.finish_reason == "length":
-                raise type(error)("the reply was cut off at the token limit") from None
+                raise type(error)(CUT_OFF) from None
             raise
-        reading = self.reading
-        values: dict[str, Any] = {"thinking": reading.thinking, "reasons": reading.reasons}
-        values["calls"] = [call._asdict() for call in reading.calls or () if isinstance(call, Call)]
-        for name, score in reading.scores.items():
-            values[field_name(name)] = reading.verdicts.get(name) or ("YES" if score >= 0.5 else "NO")
-        return {name: values[name] for name in signature.output_fields if name in values}
+
+    def fields(self, result: Reading) -> dict[str, Any]:
+        values: dict[str, Any] = {"thinking": result.thinking} if self.style.thinking != "none" else {}
+        for name, score in result.scores.items():
+            values[field_name(name)] = result.verdicts.get(name) or ("YES" if score >= 0.5 else "NO")
+        if self.style.reasons:
+            values["reasons"] = result.reasons
+        if self.style.writes_calls:
+            values["calls"] = [call._asdict() for call in result.calls or () if isinstance(call, Call)]
+        return values
 
     def scored_thinking(self, response: Response) -> str:
         thinking = (response.provider_data or {}).get("thinking", "")
@@ -171,10 +162,3 @@ class StyleAdapter(TextAdapter, ABC):
                 demo.thinking or f"1. The message says: {' '.join(demo.message.split())[:100]}\n2. {verdict}",
             ]
         return [f"Thinking: {demo.thinking or verdict}"] if self.style.thinking == "brief" else []
-
-
-def whole_text(response: Response) -> str:
-    """For styles in which a reply that stops early would look complete."""
-    if response.finish_reason == "length":
-        raise ReplyError("the reply was cut off at the token limit")
-    return text_of(response)

@@ -11,16 +11,17 @@ from nlt_dspy.catalog.grounding import ground
 from nlt_dspy.catalog.tool import Call, Tool, written_call
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.program.row import Demo
+from nlt_dspy.selector.exchange import whole_text
 from nlt_dspy.selector.parsers.actions import Catalog, read_actions
 from nlt_dspy.selector.parsers.json_calls import read_json_calls
 from nlt_dspy.selector.parsers.reply import thinking_in, visible
-from nlt_dspy.selector.styles.base import Reading, StyleAdapter, whole_text
+from nlt_dspy.selector.styles.base import Reading, StyleExchange
 
 UNKNOWN_VALUES = "Take values from the conversation. For a required value that it does not hold, write null."
 _BARE_CALL = re.compile(r"^[^\w\n]{0,8}([^(\n]{1,200})\(", re.M)
 
 
-class CallStyle(StyleAdapter):
+class CallStyle(StyleExchange):
     def calls_of(self, demo: Demo) -> list[Call] | None:
         """None where the row names tools that take arguments but gives no calls."""
         if demo.calls is not None and {call.name for call in demo.calls} == set(demo.tools):
@@ -32,7 +33,7 @@ class CallStyle(StyleAdapter):
         for tool, arguments in written:
             if absent := [name for name in tool.required if name not in arguments]:
                 raise InvalidCallError(f"{tool.name}: {', '.join(absent)} is required (write null if it is unknown)")
-        calls = [ground(tool, arguments, self.conversation) for tool, arguments in written]
+        calls = [ground(tool, arguments, self.transcript) for tool, arguments in written]
         called = {call.name for call in calls}
         return Reading({name: float(name in called) for name in self.names}, "verdict", {}, thinking, {}, calls)
 

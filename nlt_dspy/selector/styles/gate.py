@@ -1,6 +1,6 @@
 """The question before the choice: is any tool needed at all?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,6 @@ from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Style
 from nlt_dspy.selector.signature import make_signature
-from nlt_dspy.selector.step import Step
 from nlt_dspy.selector.styles.base import Setting
 from nlt_dspy.selector.styles.grid import Grid
 
@@ -16,12 +15,8 @@ ANY_TOOL = Tool(name="Any tool needed", description="the message needs at least 
 _STYLE = Style(thinking="brief", marker=None)
 
 
-class GateStep(Step):
-    def __init__(self) -> None:
-        super().__init__(make_signature([ANY_TOOL], _STYLE, "Decide whether the latest message needs any tool at all."))
-
-    def as_demo(self, example: Mapping[str, Any]) -> None:
-        return None  # It is shown the choice's demos, so it saves none of its own.
+def gate_signature() -> Any:
+    return make_signature([ANY_TOOL], _STYLE, "Decide whether the latest message needs any tool at all.")
 
 
 class Gate(Grid):

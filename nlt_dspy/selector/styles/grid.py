@@ -6,11 +6,11 @@ from dspy.lm15 import Response
 
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.models.local.engine import Plan, Question
+from nlt_dspy.models.local.plan import Plan, Question
 from nlt_dspy.program.row import Demo
+from nlt_dspy.selector.exchange import text_of
 from nlt_dspy.selector.parsers.grid import SCALES, read_grid
-from nlt_dspy.selector.step import text_of
-from nlt_dspy.selector.styles.base import Reading, StyleAdapter
+from nlt_dspy.selector.styles.base import Reading, StyleExchange
 from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 
 _BLANKS = {
@@ -21,7 +21,7 @@ _BLANKS = {
 }
 
 
-class Grid(StyleAdapter):
+class Grid(StyleExchange):
     uses_logprobs = True
 
     @property

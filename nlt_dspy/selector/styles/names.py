@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dspy.lm15 import Response
 
 from nlt_dspy.catalog.tool import Tool
-from nlt_dspy.models.local.engine import Plan, Question
+from nlt_dspy.models.local.plan import Plan, Question
 from nlt_dspy.program.row import Demo
+from nlt_dspy.selector.exchange import whole_text
 from nlt_dspy.selector.parsers.names import read_names
-from nlt_dspy.selector.styles.base import Reading, StyleAdapter, whole_text
+from nlt_dspy.selector.styles.base import Reading, StyleExchange
 from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 
 
-class Names(StyleAdapter):
+class Names(StyleExchange):
     uses_logprobs = True
 
     @property

@@ -14,12 +14,13 @@ from dspy.adapters import Prompt
 
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.errors import InputError, InvalidCallError, ModelError
-from nlt_dspy.flow import Flow
+from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.models.sending import Usage, with_config
 from nlt_dspy.program.conversation import transcript
 from nlt_dspy.program.row import Demo
+from nlt_dspy.selector.exchange import whole_text
 from nlt_dspy.selector.parsers.actions import Catalog
-from nlt_dspy.selector.step import with_config
-from nlt_dspy.selector.styles.base import Reading, whole_text
+from nlt_dspy.selector.styles.base import Reading
 from nlt_dspy.selector.styles.calls import UNKNOWN_VALUES, CallStyle
 
 _MOST_TOOLS = 128
@@ -45,22 +46,21 @@ class Native(CallStyle):
         return ""
 
     def example(self, demo: Demo, tools: Sequence[Tool]) -> None:
-        return None  # Demos are tool-call turns rather than text; `format` adds them.
+        return None  # Demos are tool-call turns rather than text; `prompt` adds them.
 
-    def format(self, signature: Any, demos: list[Demo], inputs: dict[str, Any]) -> Prompt:
-        prompt = super().format(signature, [], inputs)
+    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
+        prompt = super().prompt(instructions, [])
         turns = [turn for index, demo in enumerate(demos) for turn in self._turns(demo, index)]
         return replace(prompt, messages=(*turns, *prompt.messages))
 
-    def send(self, lm: dspy.BaseLM, request: lm15.Request) -> Flow[lm15.Response]:
+    async def send(self, lm: dspy.BaseLM, request: lm15.Request, usage: Usage) -> lm15.Response:
         if len(self.tools) > _MOST_TOOLS:
             raise InputError(f"The native style takes at most {_MOST_TOOLS} tools. Compile with the screen on.")
         offered = replace(request, tools=tuple(map(self._function, self.tools)))
-        response = yield from super().send(lm, offered)
-        honouring = self.setting.model.honours_tools
-        if not response.tool_calls and lm.model not in honouring:
-            yield from self._prove_tools_arrive(lm, offered, response)
-        honouring.add(lm.model)
+        response = await super().send(lm, offered, usage)
+        if not response.tool_calls and not capabilities(lm).honours_tools:
+            await self._prove_tools_arrive(lm, offered, response, usage)
+        capabilities(lm).honours_tools = True
         return response
 
     def understand(self, response: lm15.Response) -> Reading:
@@ -79,7 +79,7 @@ class Native(CallStyle):
     def _turns(self, demo: Demo, index: int) -> list[lm15.Message]:
         if (calls := self.calls_of(demo)) is None:
             return []
-        asked = lm15.Message.user(transcript(demo.message, demo.history))
+        asked = lm15.Message.user(transcript(demo.conversation))
         parts = [
             lm15.ToolCallPart(f"demo{index:03}{n:02}", self.wire_names[c.name], c.arguments)
             for n, c in enumerate(calls)
@@ -89,14 +89,14 @@ class Native(CallStyle):
         results = lm15.Message.tool([lm15.ToolResultPart(p.id, (lm15.TextPart("done"),), p.name) for p in parts])
         return [asked, lm15.Message.assistant(parts), results, lm15.Message.assistant("Done.")]
 
-    def _prove_tools_arrive(self, lm: dspy.BaseLM, request: lm15.Request, response: lm15.Response) -> Flow[None]:
+    async def _prove_tools_arrive(self, lm: Any, request: lm15.Request, response: lm15.Response, usage: Usage) -> None:
         """A server that drops `tools=` looks like a model that never calls one."""
         # Tools that reach the model make the prompt longer.
         longer = (*request.tools[1:], replace(request.tools[0], description="Use this tool. " * 40))
-        padded = yield from super().send(lm, replace(request, tools=longer))
+        padded = await super().send(lm, replace(request, tools=longer), usage)
         if padded.tool_calls or padded.usage.input_tokens != response.usage.input_tokens:
             return
-        forced = yield from super().send(lm, with_config(request, tool_choice=lm15.ToolChoice(mode="required")))
+        forced = await super().send(lm, with_config(request, tool_choice=lm15.ToolChoice(mode="required")), usage)
         if not forced.tool_calls:
             raise ModelError(f"The server of {lm.model} accepts tools= but ignores it. Use the json style instead.")
 

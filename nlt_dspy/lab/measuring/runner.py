@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from nlt_dspy.agent.agent import Agent
+from nlt_dspy.agent.planning import Planner
+from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.flow import run
 from nlt_dspy.lab.data.splits import clusters
 from nlt_dspy.lab.measuring.calls import check_calls
 from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, kept_scores
 from nlt_dspy.lab.measuring.run import BARE_VERDICTS, Run
 from nlt_dspy.lab.measuring.workers import each
 from nlt_dspy.lab.spending.meter import CapReached
-from nlt_dspy.models.asking import Usage
-from nlt_dspy.models.names import NO_MODEL, ModelChoice
-from nlt_dspy.program.artifact import Artifact
+from nlt_dspy.models.names import NO_MODEL
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.selector.selection import Selection
-from nlt_dspy.selector.selector import Selector
+from nlt_dspy.selector.selector import Selector, warm_up
 from nlt_dspy.selector.signature import INSTRUCTIONS
 
 UNTUNED, COMPILED, SCREEN, BOTH = LINES = "LM untuned", "LM compiled", "Screen alone", "Both"
@@ -27,18 +28,17 @@ UNTUNED, COMPILED, SCREEN, BOTH = LINES = "LM untuned", "LM compiled", "Screen a
 
 @dataclass(frozen=True)
 class Runner:
-    model: ModelChoice
+    lm: Any  # None for the screen alone.
     threads: int
 
-    def run(self, name: str, artifact: Artifact, rows: Sequence[Row], arguments: bool = False) -> Run | None:
+    def run(self, name: str, program: Program, rows: Sequence[Row], arguments: bool = False) -> Run | None:
         """Rows that a cap stopped are left out, and if that is all of them there is no run."""
-        model = ModelChoice(NO_MODEL) if name == SCREEN else self.model
+        lm = None if name == SCREEN else self.lm
         # An outage must stop a measurement, not hand it to the screen.
-        task = artifact.task.but(screen=artifact.task.screen.but(fallback=False))
-        selector = Selector._of(artifact.but(task=task), model)
-        lm = selector.get_lm()
+        task = program.task.but(screen=program.task.screen.but(fallback=False))
+        selector = Selector(program.but(task=task), lm=lm or NO_MODEL)
         agent = Agent(selector) if arguments and lm else None
-        selector._warm_up()  # Loading is no part of a message's latency.
+        warm_up(selector)  # Loading is no part of a message's latency.
         pairs = list(zip(rows, clusters(rows).tolist(), strict=True))
         found = each(lambda pair: _outcome(selector, agent, *pair), pairs, self.threads if lm else 1)
         if not (outcomes := tuple(filter(None, found))):
@@ -47,30 +47,31 @@ class Runner:
         notes += [BARE_VERDICTS] * any(outcome.basis == "verdict" and outcome.source == "lm" for outcome in outcomes)
         # An older program may lack a tool that the rows need, and then misses it.
         lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in task.by_name}
-        return Run(name=name, thresholds=selector.thresholds | lacking, outcomes=outcomes, notes=tuple(notes))
+        thresholds, demands = selector.thresholds | lacking, tuple(task.demands)
+        return Run(name=name, thresholds=thresholds, outcomes=outcomes, demands=demands, notes=tuple(notes))
 
 
-def main_line(artifact: Artifact, has_lm: bool) -> str:
+def main_line(program: Program, has_lm: bool) -> str:
     if not has_lm:
         return SCREEN
-    if artifact.sure is not None or "both" in artifact.calibration:
+    if program.sure is not None or "both" in program.calibration:
         return BOTH
-    learned, task = artifact.steps["select"], artifact.task
-    tuned = artifact.fitted_for or learned.demos or learned.instructions != (task.instructions or INSTRUCTIONS)
+    learned, task = program.steps["select"], program.task
+    tuned = program.fitted_for or learned.demos or learned.instructions != (task.instructions or INSTRUCTIONS)
     return COMPILED if tuned else UNTUNED
 
 
-def other_lines(artifact: Artifact, has_lm: bool) -> dict[str, Artifact]:
+def other_lines(program: Program, has_lm: bool) -> dict[str, Program]:
     """The program with parts taken away. Where a catalog needs a shortlist, the LM's lines keep it."""
     if not has_lm:
         return {}
-    screen = artifact.screen if artifact.task.shortlist else None
-    calibration = {route: own for route, own in artifact.calibration.items() if route == "lm"}
-    style = artifact.task.style.but(kind=artifact.provenance.get("first_style", artifact.task.style.kind))
-    lines = {SCREEN: artifact} if artifact.screen else {}
-    lines[COMPILED] = artifact.but(calibration=calibration, sure=None, screen=screen)
-    lines[UNTUNED] = Artifact(task=artifact.task.but(style=style), screen=screen)
-    return {name: line for name, line in lines.items() if name != main_line(artifact, has_lm)}
+    screen = program.screen if program.task.shortlist else None
+    calibration = {route: fit for route, fit in program.calibration.items() if route == "lm"}
+    style = program.task.style.but(kind=program.provenance.get("first_style", program.task.style.kind))
+    lines = {SCREEN: program} if program.screen else {}
+    lines[COMPILED] = program.but(calibration=calibration, sure=None, screen=screen)
+    lines[UNTUNED] = Program(layout=program.layout, task=program.task.but(style=style), screen=screen)
+    return {name: line for name, line in lines.items() if name != main_line(program, has_lm)}
 
 
 def side_by_side(run: Run) -> list[Run]:
@@ -78,10 +79,10 @@ def side_by_side(run: Run) -> list[Run]:
 
 
 def _outcome(selector: Selector, agent: Agent | None, row: Row, cluster: int) -> Outcome | None:
-    known: dict[str, Any] = {"message": row.message, "history": row.history, "expected": row.tools, "cluster": cluster}
+    known: dict[str, Any] = row.conversation.inputs | {"expected": row.tools, "cluster": cluster}
     checked, started = agent is not None and row.calls is not None, time.perf_counter()
     try:
-        selection = selector(message=row.message, history=row.history)
+        selection = selector(**row.conversation.inputs)
         seconds = time.perf_counter() - started + selection.usage.replayed_seconds
         arguments = _arguments(agent, row, selection) if agent and checked else None
     except CapReached:
@@ -107,6 +108,8 @@ def _outcome(selector: Selector, agent: Agent | None, row: Row, cluster: int) ->
 
 def _arguments(agent: Agent, row: Row, selection: Selection) -> Arguments:
     usage, started = Usage(), time.perf_counter()
-    made = run(agent._plan(selection, selection.tools, row.message, row.history, usage))
-    checked = check_calls(agent.selector.choice.artifact.task, row, selection.tools, made)
+    program = agent.selector.choice.adopted
+    planner, tools = Planner(program, agent.arguments, agent.get_lm(), usage), program.task.by_name
+    made = blocking(planner.plan([tools[name] for name in selection.tools], row.conversation, selection.calls))
+    checked = check_calls(program.task, row, selection.tools, made)
     return checked.but(usage=usage, seconds=time.perf_counter() - started + usage.replayed_seconds)

@@ -1,11 +1,30 @@
 """From raw scores to tools. Each function takes one row a message, so that fitting and serving share them."""
 
+from typing import Literal
+
 import numpy as np
 
-from nlt_dspy.program.artifact import Basis, Calibration, Route
+from nlt_dspy.catalog.tool import Share
 from nlt_dspy.program.task import Task
+from nlt_dspy.settings import Frozen
 
+Basis = Literal["probabilities", "scale", "verdict"]
+Route = Literal["lm", "screen", "both"]
+FEATURES: dict[Route, int] = {"lm": 2, "screen": 1, "both": 3}
 DEFAULT_THRESHOLD = 0.5
+
+
+class Fit(Frozen):
+    """A logistic model from raw scores to a probability, and where to cut it."""
+
+    weights: tuple[float, ...]
+    bias: float
+    threshold: Share
+
+
+class Calibration(Frozen):
+    pooled: Fit  # For a tool that was added later.
+    tools: dict[str, Fit]
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
@@ -36,7 +55,7 @@ class Decider:
     """A calibration laid out in catalog order. Without one, scores pass through and are cut at one half."""
 
     def __init__(self, task: Task, calibration: Calibration | None) -> None:
-        self._max_tools, self.calibrated = task.max_tools, calibration is not None
+        self._min_tools, self._max_tools = task.min_tools, task.max_tools
         fits = [calibration.tools.get(name, calibration.pooled) for name in task.names] if calibration else []
         self._weights, self._bias = np.array([fit.weights for fit in fits]), np.array([fit.bias for fit in fits])
         fitted = [fit.threshold for fit in fits] or [DEFAULT_THRESHOLD] * len(task.tools)
@@ -47,11 +66,14 @@ class Decider:
     def calibrate(self, features: np.ndarray) -> np.ndarray:
         return sigmoid((features * self._weights).sum(axis=-1) + self._bias)
 
-    def choose(self, scores: np.ndarray) -> np.ndarray:
+    def choose(self, scores: np.ndarray, ties: np.ndarray | float = 0.0) -> np.ndarray:
         """Which tools pass. NaN never does. Under `max_tools`, those with a `min_recall` are dropped last."""
         chosen = scores >= self.thresholds
+        if self._min_tools:
+            likeliest = (np.nan_to_num(scores, nan=-1) + 1e-9 * ties).argmax(axis=1)
+            chosen[np.arange(len(scores)), likeliest] |= ~chosen.any(axis=1)
         if self._max_tools is not None:
-            merit = np.where(chosen, scores + self._protected, -1)
+            merit = np.where(chosen, np.nan_to_num(scores) + self._protected, -1)
             beyond = np.argsort(-merit, axis=1, kind="stable")[:, self._max_tools :]
             np.put_along_axis(chosen, beyond, False, axis=1)
         return chosen
@@ -59,9 +81,3 @@ class Decider:
     def sureness(self, scores: np.ndarray) -> np.ndarray:
         """The chance that the whole selection is right."""
         return np.where(self.choose(scores), scores, 1 - scores).prod(axis=1)
-
-
-def shortlist(task: Task, screen: np.ndarray) -> list[int]:
-    """The places in the catalog of the likeliest tools, and of those that must not be lost."""
-    likeliest = np.argsort(-screen, kind="stable")[: task.shortlist].tolist()
-    return sorted({*likeliest, *(index for index, tool in enumerate(task.tools) if tool.always or tool.min_recall)})

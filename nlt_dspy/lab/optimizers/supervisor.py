@@ -20,8 +20,8 @@ _inside: set[object] = set()
 
 
 @dataclass(frozen=True)
-class Guard:
-    lm: dspy.BaseLM
+class Supervisor:
+    lm: Any
     threads: int
     meter: Meter
     progress: Progress

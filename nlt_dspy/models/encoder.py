@@ -1,48 +1,29 @@
-"""An ONNX sentence embedder, from the Hugging Face hub or a folder."""
+"""Text to vectors, with an ONNX sentence embedder from the Hugging Face hub or a folder."""
 
+import hashlib
 import os
-from functools import cache, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nlt_dspy.errors import ModelError
+from nlt_dspy.models.tokenizer import TextTokenizer
 
 _WINDOW = 128  # Sentence embedders are trained on texts about this long; longer ones go in windows.
 _BATCH_TOKENS = 2048
 _MODEL_FILES = ("onnx/model.onnx", "model.onnx")
-
-
-class TextTokenizer:
-    """The text of a tokenizer.json, with no padding or truncation. Typed special tokens stay text unless `trusting`."""
-
-    def __init__(self, definition: str, trusting: bool = False) -> None:
-        import tokenizers
-
-        backend: Any = tokenizers.Tokenizer.from_str(definition)
-        # The base install gets tokenizers 1, while transformers 5 holds it at 0.23, which has another interface.
-        if tokenizers.__version__.startswith("0."):
-            backend.no_padding()
-            backend.no_truncation()
-            backend.encode_special_tokens = not trusting
-            self._encode = backend.encode
-        else:
-            backend = backend.compile()
-            self._encode = partial(backend.encode, encode_special_tokens=not trusting, padding=None, truncation=None)
-        self._decode = backend.decode
-
-    def encode(self, text: str) -> list[int]:
-        return self._encode(text, add_special_tokens=False).ids
-
-    def decode(self, ids: list[int], keep_special: bool = False) -> str:
-        return self._decode(ids, skip_special_tokens=not keep_special)
-
-    def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the model expects before and after a text."""
-        word, framed = self.encode("a"), self._encode("a", add_special_tokens=True).ids
-        start = framed.index(word[0])
-        return framed[:start], framed[start + len(word) :]
+_UNRELATED = (
+    "the volcano erupted at dawn",
+    "please reset my password",
+    "how much flour goes in a pancake?",
+    "she plays the cello",
+    "interest rates rose again",
+    "is there a train to the coast?",
+    "my knee hurts when I run",
+    "who painted this portrait?",
+)
 
 
 class Window(NamedTuple):
@@ -52,7 +33,7 @@ class Window(NamedTuple):
     tokens: np.ndarray
 
 
-class Embedder:
+class Encoder:
     def __init__(self, name: str) -> None:
         import onnxruntime
 
@@ -61,8 +42,9 @@ class Embedder:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves the LM.
         options.intra_op_num_threads = min(4, os.cpu_count() or 1)
         try:
-            self._tokenizer = TextTokenizer(Path(_find(name, ("tokenizer.json",))).read_text("utf-8"))
-            self._session = onnxruntime.InferenceSession(_find(name, _MODEL_FILES), options, ["CPUExecutionProvider"])
+            self._files = _find(name, ("tokenizer.json",)), _find(name, _MODEL_FILES)
+            self._tokenizer = TextTokenizer(Path(self._files[0]).read_text("utf-8"))
+            self._session = onnxruntime.InferenceSession(self._files[1], options, ["CPUExecutionProvider"])
         except Exception as error:
             raise ModelError(
                 f"The embedder {name!r} cannot be loaded ({str(error).splitlines()[0]}). "
@@ -70,6 +52,25 @@ class Embedder:
             ) from None
         self._inputs = [spec.name for spec in self._session.get_inputs()]
         self._opening, self._closing = self._tokenizer.frame()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of its files."""
+        hashed = hashlib.sha256()
+        for path in self._files:
+            with Path(path).open("rb") as file:
+                hashlib.file_digest(file, lambda: hashed)
+        return hashed.hexdigest()[:16]
+
+    @cached_property
+    def baseline(self) -> float:
+        """The cosine between unrelated texts, which is near 0 for some embedders and 0.7 for others."""
+        vectors = self.embed(list(_UNRELATED))
+        return float((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean())
+
+    def likeness(self, cosines: np.ndarray) -> np.ndarray:
+        """Cosines on a scale from 0 for unrelated texts to 1 for the same text, whatever the embedder."""
+        return (cosines - self.baseline) / (1 - self.baseline)
 
     def windows(self, texts: list[str]) -> list[Window]:
         """Token vectors for the whole of each text, in order."""
@@ -120,5 +121,5 @@ def _find(name: str, files: tuple[str, ...]) -> str:
 
 
 @cache
-def open_embedder(name: str) -> Embedder:
-    return Embedder(name)
+def open_encoder(name: str) -> Encoder:
+    return Encoder(name)

@@ -1,16 +1,19 @@
 """One request to an LM: retrying what passes, and naming what does not."""
 
+import asyncio
 import copy
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import dspy
 from dspy.lm15 import Request, Response
 
+from nlt_dspy.concurrency import off_loop
 from nlt_dspy.errors import ModelError, NltError, ReplyError, without_passwords
-from nlt_dspy.flow import Flow, Wait, offload, sleep
+from nlt_dspy.models.capabilities import capabilities
 
 _LONGEST_WAIT_SECONDS = 60
 _QUOTA = re.compile(r"insufficient.quota|current quota|billing|credit|spend(ing)?.(cap|limit)|quota.exhausted", re.I)
@@ -48,17 +51,35 @@ class RejectedError(ModelError):
     """The server refused the request as it was written."""
 
 
-def ask(lm: dspy.BaseLM, request: Request, before_retry: Callable[[], None] = lambda: None) -> Flow[Response]:
+def with_config(request: Request, **changes: Any) -> Request:
+    return replace(request, config=replace(request.config, **changes))
+
+
+async def send(lm: dspy.BaseLM, request: Request, before_retry: Callable[[], None] = lambda: None) -> Response:
+    """The reply, without logprobs if the server refuses those."""
+    refused, plain = capabilities(lm).refused, with_config(request, logprobs=None)
+    if request.config.logprobs is None or "logprobs" in refused:
+        return await _retried(lm, plain, before_retry)
+    try:
+        return await _retried(lm, request, before_retry)
+    except RejectedError:
+        # Servers word this refusal in many ways; only a plain request that works proves the cause.
+        before_retry()
+        response = await _retried(lm, plain, before_retry)
+        refused.add("logprobs")
+        return response
+
+
+async def _retried(lm: dspy.BaseLM, request: Request, before_retry: Callable[[], None]) -> Response:
     """Never cached: DSPy's cache ignores the endpoint, and would keep unreadable replies."""
     once = copy.copy(lm)
     once.num_retries = 0  # DSPy would retry an exhausted quota, and sleep through a day's Retry-After.
-    wait = offload(lambda: once(request, cache=False))
-    if isinstance(lm.engine, str) or lm.async_engine is not None:
-        wait = Wait(wait.blocking, lambda: once.acall(request, cache=False))
     attempt = 0
     while True:
         try:
-            return (yield wait)
+            if isinstance(lm.engine, str) or lm.async_engine is not None:
+                return await once.acall(request, cache=False)
+            return await off_loop(lambda: once(request, cache=False))
         except (dspy.LMError, ImportError) as error:
             delay = getattr(error, "retry_after", None)
             delay = min(0.5 * 2**attempt, 8) if delay is None else delay
@@ -67,7 +88,7 @@ def ask(lm: dspy.BaseLM, request: Request, before_retry: Callable[[], None] = la
             streamed = getattr(dspy.settings.send_stream, "started", False)
             if not passing or streamed or attempt >= lm.num_retries or delay > _LONGEST_WAIT_SECONDS:
                 raise _explained(error, lm, attempt + 1) from None
-        yield sleep(delay)
+        await asyncio.sleep(delay)
         before_retry()
         attempt += 1
 

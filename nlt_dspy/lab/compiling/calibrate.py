@@ -1,0 +1,77 @@
+"""The third stage: calibrations and thresholds, whether the screen earns its place, and when it may answer alone."""
+
+from typing import NamedTuple
+
+from nlt_dspy.lab.data.scores import DecisionTable
+from nlt_dspy.lab.fitting import calibration
+from nlt_dspy.lab.fitting.cascade import fit_bound
+from nlt_dspy.lab.fitting.demands import shortfall
+from nlt_dspy.lab.fitting.screen import FittedScreen
+from nlt_dspy.lab.measuring.scorer import Scored
+from nlt_dspy.program.decision import Decider, Route, features
+from nlt_dspy.program.program import Program
+
+_FEWEST_ROWS = 30  # To show that the screen helps the LM, or can stand in for it.
+
+
+class Fitted(NamedTuple):
+    """The program, and its out-of-fold answers for the rows that it was fitted on."""
+
+    program: Program
+    table: DecisionTable
+    notes: list[str]
+
+
+def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
+    """From the LM's scores, the screen's, or both."""
+    task, program = program.task, program.but(calibration={}, sure=None)
+    alone = screen and calibration.calibrate(
+        task, screen.table.rows, features("screen", None, screen.table.scores, None), seed
+    )
+    if scored is None:
+        assert screen is not None
+        program = _with(program.but(screen=screen.weights), "screen", alone)
+        table = alone.table if alone else calibration.uncalibrated(task, screen.table)
+        return Fitted(program, table, [] if alone else ["There are too few rows to fit thresholds on."])
+    by_lm = Fitted(_with(program, "lm", scored.answered.decided), scored.answered.decided.table, scored.answered.notes)
+    if screen is None:
+        return by_lm
+    fitted = by_lm._replace(program=by_lm.program.but(screen=screen.weights))
+    if len(by_lm.table.rows) >= _FEWEST_ROWS or task.screen.use == "on":
+        fitted = _combined(fitted, scored.answered, screen, seed)
+    if alone:
+        fitted = _with_cascade(fitted, alone)
+    needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
+    if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
+        return fitted
+    left_out = "The screen did not win on held-out rows, so it is left out."
+    return Fitted(by_lm.program.but(screen=None), by_lm.table, [*by_lm.notes, left_out])
+
+
+def _with(program: Program, route: Route, found: calibration.Calibrated | None) -> Program:
+    if found is None or found.calibration is None:
+        return program
+    return program.but(calibration=program.calibration | {route: found.calibration})
+
+
+def _combined(by_lm: Fitted, scored: Scored, screen: FittedScreen, seed: int) -> Fitted:
+    task, seen = by_lm.program.task, screen.table.take(scored.table.rows)
+    measured = features("both", scored.table.take(seen.rows).scores, seen.scores, scored.basis)
+    if (both := calibration.calibrate(task, seen.rows, measured, seed)) is None:
+        return by_lm
+    before = by_lm.table.take(seen.rows)
+    # A demand comes before F1, and with bare verdicts only this route has a threshold to meet it with.
+    lead = shortfall(task, before) - shortfall(task, both.table) or both.table.micro_f1 - before.micro_f1
+    if lead < 0 or (lead == 0 and calibration.log_loss(both.table) > 0.9 * calibration.log_loss(before)):
+        return by_lm
+    return Fitted(_with(by_lm.program, "both", both), both.table, [])
+
+
+def _with_cascade(fitted: Fitted, alone: calibration.Calibrated) -> Fitted:
+    program, by_screen = _with(fitted.program, "screen", alone), alone.table.take(fitted.table.rows)
+    by_lm = fitted.table.take(by_screen.rows)
+    sureness = Decider(program.task, alone.calibration).sureness(by_screen.scores)
+    bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm) if len(sureness) >= _FEWEST_ROWS else None
+    if bound is None or not (sureness >= bound).any():
+        return fitted._replace(program=program)
+    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), fitted.notes)

@@ -1,0 +1,86 @@
+"""What a compile is given, checked before anything is spent."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import dspy
+import numpy as np
+
+from nlt_dspy.errors import InputError
+from nlt_dspy.lab.compiling.estimate import Estimate, compile_cost, selection_cost
+from nlt_dspy.lab.compiling.steps import Metric
+from nlt_dspy.lab.data.splits import Splits, apart_from, clusters
+from nlt_dspy.lab.optimizers.sizes import Sizes
+from nlt_dspy.lab.recipe import Recipe
+from nlt_dspy.lab.spending.budget import Spend
+from nlt_dspy.lab.spending.meter import Meter
+from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.program.program import Program
+from nlt_dspy.program.row import Row
+from nlt_dspy.settings import digest
+
+
+@dataclass(frozen=True)
+class Inputs:
+    program: Program
+    lm: dspy.BaseLM | None
+    rows: list[Row]
+    test: list[Row]
+    recipe: Recipe
+    teacher: dspy.BaseLM | None = None
+    writer: dspy.BaseLM | None = None  # The Responder's own model.
+    metric: Metric | None = None
+    previous: Program | None = None
+    refit: bool = False  # The test rows were set aside from the training rows, and are learned from in the end.
+    compare: bool = True  # Whether to test the program's parts too, and draw the learning curve.
+
+    def __post_init__(self) -> None:
+        if not self.train:
+            raise InputError("Every training row is in the test rows too. Give separate rows, or no test.")
+        if self.lm is None and self.program.task.screen.use == "off":
+            raise InputError(
+                "With no model and the screen off, nothing can select. Name a model, or turn the screen on."
+            )
+
+    @cached_property
+    def train(self) -> list[Row]:
+        return apart_from(self.rows, self.test)
+
+    @property
+    def key(self) -> str:
+        """Equal for compiles that may share finished calls."""
+        endpoints = [(lm.model, lm.kwargs.get("api_base")) for lm in (self.lm, self.teacher) if lm]
+        return digest([self.program.task, self.train, self.test, endpoints])
+
+    @property
+    def notes(self) -> list[str]:
+        train, notes = self.train, []
+        if len(train) < len(self.rows):
+            notes.append(f"Training rows left out for being in the test too: {len(self.rows) - len(train)}.")
+        if self.lm is None and (
+            set(self.recipe.optimizer_names) - {"auto", "none"} or self.recipe.steps != ("select",)
+        ):
+            notes.append("There is no model, so only the screen is fitted.")
+        if len(train) > 10 and (tied := np.bincount(clusters(train)).max()) > len(train) / 2:
+            notes.append(f"Groups and duplicates tie {tied} rows together, so few can be held out. Use finer groups.")
+        used = {name for row in [*train, *self.test * self.refit] for name in row.tools}
+        if unseen := [name for name in self.program.task.names if name not in used]:
+            listed = ", ".join(unseen[:10]) + (f" and {len(unseen) - 10} more" if len(unseen) > 10 else "")
+            notes.append(f"No training row needs {listed}, so only the description serves there.")
+        return notes
+
+    def estimate(self) -> Estimate:
+        """Calls no model. Refuses a cap that is too small."""
+        if self.lm is None:
+            return Estimate()
+        lms, start = [self.lm, *filter(None, [self.teacher])], Program(task=self.program.task)
+        for lm in lms:
+            Meter(self.recipe).wrap(lm)
+        splits, sizes = self.divide(self.train)
+        sizes = sizes.within(self.recipe, selection_cost(start, self.train, self.lm), Spend())
+        return Estimate.of(compile_cost(start, splits, sizes, self.recipe, self.lm, self.teacher), *lms)
+
+    def divide(self, rows: list[Row]) -> tuple[Splits, Sizes]:
+        slow = self.lm is not None and capabilities(self.lm).in_process
+        sizes = Sizes.of(self.program.task, len(rows), len(self.test), self.recipe, slow, self.compare)
+        return Splits.of(rows, sizes.demos, sizes.calibration, self.recipe.seed), sizes

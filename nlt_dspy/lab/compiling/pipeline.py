@@ -1,0 +1,262 @@
+"""One compile, from rows to a tested program."""
+
+import random
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from nlt_dspy.errors import InputError, ModelError
+from nlt_dspy.lab.compiling.calibrate import Fitted, calibrate
+from nlt_dspy.lab.compiling.changes import changes
+from nlt_dspy.lab.compiling.estimate import step_calls
+from nlt_dspy.lab.compiling.inputs import Inputs
+from nlt_dspy.lab.compiling.propose import Proposals, propose
+from nlt_dspy.lab.compiling.select import Winner, select
+from nlt_dspy.lab.compiling.steps import StepTuner
+from nlt_dspy.lab.compiling.test import HELD_OUT, out_of_fold, test
+from nlt_dspy.lab.data.splits import apart_from
+from nlt_dspy.lab.fitting.demands import demand_notes, promise
+from nlt_dspy.lab.fitting.screen import FittedScreen, fit_screen, learning_curve, small_talk_for
+from nlt_dspy.lab.measuring.evaluation import described
+from nlt_dspy.lab.measuring.metrics import HEADLINES
+from nlt_dspy.lab.measuring.run import Run
+from nlt_dspy.lab.measuring.runner import Runner
+from nlt_dspy.lab.measuring.scorer import Scored, Scorer
+from nlt_dspy.lab.measuring.workers import threads_for
+from nlt_dspy.lab.optimizers.race import Candidate, Race, Tried
+from nlt_dspy.lab.optimizers.supervisor import Supervisor
+from nlt_dspy.lab.progress import Progress
+from nlt_dspy.lab.spending.budget import Spend
+from nlt_dspy.lab.spending.journal import Journal
+from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
+from nlt_dspy.models.names import NO_MODEL
+from nlt_dspy.program.program import FittedFor, Program
+from nlt_dspy.program.row import Row
+from nlt_dspy.selector.selector import Selector
+from nlt_dspy.settings import digest
+
+_PROBE_ROWS = 3
+
+
+class Compiled(NamedTuple):
+    program: Program
+    run: Run | None  # On the test rows or, without any, out of fold on the training rows.
+    tried: list[Tried]
+    winner: Candidate | None
+    changes: list[str]
+    notes: list[str]
+    spent: Spend  # With the calls, and their time, that were paid for before a resume.
+    capped: bool
+
+
+class _Tuned(NamedTuple):
+    """The selector after the first three stages. With the screen alone there is no race."""
+
+    fitted: Fitted
+    screen: FittedScreen | None
+    held_out: Run | None
+    race: Race | None = None
+    winner: Candidate | None = None
+    scored: Scored | None = None
+
+
+def compile_program(inputs: Inputs, progress: Progress, journal: Journal | None = None) -> Compiled:
+    meter = Meter(inputs.recipe, journal)
+    meter.after_call = progress.step
+    progress.expect(inputs.estimate().calls - len(meter.journal))
+    with outages_as_errors():
+        return _Pipeline(inputs, meter, progress).run()
+
+
+class _Pipeline:
+    def __init__(self, inputs: Inputs, meter: Meter, progress: Progress) -> None:
+        self.inputs, self.meter, self.progress, self.seed = inputs, meter, progress, inputs.recipe.seed
+        self.lm, self.notes = inputs.lm and meter.wrap(inputs.lm), inputs.notes
+        self.teacher = inputs.teacher and meter.wrap(inputs.teacher, proposes=True)
+        self.runner = Runner(self.lm, threads_for(inputs.lm, inputs.recipe.threads))
+        self.supervisor = Supervisor(self.lm, self.runner.threads, meter, progress, self.notes)
+
+    def run(self) -> Compiled:
+        inputs, meter, before = self.inputs, self.meter, Selector(self.inputs.program).program
+        program = self._without_test_demos(before)
+        tuned = self._tune(program) if "select" in inputs.recipe.steps or self.lm is None else None
+        if tuned is None and program.fitted_for and inputs.refit:
+            self.notes.append("The selector was fitted earlier, perhaps on these test rows, which would flatter it.")
+        program = self._other_steps(self._stamped(tuned.fitted.program, tuned.scored) if tuned else program)
+        meter.reserve = Spend()
+        compare = tuned.race.sizes.compare if tuned and tuned.race else inputs.compare
+        run = self._described(test(program, inputs, self.runner, self.progress, compare), program, tuned)
+        if tuned and inputs.refit and inputs.test:
+            tuned = self._refitted(tuned, program)
+            program = self._stamped(tuned.fitted.program, tuned.scored)
+        if tuned:
+            self.notes += [*tuned.fitted.notes, *demand_notes(program.task, tuned.fitted.table.of_user)]
+        if meter.resumed.calls:
+            self.notes.append(f"Resumed: {meter.resumed.calls:.0f} finished calls were not paid for again.")
+        program = program.but(provenance=program.provenance | self._provenance(run, tuned))
+        notes = list(dict.fromkeys([*self.notes, *(run.notes if run else ())]))
+        spent = meter.spent + Spend(seconds=meter.resumed.seconds / self.runner.threads)
+        tried, winner = (tuned.race.tried, tuned.winner) if tuned and tuned.race else ([], None)
+        run = run and run.but(notes=tuple(notes))
+        return Compiled(program, run, tried, winner, changes(before, program), notes, spent, meter.capped)
+
+    def _without_test_demos(self, program: Program) -> Program:
+        """The test rows may have been drawn afresh since an earlier compile chose its demos."""
+        inputs = self.inputs
+        barred = {row.key for row in [*inputs.test, *inputs.rows]} - {row.key for row in inputs.train}
+        for name, learned in program.steps.items():
+            kept = tuple(demo for demo in learned.demos if demo.key not in barred)
+            program = program.with_step(name, learned.but(demos=kept))
+        return program
+
+    def _tune(self, program: Program) -> _Tuned:
+        screen, rows = self._screen(self.inputs.train)
+        steps: Any = {name: learned for name, learned in program.steps.items() if name not in ("select", "gate")}
+        weights = screen.weights if screen and program.task.shortlist else None  # A large catalog needs its shortlist.
+        start = Selector(Program(task=program.task, steps=steps, screen=weights)).program
+        if self.lm is None:
+            fitted = calibrate(start, None, screen, self.seed)
+            return _Tuned(fitted, screen, out_of_fold(fitted, None, ()))
+        race = self._race(start, rows, screen)
+        proposals = Proposals(race.untuned, [], ["There are too few rows to hold any out, so the prompt is unchanged."])
+        if race.splits.held:
+            proposals = propose(race, self._without_test_demos(self.inputs.previous or program))
+        winner = select(proposals, race.scorer, self.seed)
+        self.notes += [*proposals.notes, *winner.notes]
+        scored = self._scored(race, winner.candidate)
+        fitted = calibrate(winner.candidate.program, scored, screen, self.seed)
+        held_out = out_of_fold(fitted, scored, self._stand_ins(race, winner, screen))
+        return _Tuned(fitted, screen, held_out, race, winner.candidate, scored)
+
+    def _screen(self, rows: list[Row]) -> tuple[FittedScreen | None, list[Row]]:
+        """The fitted screen if one may be used, and the rows that the LM is then tuned on."""
+        task = self.inputs.program.task
+        needed = self.lm is None or task.screen.use == "on" or task.screen.fallback
+        if task.screen.use == "off" or not (needed or task.shortlist or "auto" in self.inputs.recipe.optimizer):
+            return None, rows
+        self.progress.stage("Fitting the screen")
+        try:
+            extra = apart_from(small_talk_for(task, rows), [*rows, *self.inputs.test])
+            screen = fit_screen(task, [*rows, *extra], self.seed)
+        except ModelError as error:
+            if needed:
+                raise
+            self.notes.append(f"The screen is left out. {error}")
+            return None, rows
+        if extra:
+            self.notes.append(
+                'Almost no row needs no tool, so built-in "no tool" rows were added. No figure counts them.'
+            )
+        surplus = random.Random(self.seed).sample(extra, max(0, len(extra) - len(rows) // 3))
+        return screen, apart_from(screen.table.rows, surplus)
+
+    def _race(self, start: Program, rows: list[Row], screen: FittedScreen | None) -> Race:
+        """A few selections show what one really costs, in tokens and in time."""
+        recipe, scorer = self.inputs.recipe, Scorer(self.lm, self.runner.threads, screen and screen.table, self.seed)
+        (splits, sizes), untuned = self.inputs.divide(rows), Candidate("untuned", start)
+        try:
+            scorer.ask(start, splits.unseen(())[:_PROBE_ROWS])
+        except CapReached as cap:
+            raise InputError(f"{cap.flag} is too small to finish: the first calls use it up. Raise the cap.") from None
+        sizes = sizes.within(recipe, scorer.cost_of(start), Spend(seconds=self.meter.spent.seconds))
+        proposer = self.teacher or self.meter.wrap(self.lm, proposes=True)
+        return Race(
+            recipe, splits, sizes, scorer, self.supervisor, proposer, bool(self.teacher), untuned, untuned, untuned
+        )
+
+    def _scored(self, race: Race, winner: Candidate) -> Scored:
+        rows, self.meter.reserve = race.calibration_rows(winner), race.test_cost(winner)
+        later = step_calls(race.recipe, race.has_teacher) + race.sizes.test * (1 + race.sizes.compare)
+        self.progress.expect(len(rows) - len(race.scorer.known(winner.program, rows).table.rows) + later)
+        self.progress.stage("Calibrating")
+        with suppress(CapReached):
+            race.scorer.ask(winner.program, rows)
+        scored = race.scorer.known(winner.program, rows)
+        if not scored.answered.table.rows:
+            self.meter.journal.clear()  # Or a resume would replay these replies after the cause is fixed.
+            cause = next(iter(scored.errors.values()), "")
+            raise ModelError(f"No message got a usable reply. {cause} Try another model or style.")
+        if (asked := len(scored.table.rows)) < len(rows):
+            self.notes.append(f"A cap stopped calibration after {asked} of {len(rows)} rows.")
+        if scored.errors:
+            self.notes.append(f"{len(scored.errors)} of {asked} calibration rows got no usable reply.")
+        return scored
+
+    def _stand_ins(self, race: Race, winner: Winner, screen: FittedScreen | None) -> list[Any]:
+        scores = ((c, race.scorer.known(c.program, race.calibration_rows(c)), rows) for c, rows in winner.stand_ins)
+        return [calibrate(other.program, scored, screen, self.seed).table.take(rows) for other, scored, rows in scores]
+
+    def _other_steps(self, program: Program) -> Program:
+        inputs, tuner = self.inputs, StepTuner(self.supervisor, self.teacher, self.seed)
+        if self.lm and "arguments" in inputs.recipe.steps and (learned := tuner.arguments(program, inputs.train)):
+            program = program.with_step("arguments", learned)
+        lm = self.meter.wrap(inputs.writer) if inputs.writer else self.lm
+        if (
+            lm
+            and "respond" in inputs.recipe.steps
+            and (learned := tuner.answers(program, lm, inputs.train, inputs.metric))
+        ):
+            program = program.with_step("respond", learned)
+        return program
+
+    def _refitted(self, tuned: _Tuned, tested: Program) -> _Tuned:
+        """The prompt stays, and the LM's answers for the test rows are mostly paid for already."""
+        inputs, scored, self.meter.reserve = self.inputs, tuned.scored, Spend()
+        if tuned.race and tuned.winner and scored:
+            self.progress.stage("Refitting on all rows")
+            with suppress(CapReached):
+                tuned.race.scorer.ask(tuned.winner.program, inputs.test)
+            scored = tuned.race.scorer.known(tuned.winner.program, [*scored.table.rows, *inputs.test])
+        screen = self._screen([*inputs.train, *inputs.test])[0] if tested.screen else None
+        self.notes.append(
+            f"After the test, the {'screen and calibration were' if screen else 'calibration was'} refitted on "
+            f"all rows, with the {len(inputs.test)} that had been set aside. The figures are from before that."
+        )
+        return tuned._replace(fitted=calibrate(tested, scored, screen, self.seed), scored=scored)
+
+    def _stamped(self, program: Program, scored: Scored | None) -> Program:
+        model, first = self.lm.model if self.lm else NO_MODEL, self.inputs.program
+        program = program.but(task=program.task.but(model=model))
+        fitted = FittedFor(
+            model=model,
+            prompt=Selector(program).choice.prompt_hash,
+            basis=scored.basis if scored else None,
+            tools={tool.name: tool.wording for tool in program.task.tools},
+            demands={demand.subject: demand.setting for demand in program.task.demands},
+            routes=tuple(program.calibration),
+        )
+        style = first.provenance.get("first_style", first.task.style.kind)
+        return program.but(fitted_for=fitted, provenance={"first_style": style})
+
+    def _described(self, tested: Run | None, program: Program, tuned: _Tuned | None) -> Run | None:
+        inputs, held_out = self.inputs, tuned.held_out if tuned else None
+        if (run := tested or held_out) is None:
+            return None
+        if tuned and tuned.screen and inputs.compare and not inputs.recipe.max_time:
+            run = run.but(curve=learning_curve(program.task, tuned.screen, self.seed))
+        settings = described(program, self.lm.model if self.lm else NO_MODEL, inputs.test) | self._settings()
+        validation = held_out and held_out.table.headlines()[0, 0].item()
+        return run.but(settings=settings, validation=validation, notes=(*run.notes, *run.missed_demands))
+
+    def _settings(self) -> dict[str, Any]:
+        inputs = self.inputs
+        teacher = {"teacher": inputs.teacher.model} if inputs.teacher else {}
+        return {
+            "data_hash": digest(inputs.train),
+            "train_rows": len(inputs.train),
+            **inputs.recipe.described(),
+            **teacher,
+        }
+
+    def _provenance(self, run: Run | None, tuned: _Tuned | None) -> dict[str, Any]:
+        inputs = self.inputs
+        told = self._settings() | {"versions": {name: version(name) for name in ("nlt-dspy", "dspy", "scikit-learn")}}
+        if run:
+            figures = {name: round(run.metrics[name], 4) for name in (*HEADLINES, "rows")}
+            told["out_of_fold" if run.name == HELD_OUT else "test"] = figures
+            told |= {"missed_demands": run.missed_demands} if run.missed_demands else {}
+        if tuned:
+            told["fitted_on"] = digest(sorted(row.key for row in [*inputs.train, *inputs.test * inputs.refit]))
+            table, demands = tuned.fitted.table.of_user, inputs.program.task.demands
+            told |= {"promises": {d.tool or d.key: promise(d, table).model_dump() for d in demands}} if demands else {}
+        return told

@@ -1,0 +1,77 @@
+"""Scores by row and tool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from nlt_dspy.lab.data.splits import clusters, label_matrix
+from nlt_dspy.program.row import BUILT_IN, Row
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreTable:
+    """A score is NaN where none was given: for a failed row, a closed gate, or a tool outside the shortlist."""
+
+    rows: list[Row]
+    names: list[str]
+    scores: np.ndarray
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        return label_matrix(self.rows, self.names)
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        return clusters(self.rows)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {row.id: index for index, row in enumerate(self.rows)}
+
+    def __contains__(self, row: Row) -> bool:
+        return row.id in self._places
+
+    def scores_of(self, row: Row) -> np.ndarray:
+        return self.scores[self._places[row.id]]
+
+    def take(self, rows: Sequence[Row]) -> Self:
+        """The table for those of these rows that it has."""
+        rows = [row for row in rows if row in self]
+        places = np.array([self._places[row.id] for row in rows], int)
+        columns = {
+            f.name: value[places] for f in fields(self) if isinstance(value := getattr(self, f.name), np.ndarray)
+        }
+        return replace(self, rows=rows, **columns)
+
+    @cached_property
+    def of_user(self) -> Self:
+        """Without the built-in small talk, which no figure counts."""
+        return self.take([row for row in self.rows if row.origin != BUILT_IN])
+
+
+@dataclass(frozen=True, eq=False)
+class DecisionTable(ScoreTable):
+    """With the tools that were chosen, and those that would have been if nothing were demanded."""
+
+    chosen: np.ndarray
+    undemanded: np.ndarray
+
+    @property
+    def micro_f1(self) -> float:
+        return micro_f1(self.chosen, self.truth)
+
+    def replaced(self, where: np.ndarray, other: "DecisionTable") -> Self:
+        """With another table's answers for the rows that `where` marks. It must have those rows."""
+        theirs = other.take([row for row, marked in zip(self.rows, where, strict=True) if marked])
+        columns = {name: getattr(self, name).copy() for name in ("scores", "chosen", "undemanded")}
+        for name, column in columns.items():
+            column[where] = getattr(theirs, name)
+        return replace(self, **columns)
+
+
+def micro_f1(chosen: np.ndarray, truth: np.ndarray) -> float:
+    total = chosen.sum() + truth.sum()
+    return float(2 * (chosen & truth).sum() / total) if total else 1.0

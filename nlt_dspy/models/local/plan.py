@@ -1,0 +1,22 @@
+"""What a request may ask of the in-process model beyond plain text."""
+
+from typing import Any, TypedDict
+
+PLAN = "nlt_plan"  # Its key among the request's extensions.
+
+
+class Question(TypedDict):
+    """The start of a reply line, and for each option the ways in which it can go on."""
+
+    stem: str
+    options: list[list[str]]
+
+
+class Plan(TypedDict, total=False):
+    questions: list[Question]  # Score these; `provider_data["chances"]` has each option's probability.
+    lead: str  # First write on from this text, to the end of its paragraph.
+    lead_lines: int
+    reasons: bool  # Also write a reason after each line's likeliest option.
+    schema: dict[str, Any]  # Without questions: write JSON that fits this.
+    until: str  # Stop after writing this.
+    max_tokens: int  # Unless the caller set a limit.

@@ -1,0 +1,19 @@
+"""What an artifact of format 1 needs so that it opens, and gives the prompts that it gave."""
+
+import warnings
+from typing import Any
+
+from nlt_dspy.program.program import Program
+
+
+def upgraded(data: dict[str, Any], where: str) -> Program:
+    program = Program.parse(data | {"layout": 1}, where)
+    fitted = program.fitted_for
+    # This format does not say whether calibration was kept, so a lost one cannot be refused outright.
+    if fitted and not program.calibration and (fitted.basis in ("probabilities", "scale") or program.screen):
+        warnings.warn(
+            f"{where}: calibration: is missing, so every threshold is 0.5. Restore the file if it was edited, or "
+            "compile it again.",
+            stacklevel=5,
+        )
+    return program

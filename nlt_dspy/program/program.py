@@ -1,0 +1,181 @@
+"""The program: a task and all that was learned for it. It decides with no I/O, and is saved as one JSON file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from nlt_dspy.catalog.tool import Share, Tool, match_names
+from nlt_dspy.errors import InputError
+from nlt_dspy.files import write_text
+from nlt_dspy.program.decision import FEATURES, Basis, Calibration, Decider, Route, features
+from nlt_dspy.program.row import Demo
+from nlt_dspy.program.task import Task
+from nlt_dspy.program.weights import ScreenWeights
+from nlt_dspy.settings import Frozen
+
+FORMAT = 2
+StepName = Literal["select", "gate", "arguments", "respond"]
+
+
+class Learned(Frozen):
+    """One step's prompt. With `nearest`, each request is shown only that many of the demos."""
+
+    instructions: str | None = None
+    demos: tuple[Demo, ...] = ()
+    nearest: int | None = Field(default=None, ge=1)
+    model: str | None = None  # For a step that does not use the selector's.
+
+
+class FittedFor(Frozen):
+    model: str
+    prompt: str
+    basis: Basis | None = None
+    tools: dict[str, str]  # Each tool's `wording`.
+    demands: dict[str, str] = Field(default_factory=dict)
+    routes: tuple[Route, ...] = ()  # Those that were calibrated, so that a lost calibration is noticed.
+
+
+class Decision(NamedTuple):
+    tools: list[str]
+    scores: dict[str, float]
+    route: Route
+
+
+class Program(Frozen):
+    """Thresholds belong to the catalog that they were fitted on. So a program that is given other tools still scores
+    `fitted_tools`, and answers for those of `task`. Arrays of scores follow `scored_task`."""
+
+    layout: Literal[1, 2] = 2  # How prompts are written and scored.
+    task: Task
+    fitted_tools: tuple[Tool, ...] = ()
+    descriptions: dict[str, str] = Field(default={})
+    steps: dict[StepName, Learned] = Field(default={})
+    calibration: dict[Route, Calibration] = Field(default={})
+    sure: Share | None = None  # The screen answers alone when it is at least this sure.
+    fitted_for: FittedFor | None = None
+    provenance: dict[str, Any] = Field(default={})
+    screen: ScreenWeights | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for route, calibration in self.calibration.items():
+            for name, fit in {"pooled": calibration.pooled, **calibration.tools}.items():
+                if len(fit.weights) != FEATURES[route]:
+                    raise ValueError(f"calibration.{route}: {name!r} needs {FEATURES[route]} weights. Compile again.")
+        needed = {*(self.fitted_for.routes if self.fitted_for else ()), *["screen"] * (self.sure is not None)}
+        if lost := needed - self.calibration.keys():
+            raise ValueError(f"calibration.{min(lost)}: is missing. Restore the file or compile again.")
+        if self.screen is None and {"screen", "both"} & self.calibration.keys():
+            raise ValueError("screen: is missing, but the calibration needs it. Restore the file or compile again.")
+        return self
+
+    def with_tools(self, tools: Sequence[Tool], where: str) -> Self:
+        fitted = self.fitted_tools or (self.task.tools if self.fitted_for else ())
+        return self.but(task=Task.parse(dict(self.task) | {"tools": tools}, where), fitted_tools=fitted)
+
+    def with_step(self, name: StepName, learned: Learned) -> Self:
+        return self.but(steps=self.steps | {name: learned})
+
+    @cached_property
+    def scored_names(self) -> dict[str, str]:
+        """For each of the task's tools, the name under which it is scored."""
+        known = match_names(self.task.names, [tool.name for tool in self.fitted_tools])
+        return {name: known.get(name, name) for name in self.task.names}
+
+    @cached_property
+    def scored_task(self) -> Task:
+        tools = {tool.name: tool for tool in self.fitted_tools}
+        for tool, name in zip(self.task.tools, self.scored_names.values(), strict=True):
+            # What a bare name or a provider's definition leaves unsaid stays as it was.
+            unsaid = [key for key in ("description", "examples", "parameters") if not getattr(tool, key)]
+            tools[name] = tool.but(name=name, **{key: getattr(tools.get(name, tool), key) for key in unsaid})
+        return self.task.but(tools=tuple(tools.values()))
+
+    @cached_property
+    def tuned_task(self) -> Task:
+        """The scored task with its tuned descriptions. Tuning for a tool that was since reworded is dropped."""
+        tuned = {name: text for name, text in self.descriptions.items() if name not in self.changed_tools}
+        tools = (t.but(description=tuned[t.name]) if t.name in tuned else t for t in self.scored_task.tools)
+        return self.task.but(tools=tuple(tools))
+
+    @cached_property
+    def changed_tools(self) -> list[str]:
+        """Tools added or reworded since the thresholds were fitted."""
+        fitted = self.fitted_for
+        return [tool.name for tool in self.scored_task.tools if fitted and fitted.tools.get(tool.name) != tool.wording]
+
+    @property
+    def lm_route(self) -> Route:
+        return "both" if "both" in self.calibration else "lm"
+
+    def thresholds(self, with_lm: bool) -> dict[str, float]:
+        return self._by_name(self._deciders[self.lm_route if with_lm else "screen"].thresholds)
+
+    def shown(self, screen: np.ndarray | None) -> Sequence[Tool]:
+        """The tools that the LM sees: all, or the screen's likeliest and those that must not be lost."""
+        task = self.tuned_task
+        if screen is None or self.screen is None or task.shortlist is None:
+            return task.tools
+        likeliest = set(np.argsort(-screen, kind="stable")[: task.shortlist].tolist())
+        return [tool for index, tool in enumerate(task.tools) if index in likeliest or tool.always or tool.min_recall]
+
+    def is_sure(self, screen: np.ndarray) -> bool:
+        # The bound says nothing about a tool that it was not fitted with.
+        if self.sure is None or self.changed_tools:
+            return False
+        return bool(self._deciders["screen"].sureness(self._calibrated(screen))[0] >= self.sure)
+
+    def decide_by_screen(self, screen: np.ndarray) -> Decision:
+        return self._decision("screen", self._deciders["screen"], self._calibrated(screen), screen)
+
+    def decide(self, said: Mapping[str, float], basis: Basis | None, screen: np.ndarray | None) -> Decision:
+        """From the LM's scores. Without a `basis`, they are not calibrated."""
+        route, scores = self.lm_route, np.array([[said.get(name, np.nan) for name in self.scored_task.names]])
+        if basis is None or route not in self.calibration:
+            return self._decision("lm", self._deciders[None], scores, screen)
+        measured = features(route, scores, None if screen is None else screen[None], basis)
+        return self._decision(route, self._deciders[route], self._deciders[route].calibrate(measured), screen)
+
+    def to_json(self) -> dict[str, Any]:
+        body = self.model_dump(mode="json", exclude_defaults=True)
+        # Written in full, so that a later release's defaults cannot change a saved program.
+        body["task"] |= {key: getattr(self.task, key).model_dump(mode="json") for key in ("style", "screen")}
+        return {"format": FORMAT, "layout": self.layout, **body}
+
+    def to_text(self) -> str:
+        return json.dumps(self.to_json(), indent=1, ensure_ascii=False) + "\n"
+
+    def save(self, path: str | Path) -> None:
+        if Path(path).suffix.lower() != ".json":
+            raise InputError(f"{path}: a program is saved as JSON. End the name with .json")
+        write_text(Path(path), self.to_text())
+
+    @cached_property
+    def _deciders(self) -> dict[Route | None, Decider]:
+        calibrations = {None: None} | {route: self.calibration.get(route) for route in FEATURES}
+        return {route: Decider(self.scored_task, calibration) for route, calibration in calibrations.items()}
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        place = {name: index for index, name in enumerate(self.scored_task.names)}
+        return np.array([place[name] for name in self.scored_names.values()])
+
+    def _calibrated(self, screen: np.ndarray) -> np.ndarray:
+        if "screen" not in self.calibration:
+            return screen[None]
+        return self._deciders["screen"].calibrate(features("screen", None, screen[None], None))
+
+    def _decision(self, route: Route, decider: Decider, scores: np.ndarray, screen: np.ndarray | None) -> Decision:
+        # Among equal scores, `min_tools` takes the screen's likeliest, and never a tool that is not offered.
+        offered, ties = np.full_like(scores, np.nan), np.full(scores.shape[1], -np.inf)
+        offered[:, self._places], ties[self._places] = scores[:, self._places], 0
+        chosen = self._by_name(decider.choose(offered, ties if screen is None else ties + screen)[0])
+        return Decision([name for name in chosen if chosen[name]], self._by_name(np.nan_to_num(scores[0])), route)
+
+    def _by_name(self, values: np.ndarray) -> dict[str, Any]:
+        return dict(zip(self.task.names, values[self._places].tolist(), strict=True))
