@@ -9,6 +9,7 @@ from nlt_dspy.telemetry import NO_TELEMETRY
 os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 SMALL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "local/HuggingFaceTB/SmolLM3-3B"
 
 
 def line(*cells: Any) -> None:

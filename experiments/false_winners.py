@@ -20,10 +20,10 @@ args = parser.parse_args()
 
 
 def compile_once(world):
-    """Whether the prompt changed, and the reported micro-F1 less that on 1,000 new rows."""
+    """Whether the prompt changed, and the reported micro-F1 less that on 400 new rows."""
     untuned, quiet = world.selector(), {"track": False, "progress": False, "threads": 1}
     tuned = lab.compile(untuned, world.rows(args.rows), seed=world.seed, **quiet)
-    truth = lab.evaluate(tuned, world.rows(1000, start=10_000), **quiet).micro_f1
+    truth = lab.evaluate(tuned, world.rows(400, start=10_000), **quiet).micro_f1
     return tuned.messages("Hi") != untuned.messages("Hi"), tuned.program.provenance["out_of_fold"]["micro_f1"] - truth
 
 

@@ -1,15 +1,16 @@
 # After Johnson, Pain and West (arXiv 2510.14453). Only the generated grid is the paper's method.
-# The sizes fit a small model on a CPU. With a hosted model, remove test_rows and validation_rows.
+# The sizes suit a 3B model. With a hosted model, remove test_rows and validation_rows.
 name: nlt-vs-json
 tasks: [../datasets/music-club, ../datasets/wellbeing]
 styles:
   generated grid: {kind: grid, thinking: brief, generate: true}
   scored grid: {kind: grid}  # One pass in process. On a server it is a generated grid without thinking.
+  ask: {kind: ask}
   json: {kind: json}
   native: {kind: native}
 optimizers: [fixed-demos]
 wordings: [original, reworded]
-repeats: 5
+repeats: 2
 temperature: 0.7
-test_rows: 8
+test_rows: 24
 validation_rows: 2

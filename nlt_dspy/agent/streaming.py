@@ -11,7 +11,7 @@ from typing import Any
 from nlt_dspy.concurrency import in_thread
 from nlt_dspy.selector.parsers.reply import visible
 
-_HALF_A_TAG = re.compile(r"<[a-zA-Z]{0,9}")
+_HALF_A_TAG = re.compile(r"[<\[◁][a-zA-Z]{0,9}")
 
 
 class Sink:

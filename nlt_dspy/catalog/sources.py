@@ -14,7 +14,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_bytes, read_json, read_yaml
 
 _SCHEMA_KEYS = ("input_schema", "inputSchema")
-_PROVIDER_KEYS = ("type", "strict", "cache_control", "annotations", "title", *_SCHEMA_KEYS)
+_PROVIDER_KEYS = ("type", "cache_control", "annotations", "title", *_SCHEMA_KEYS)
 
 
 def read_tools(source: Any) -> list[Tool]:

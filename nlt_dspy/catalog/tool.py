@@ -13,6 +13,7 @@ from nlt_dspy.catalog.schema import alternatives, check_schema
 from nlt_dspy.settings import Frozen, digest
 
 Share = Annotated[float, Field(ge=0, le=1)]
+_CUTS = ["min_recall", "min_precision", "threshold"]
 
 
 class Call(NamedTuple):
@@ -36,6 +37,7 @@ class Tool(Frozen):
     min_precision: Share | None = None
     threshold: Share | None = None
     always: bool = False
+    strict: bool | None = None
     function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
 
     @field_validator("name")
@@ -53,7 +55,7 @@ class Tool(Frozen):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        demands = [key for key in ("min_recall", "min_precision", "threshold") if getattr(self, key) is not None]
+        demands = [key for key in _CUTS if getattr(self, key) is not None]
         if len(demands) > 1:
             raise ValueError(f"{self.name!r} sets {' and '.join(demands)}, which can contradict. Keep one.")
         if 1 in (self.min_recall, self.min_precision):
@@ -61,6 +63,13 @@ class Tool(Frozen):
         if self.parameters:
             check_schema(self.parameters, self.name)
         return self
+
+    def filled_from(self, earlier: "Tool") -> Self:
+        """What a bare name or a provider's definition leaves unsaid stays as it was."""
+        unsaid = [key for key in ("description", "examples", "parameters") if not getattr(self, key)]
+        unsaid += [] if "always" in self.model_fields_set else ["always"]
+        unsaid += [] if self.model_fields_set & set(_CUTS) else _CUTS
+        return self.but(**{key: getattr(earlier, key) for key in unsaid})
 
     @property
     def properties(self) -> dict[str, Any]:

@@ -22,6 +22,9 @@ def ask(
     history: options.History = None,
     model: options.Model = None,
     api_base: options.ApiBase = None,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
     trace: options.Trace = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -37,7 +40,8 @@ def ask(
 
     if tools is None:
         raise InputError("Name the file that holds the tools' functions, as in: --tools shop/tools.py")
-    selector, turns = load(program, model, api_base=api_base), options.read_history(history)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    selector, turns = load(program, model, api_base=api_base, **settings), options.read_history(history)
     with redirect_stdout(sys.stderr):  # What the user's own code prints is no result.
         agent = Agent(selector, tools, approve=_confirmed if approve else None, timeout=timeout)
     if trace:

@@ -31,9 +31,14 @@ def compile(
     optimizer: Annotated[list[str] | None, Option(help=f"{_OPTIMIZERS}. Several run in turn.")] = None,
     model: options.Model = None,
     api_base: options.ApiBase = None,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
     teacher: Annotated[str | None, Option(help="A stronger model, to propose, reflect and bootstrap.")] = None,
     teacher_api_base: Annotated[str | None, Option(help="The teacher's server.")] = None,
-    style: Annotated[str | None, Option(help="grid, names, action, json or native. Stops auto from choosing.")] = None,
+    style: Annotated[
+        str | None, Option(help="grid, ask, names, action, json or native. Stops auto from choosing.")
+    ] = None,
     screen: Annotated[str | None, Option(help="auto, on or off.")] = None,
     steps: Annotated[str, Option(help="What to compile: any of select,arguments,respond.")] = "select",
     demos: Annotated[int | None, Option(help="How many demos a prompt holds.")] = None,
@@ -54,7 +59,7 @@ def compile(
 
     \b
     nlt compile shop
-    nlt compile shop --model openai/gpt-4.1-mini --max-cost 2 --dry-run
+    nlt compile shop --model openai/gpt-5.4-mini --max-cost 2 --dry-run
     nlt compile shop --model none --data more.csv --out fast.json
     """
     require("lab")
@@ -66,11 +71,12 @@ def compile(
     settings = {"steps": steps, "seed": seed, "demos": demos, "threads": threads, "keep_style": style is not None}
     recipe = Recipe.parse({"optimizer": ",".join(optimizer or ["auto"]), **settings, **caps}, "nlt compile")
     program = _opened(task, style, screen)
+    program = program.with_settings(options.lm_settings(temperature, reply_tokens, reasoning_effort), "nlt compile")
     out = _checked_out(out, task, program)
     columns = {"message_column": message_column, "label_column": label_column}
     train, held, set_aside = _rows(task, program, data or [], test, columns, seed)
     lm, guide = (
-        ModelChoice(model, api_base).resolve(program.task.model),
+        ModelChoice(model, api_base).resolve(program.task.model, program.task.lm_options),
         teacher and open_lm(teacher, teacher_api_base),
     )
     inputs = Inputs(program, lm, train, held, recipe, guide or None, previous=_previous(out, program), refit=set_aside)
@@ -91,7 +97,8 @@ def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
     task = program.task
     if kind:
         grid_only = {} if kind.lower() == "grid" else {"scale": "yes_no", "reasons": False}
-        task = task.but(style=Style.parse(dict(task.style) | grid_only | {"kind": kind}, "--style"))
+        grid_only |= {"thinking": "none"} if kind.lower() == "ask" else {}
+        task = task.but(style=Style.parse(dict(program.first_style) | grid_only | {"kind": kind}, "--style"))
         program = program.but(provenance={})
     if screen:
         task = task.but(screen=ScreenSettings.parse(dict(task.screen) | {"use": screen}, "--screen"))

@@ -26,6 +26,9 @@ def eval(
     compare: Annotated[bool, Option(help="For a program with a screen, also run its parts.")] = True,
     model: options.Model = None,
     api_base: options.ApiBase = None,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
     threads: options.Threads = None,
     message_column: options.MessageColumn = None,
     label_column: options.LabelColumn = None,
@@ -48,8 +51,9 @@ def eval(
     from nlt_dspy.lab.tracking.runs import track_evaluation
     from nlt_dspy.selector.selector import load
 
-    selector = load(program, model, api_base=api_base)
-    rival, artifact = load(against, model, api_base=api_base) if against else None, selector.program
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    selector = load(program, model, api_base=api_base, **settings)
+    rival, artifact = load(against, model, api_base=api_base, **settings) if against else None, selector.program
     if (source := data or (Path(program).is_dir() and data_beside(program, "test"))) in (None, False):
         raise InputError("There are no rows to score. Name a file with --data.")
     rows = rows_for(artifact.task, read_data(source, message_column=message_column, label_column=label_column))

@@ -11,16 +11,25 @@ from nlt_dspy.extras import require
 Source = Annotated[str, Argument(help="A compiled JSON file, a task folder or file, or models:/NAME@ALIAS.")]
 Model = Annotated[str | None, Option(help="A DSPy model name, local/<hub id or folder>, or none for the screen alone.")]
 ApiBase = Annotated[str | None, Option(help="The model's server, such as http://127.0.0.1:8000/v1.")]
+Temperature = Annotated[float | None, Option(help="The model's temperature. By default 0, where the model allows it.")]
+ReplyTokens = Annotated[int | None, Option(help="The most tokens in one reply, with its reasoning.")]
+Effort = Annotated[str | None, Option(help="For a reasoning model: none, minimal, low, medium, high or xhigh.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 History = Annotated[Path | None, Option(help="A JSON file of the turns before the message.")]
 MessageColumn = Annotated[str | None, Option(help="The column that holds messages, if it has an unusual name.")]
 LabelColumn = Annotated[str | None, Option(help="The column that holds labels, if it has an unusual name.")]
-Threads = Annotated[int | None, Option(min=1, help="Calls at once. By default 8, or 1 for a local/ model.")]
+Threads = Annotated[
+    int | None, Option(min=1, help="Calls at once. By default 8. A local/ model works on them in one batch.")
+]
 Track = Annotated[bool, Option(help="Record the run in MLflow.")]
 RunFolder = Annotated[Path | None, Option("--run", help="Where the report goes. By default a new folder under runs/.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Estimate calls, tokens and cost, and call no model.")]
 Fallback = Annotated[bool, Option("--fallback", help="Let the screen answer when the model is down.")]
 Trace = Annotated[bool, Option("--trace", help="Send traces, which hold the messages' text, to MLflow.")]
+
+
+def lm_settings(temperature: float | None, reply_tokens: int | None, effort: str | None) -> dict[str, Any]:
+    return {"temperature": temperature, "reply_tokens": reply_tokens, "reasoning_effort": effort and effort.lower()}
 
 
 def read_history(path: Path | None) -> list[dict[str, Any]]:

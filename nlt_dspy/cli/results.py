@@ -61,7 +61,11 @@ def show_run(run: "Run", wrong: bool = False) -> None:
     shares = {"calibration_error": "Calibration error", "false_call_rate": "False calls where no tool is needed"}
     shares |= {"argument_accuracy": "Argument accuracy", "full_success": "Full success"}
     show(" ".join(f"{title}: {figures[key]:.1%}." for key, title in shares.items() if figures.get(key) is not None))
-    show(f"Replies: {figures['malformed']} malformed, {figures['retried']} retried. Failed rows: {figures['failed']}.")
+    counts = f"{figures['malformed']} malformed, {figures['retried']} retried"
+    counts += f", {figures['short']} short (only YES lines)" * bool(figures["short"])
+    show(f"Replies: {counts}. Failed rows: {figures['failed']}.")
+    if figures["cached_tokens"]:
+        show(f"Input tokens that were cached: {figures['cached_tokens'] / figures['input_tokens']:.0%}.")
     for own in run.wrong[: _WRONG_SHOWN * wrong]:
         faults = [*(f"missed {name}" for name in own.missed), *(f"wrongly {name}" for name in own.extra)]
         show(f"  {own.message[:70]!r}: {own.error or ', '.join(faults) or 'wrong arguments'}")

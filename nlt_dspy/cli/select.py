@@ -30,6 +30,9 @@ def select(
     history: options.History = None,
     model: options.Model = None,
     api_base: options.ApiBase = None,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
     fallback: options.Fallback = False,
     threads: options.Threads = None,
     message_column: options.MessageColumn = None,
@@ -50,7 +53,8 @@ def select(
         raise InputError("--history goes with one message. In a data file, give each row a history of its own.")
     if out and (out.suffix.lower() not in (".jsonl", ".csv") or (input and out.resolve() == Path(input).resolve())):
         raise InputError(f"--out {out}: name a .jsonl or .csv file other than the input.")
-    selector = load(program, model, api_base=api_base, fallback=fallback)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    selector = load(program, model, api_base=api_base, fallback=fallback, **settings)
     asked = _read(input, message_column) if message is None else [(message, options.read_history(history), "")]
     if show_prompt:
         return _show_prompts(selector, asked, as_json)

@@ -28,6 +28,9 @@ def serve(
     queue: Annotated[int, Option(min=0, help="Requests that may wait. Further ones get 503.")] = 256,
     model: options.Model = None,
     api_base: options.ApiBase = None,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
     fallback: options.Fallback = False,
     trace: options.Trace = False,
 ) -> None:
@@ -42,14 +45,15 @@ def serve(
     import uvicorn
 
     from nlt_dspy.agent.agent import Agent
+    from nlt_dspy.models.addresses import is_loopback
     from nlt_dspy.selector.selector import load, warm_up
     from nlt_dspy.serve.app import Service, make_app
-    from nlt_dspy.serve.guard import is_loopback
 
     token = os.environ.get("NLT_TOKEN", "").strip() or None
     if token is None and not is_loopback(host):
         raise InputError(f"--host {host} can be reached from other machines. Set NLT_TOKEN to a long, random token.")
-    selector = load(program, model, api_base=api_base, fallback=fallback)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    selector = load(program, model, api_base=api_base, fallback=fallback, **settings)
     agent = Agent(selector, tools) if tools else None
     if agent and agent.get_lm() is None:
         raise InputError("--tools: an answer needs a model, and this program has none. Name one with --model.")

@@ -23,6 +23,9 @@ def sweep(
     ] = None,
     model: Annotated[str | None, Option(help="Use this model in place of the file's.")] = None,
     api_base: options.ApiBase = None,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
     workers: Annotated[int | None, Option(min=1, help="Trials at once on this machine.")] = None,
     threads: options.Threads = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
@@ -34,7 +37,7 @@ def sweep(
 
     \b
     nlt sweep experiments/quick.yaml
-    nlt sweep experiments/nlt-vs-json.yaml --model openai/gpt-4.1-mini --dry-run
+    nlt sweep experiments/nlt-vs-json.yaml --model openai/gpt-5.4-mini --dry-run
     """
     require("lab")
     from nlt_dspy.lab.progress import Progress
@@ -43,7 +46,7 @@ def sweep(
     from nlt_dspy.lab.sweep.spec import plan_trials, read_sweep
     from nlt_dspy.lab.tracking.tracker import Tracker
 
-    spec = read_sweep(file, model)
+    spec = read_sweep(file, model, **options.lm_settings(temperature, reply_tokens, reasoning_effort))
     spec = spec.but(threads=threads or spec.threads)
     planned, name = plan_trials(spec, file, api_base), str(spec.name)
     if api_base and not any(own.trial.api_base for own in planned):

@@ -13,7 +13,7 @@ from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.compiling.steps import Metric, StepTuner
 from nlt_dspy.lab.data.labels import rows_for, rows_of
-from nlt_dspy.lab.measuring.evaluation import measure, selector_of
+from nlt_dspy.lab.measuring.evaluation import measure, selector_of, subclassed
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.optimizers.supervisor import Supervisor
@@ -60,7 +60,9 @@ def compile(
         raise InputError("metric judges answers, and a Selector writes none. Compile an Agent or a Responder.")
     train, held = rows_for(start.task, data), [] if test is None else rows_for(start.task, test)
     writer = program.responder.respond.own_lm if isinstance(program, Agent) else None
-    inputs = Inputs(start, selector.get_lm(), train, held, recipe, teacher, writer, metric)
+    inputs = Inputs(
+        start, selector.get_lm(), train, held, recipe, teacher, writer, metric, subclassed=subclassed(program)
+    )
     journal = Journal(Path(resume, f"{inputs.key}.sqlite") if resume else None)
     with Progress(progress) as shown:
         compiled = compile_program(inputs, shown, journal)

@@ -25,7 +25,7 @@ class Recipe(Budget):
     seed: NonNegativeInt = 0
     demos: PositiveInt | None = None
     threads: PositiveInt | None = None
-    keep_style: bool = False  # Stops `auto` from choosing between grid and names.
+    keep_style: bool = False  # Stops `auto` from choosing another style.
 
     @field_validator("optimizer", "steps", mode="before")
     @classmethod

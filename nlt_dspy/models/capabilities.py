@@ -10,6 +10,7 @@ import dspy
 class Capabilities:
     in_process: bool = False  # It follows a `Plan`, costs no money, and takes every core.
     honours_tools: bool = False  # It has been seen to pass `tools=` on to the model.
+    marks_cache: bool = False  # It caches a prompt only up to a mark.
     refused: set[str] = field(default_factory=set)  # Features that requests leave out.
 
 
@@ -18,5 +19,6 @@ _FOUND: WeakKeyDictionary[dspy.BaseLM, Capabilities] = WeakKeyDictionary()
 
 def capabilities(lm: dspy.BaseLM) -> Capabilities:
     if lm not in _FOUND:
-        _FOUND.setdefault(lm, Capabilities(in_process=getattr(lm.engine, "in_process", False) is True))
+        here, claude = getattr(lm.engine, "in_process", False) is True, "claude" in lm.model.lower()
+        _FOUND.setdefault(lm, Capabilities(here, here, claude or lm.model.startswith("anthropic/")))
     return _FOUND[lm]

@@ -37,6 +37,7 @@ class Encoder:
     def __init__(self, name: str) -> None:
         import onnxruntime
 
+        self.name = name
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves the LM.
@@ -61,6 +62,13 @@ class Encoder:
             with Path(path).open("rb") as file:
                 hashlib.file_digest(file, lambda: hashed)
         return hashed.hexdigest()[:16]
+
+    def check(self, fingerprint: str | None, width: int | None = None) -> None:
+        if (fingerprint and fingerprint != self.fingerprint) or (width and width != self.embed(["a"]).shape[1]):
+            raise ModelError(
+                f"{self.name} is not the embedder that the program was fitted with: its files have changed. "
+                "Restore them, or compile again."
+            )
 
     @cached_property
     def baseline(self) -> float:

@@ -1,12 +1,14 @@
 """Which LM a step calls."""
 
 import os
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import dspy
 
 from nlt_dspy.errors import InputError
+from nlt_dspy.models.addresses import api_address, warn_if_exposed
 from nlt_dspy.models.local.engine import AsyncLocalEngine, LocalEngine
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -23,16 +25,24 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
         return dspy.LM(name, engine=engine, async_engine=AsyncLocalEngine(engine), cache=False)
     options: dict[str, Any] = {"cache": False, "timeout": _TIMEOUT_SECONDS}
     if api_base:
-        if not api_base.startswith(("http://", "https://")):
-            raise InputError(f"The API base {api_base!r} is no URL. Write it like http://127.0.0.1:8000/v1")
-        options["api_base"] = api_base
-        if name.startswith("openai/"):
+        provider = name.partition("/")[0] if "/" in name else "openai"
+        options["api_base"] = api_address(api_base, provider)
+        warn_if_exposed(api_base, f"{provider.removesuffix('_chat').upper()}_API_KEY")
+        if provider == "openai":
             # DSPy would post to /v1/responses, which most compatible servers lack; many need no key.
             options |= {"model_type": "chat"} | ({} if os.environ.get("OPENAI_API_KEY") else {"api_key": "none"})
-    try:
-        return dspy.LM(name, temperature=0.0, **options)
-    except dspy.LMConfigurationError:
-        return dspy.LM(name, **options)  # Reasoning models refuse a temperature.
+    return dspy.LM(name, temperature=0.0, **options)
+
+
+def with_options(lm: dspy.BaseLM, options: Mapping[str, Any]) -> dspy.BaseLM:
+    """The same copy each time, so that what is found out about its server is kept."""
+    changes = tuple((key, value) for key, value in options.items() if value not in (None, lm.kwargs.get(key)))
+    return _copied(lm, changes) if changes else lm
+
+
+@lru_cache(maxsize=64)
+def _copied(lm: dspy.BaseLM, changes: tuple[tuple[str, Any], ...]) -> dspy.BaseLM:
+    return lm.copy(**dict(changes))
 
 
 def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseLM:
@@ -59,14 +69,14 @@ class ModelChoice:
             return saved or getattr(dspy.settings.lm, "model", DEFAULT_MODEL)
         return self.given if isinstance(self.given, str) else getattr(self.given, "model", "")
 
-    def resolve(self, saved: str | None) -> dspy.BaseLM | None:
+    def resolve(self, saved: str | None, options: Mapping[str, Any] | None = None) -> dspy.BaseLM | None:
         """The caller's model, else the program's, else DSPy's, else the default. None for the screen alone."""
         name, configured = self.name(saved), dspy.settings.lm
         if name.lower() == NO_MODEL:
             return None
         if self.given is None and not self.api_base and getattr(configured, "model", None) == name:
-            return configured  # The same model, with the caller's key and endpoint.
-        return open_lm(name if self.given is None else self.given, self.api_base)
+            return with_options(configured, options or {})  # The same model, with the caller's key and endpoint.
+        return with_options(open_lm(name if self.given is None else self.given, self.api_base), options or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

@@ -14,7 +14,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import write_text
 from nlt_dspy.program.decision import FEATURES, Basis, Calibration, Decider, Route, features
 from nlt_dspy.program.row import Demo
-from nlt_dspy.program.task import Task
+from nlt_dspy.program.task import Style, Task
 from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.settings import Frozen
 
@@ -37,6 +37,7 @@ class FittedFor(Frozen):
     basis: Basis | None = None
     tools: dict[str, str]  # Each tool's `wording`.
     demands: dict[str, str] = Field(default_factory=dict)
+    embedder: str | None = None  # The fingerprint of the one that finds the nearest demos.
     routes: tuple[Route, ...] = ()  # Those that were calibrated, so that a lost calibration is noticed.
 
 
@@ -76,7 +77,15 @@ class Program(Frozen):
 
     def with_tools(self, tools: Sequence[Tool], where: str) -> Self:
         fitted = self.fitted_tools or (self.task.tools if self.fitted_for else ())
+        before = {tool.name: tool for tool in (*fitted, *self.task.tools)}
+        known = match_names([tool.name for tool in tools], list(before))
+        tools = [tool.filled_from(before[known[tool.name]]) if tool.name in known else tool for tool in tools]
         return self.but(task=Task.parse(dict(self.task) | {"tools": tools}, where), fitted_tools=fitted)
+
+    def with_settings(self, settings: Mapping[str, Any], where: str) -> Self:
+        """With those of these task keys that are not None."""
+        given = {key: value for key, value in settings.items() if value is not None}
+        return self.but(task=Task.parse(dict(self.task) | given, where)) if given else self
 
     def with_step(self, name: StepName, learned: Learned) -> Self:
         return self.but(steps=self.steps | {name: learned})
@@ -91,9 +100,7 @@ class Program(Frozen):
     def scored_task(self) -> Task:
         tools = {tool.name: tool for tool in self.fitted_tools}
         for tool, name in zip(self.task.tools, self.scored_names.values(), strict=True):
-            # What a bare name or a provider's definition leaves unsaid stays as it was.
-            unsaid = [key for key in ("description", "examples", "parameters") if not getattr(tool, key)]
-            tools[name] = tool.but(name=name, **{key: getattr(tools.get(name, tool), key) for key in unsaid})
+            tools[name] = tool.but(name=name)
         return self.task.but(tools=tuple(tools.values()))
 
     @cached_property
@@ -108,6 +115,12 @@ class Program(Frozen):
         """Tools added or reworded since the thresholds were fitted."""
         fitted = self.fitted_for
         return [tool.name for tool in self.scored_task.tools if fitted and fitted.tools.get(tool.name) != tool.wording]
+
+    @property
+    def first_style(self) -> Style:
+        """The user's own, from before a compile chose another kind or scale."""
+        style, said = self.task.style, self.provenance
+        return style.but(kind=said.get("first_style", style.kind), scale=said.get("first_scale", style.scale))
 
     @property
     def lm_route(self) -> Route:

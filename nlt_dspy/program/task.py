@@ -2,9 +2,9 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from nlt_dspy.catalog.listing import Listing
 from nlt_dspy.catalog.sources import read_tools, tools_from
@@ -13,6 +13,8 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.settings import Frozen
 
 Scale = Literal["yes_no", "yes_maybe_no", "three_level", "five_point"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Temperature = Annotated[float, Field(ge=0, le=2)]
 DEFAULT_EMBEDDER = "Xenova/all-MiniLM-L6-v2"
 _SHORTLIST, _FITS_A_PROMPT = 12, 20
 
@@ -20,7 +22,7 @@ _SHORTLIST, _FITS_A_PROMPT = 12, 20
 class Style(Frozen):
     """How tools are shown to the model, and how it answers."""
 
-    kind: Literal["grid", "names", "action", "json", "native"] = "grid"
+    kind: Literal["grid", "ask", "names", "action", "json", "native"] = "grid"
     scale: Scale = "yes_no"
     thinking: Literal["none", "brief", "steps"] = "none"
     reasons: bool = False
@@ -43,12 +45,14 @@ class Style(Frozen):
     def _consistent(self) -> Self:
         if self.kind != "grid" and (self.scale != "yes_no" or self.reasons):
             raise ValueError(f"scale and reasons belong to the grid, not to {self.kind!r}. Remove them.")
+        if self.kind == "ask" and self.thinking != "none":
+            raise ValueError("the ask style answers in one word, so it has no thinking. Remove it, or use the grid.")
         return self
 
     @property
     def writes_calls(self) -> bool:
         """Whether the reply holds arguments as well as tools."""
-        return self.kind not in ("grid", "names")
+        return self.kind not in ("grid", "ask", "names")
 
 
 class ScreenSettings(Frozen):
@@ -87,6 +91,9 @@ class Task(Frozen):
     context: str = ""
     instructions: str | None = None
     model: str | None = None
+    temperature: Temperature | None = None
+    reply_tokens: PositiveInt | None = None
+    reasoning_effort: Effort | None = None
     style: Style = Style()
     screen: ScreenSettings = ScreenSettings()
     max_tools: int | None = Field(default=None, ge=1)
@@ -122,6 +129,15 @@ class Task(Frozen):
         return [
             Demand.model_validate({"key": k, "wanted": wanted, "tool": tool}) for k, wanted, tool in asked if wanted
         ]
+
+    @property
+    def lm_options(self) -> dict[str, Any]:
+        """As DSPy spells them."""
+        return {
+            "temperature": self.temperature,
+            "max_tokens": self.reply_tokens,
+            "reasoning_effort": self.reasoning_effort,
+        }
 
     @property
     def shortlist(self) -> int | None:

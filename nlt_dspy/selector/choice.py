@@ -14,16 +14,18 @@ from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo
 from nlt_dspy.selector.bridge import ProgramStep, Step
-from nlt_dspy.selector.signature import INSTRUCTIONS, field_name, make_signature
+from nlt_dspy.selector.signature import default_instructions, field_name, make_signature
+from nlt_dspy.selector.styles.ask import Ask
 from nlt_dspy.selector.styles.base import Setting, StyleExchange
 from nlt_dspy.selector.styles.calls import Action, Json
+from nlt_dspy.selector.styles.format1 import Format1Grid
 from nlt_dspy.selector.styles.gate import gate_signature
 from nlt_dspy.selector.styles.grid import Grid
 from nlt_dspy.selector.styles.names import Names
 from nlt_dspy.selector.styles.native import Native
 from nlt_dspy.settings import digest
 
-_STYLES: dict[str, Any] = {"grid": Grid, "names": Names, "action": Action, "json": Json, "native": Native}
+_STYLES: dict[str, Any] = {"grid": Grid, "ask": Ask, "names": Names, "action": Action, "json": Json, "native": Native}
 _AFFIRMATIVE = ("YES", "HIGH", "4", "5")
 
 
@@ -35,7 +37,7 @@ class Choice(ProgramStep):
     def adopt(self, program: Program) -> None:
         learned = program.steps.get("select", Learned())
         self.adopted, self.nearest, self._signature = program, learned.nearest, None
-        self._instructions = learned.instructions or program.task.instructions or INSTRUCTIONS
+        self._instructions = learned.instructions or default_instructions(program.task)
         self.restore(learned)
         self.gate = Step(gate_signature()) if program.task.style.gate else None
         if self.gate:
@@ -75,11 +77,17 @@ class Choice(ProgramStep):
         kept = {key: example[key] for key in ("message", "history", "calls", "thinking", "reasons") if key in example}
         return Demo.parse(kept | {"tools": [name for name in names if name in labels]}, "demo")
 
+    def setting(self, conversation: Conversation, tools: Sequence[Tool]) -> Setting:
+        program = self.adopted
+        logprobs = not program.fitted_for or program.fitted_for.basis in (None, "probabilities")
+        return Setting(program.tuned_task, tools, conversation, "", logprobs, program.layout, bool(self.nearest))
+
     def style(self, setting: Setting) -> StyleExchange:
-        return _STYLES[setting.task.style.kind](setting)
+        kind = setting.task.style.kind
+        return (Format1Grid if (kind, setting.layout) == ("grid", 1) else _STYLES[kind])(setting)
 
     def messages(self, conversation: Conversation, tools: Sequence[Tool], demos: list[Demo]) -> list[dict[str, Any]]:
-        style = self.style(Setting(self.adopted.tuned_task, tools, conversation))
+        style = self.style(self.setting(conversation, tools))
         return prompt_to_openai_messages(style.prompt(self.instructions, demos))
 
     def demos_for(self, message: str) -> list[Demo]:
@@ -87,6 +95,8 @@ class Choice(ProgramStep):
         if not nearest or not self.demos:
             return self.shown
         embedder = self.adopted.task.screen.embedder
+        if self.adopted.fitted_for:
+            open_encoder(embedder).check(self.adopted.fitted_for.embedder)
         pool = _embedded(embedder, tuple(example["message"] for example in self.demos))
         order = np.argsort(-(pool @ open_encoder(embedder).embed([message])[0]), kind="stable")
         # A message is never its own demo, so scores on training rows stay honest. The nearest goes last.

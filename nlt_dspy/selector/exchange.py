@@ -7,12 +7,13 @@ from typing import Any, Generic, TypeVar
 import dspy
 from dspy.adapters import Prompt
 from dspy.clients.requests import build_request
-from dspy.lm15 import Message, Request, Response
+from dspy.lm15 import CacheConfig, Message, Request, Response
 
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.models.features import with_config
 from nlt_dspy.models.local.plan import PLAN, Plan
-from nlt_dspy.models.sending import Usage, send, with_config
+from nlt_dspy.models.sending import Usage, send
 from nlt_dspy.program.row import Demo
 
 T = TypeVar("T")
@@ -22,6 +23,8 @@ _ECHOED_CHARS = 2000
 
 class Exchange(ABC, Generic[T]):
     """Made for one call. All but `run` and `send` are pure."""
+
+    keeps_demos = True  # Whether the next request will have the same ones, so that they are worth caching.
 
     @abstractmethod
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt: ...
@@ -41,12 +44,21 @@ class Exchange(ABC, Generic[T]):
     async def send(self, lm: dspy.BaseLM, request: Request, usage: Usage) -> Response:
         response = await send(lm, request)
         usage.count(response)
+        refusal = " ".join(part.text for part in response.message.parts if part.type == "refusal")
+        if refusal or response.finish_reason == "content_filter":  # Asking again would only be refused again.
+            raise ReplyError(
+                f"{lm.model} refused this message: {refusal[:200] or 'its content filter stopped the reply.'}"
+            )
         return response
 
     async def run(self, lm: dspy.BaseLM, instructions: str, demos: list[Demo], options: Any, usage: Usage) -> T:
         request = build_request(lm, self.prompt(instructions, demos), options)
         if capabilities(lm).in_process:
             request = with_config(request, extensions={**(request.config.extensions or {}), PLAN: self.plan()})
+        elif capabilities(lm).marks_cache and request.config.cache is None:
+            fixed = len(request.messages) - 2 if self.keeps_demos else -1
+            cache = CacheConfig(prefix="stable") if fixed < 0 else CacheConfig(prefix_until_index=fixed)
+            request = with_config(request, cache=cache)
         response = await self.send(lm, request, usage)
         try:
             return self.read(response)

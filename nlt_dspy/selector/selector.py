@@ -23,7 +23,7 @@ from nlt_dspy.selector.choice import Choice
 from nlt_dspy.selector.screen.screen import screen_of
 from nlt_dspy.selector.selection import Selection, by_lm, by_screen
 from nlt_dspy.selector.staleness import trusted_basis, warn_if_stale
-from nlt_dspy.selector.styles.base import Reading, Setting
+from nlt_dspy.selector.styles.base import Reading
 from nlt_dspy.selector.styles.gate import ANY_TOOL, Gate
 
 
@@ -77,7 +77,8 @@ class Selector(Part):
 
     def get_lm(self) -> dspy.BaseLM | None:
         """The LM that a call would use now, or None for the screen alone."""
-        return self.choice.lm or self._model.resolve(self.choice.adopted.task.model)
+        task = self.choice.adopted.task
+        return self.choice.lm or self._model.resolve(task.model, task.lm_options)
 
     def save(self, path: str | Path) -> None:
         """Write the artifact, atomically."""
@@ -118,17 +119,17 @@ class Selector(Part):
 
 async def read(choice: Choice, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> Reading:
     """What the LM says of these tools, before calibration."""
-    fitted, message = choice.adopted.fitted_for, conversation.message
-    logprobs = not fitted or fitted.basis in (None, "probabilities")
-    setting = Setting(choice.adopted.tuned_task, tools, conversation, logprobs=logprobs)
+    setting, message = choice.setting(conversation, tools), conversation.message
     demos = await off_loop(lambda: choice.demos_for(message)) if choice.nearest else choice.shown
     arguments = {"lm": lm, "usage": usage, "demos": demos, **conversation.inputs}
-    if choice.gate:
+    if choice.gate and not setting.task.min_tools:
         first = (await choice.gate.acall(exchange=Gate(setting), **arguments)).result
         if first.scores[ANY_TOOL.name] < 0.5:
             return Reading({tool.name: 0.0 for tool in tools}, None, thinking=first.thinking)
         setting, arguments["notes"] = replace(setting, notes=first.thinking), first.thinking
-    return (await choice.acall(exchange=choice.style(setting), **arguments)).result
+    reading = (await choice.acall(exchange=choice.style(setting), **arguments)).result
+    usage.short += reading.short
+    return reading
 
 
 def warm_up(selector: Selector) -> None:
@@ -148,13 +149,18 @@ def load(
     api_base: str | None = None,
     tools: Any = None,
     fallback: bool = False,
+    temperature: float | None = None,
+    reply_tokens: int | None = None,
+    reasoning_effort: str | None = None,
 ) -> Selector:
     """A selector from a task folder, a task file, a compiled JSON file or a `models:/` URI.
 
     `lm` is a `dspy.LM`, a model's name, or "none" for the screen alone. `tools` replaces the program's catalog,
     keeping what was learned for the tools that are unchanged. With `fallback`, the screen answers when the LM is down.
+    The other keywords replace the task's keys of those names.
     """
-    opened = open_program(program)
+    settings = {"temperature": temperature, "reply_tokens": reply_tokens, "reasoning_effort": reasoning_effort}
+    opened = open_program(program).with_settings(settings, str(program))
     if tools is not None:
         opened = opened.with_tools(read_tools(tools), str(program))
     if fallback:

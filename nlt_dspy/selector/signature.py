@@ -9,7 +9,7 @@ from typing import Any
 import dspy
 
 from nlt_dspy.catalog.tool import Tool
-from nlt_dspy.program.task import Style
+from nlt_dspy.program.task import Style, Task
 
 INSTRUCTIONS = "Decide which tools the latest message needs. It may need several, or none."
 
@@ -19,6 +19,12 @@ def field_name(tool: str) -> str:
     """Tools' own names may clash with DSPy's attributes; the checksum keeps similar names apart."""
     slug = re.sub(r"[^a-z0-9]+", "_", tool.lower()).strip("_")[:40]
     return f"use_{slug}_{zlib.crc32(tool.encode()):08x}"
+
+
+def default_instructions(task: Task) -> str:
+    count = "exactly one" if task.max_tools == 1 else "at least one"
+    usual = f"Decide which tools the latest message needs. It needs {count}." if task.min_tools else INSTRUCTIONS
+    return task.instructions or usual
 
 
 def make_signature(tools: Sequence[Tool], style: Style, instructions: str) -> Any:

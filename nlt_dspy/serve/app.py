@@ -23,7 +23,7 @@ from nlt_dspy.selector.selection import Selection, as_row
 from nlt_dspy.selector.selector import Selector
 from nlt_dspy.serve.guard import Guard, Metrics
 
-_WAITING_AT_ONCE, _COMPUTING_AT_ONCE = 64, 2
+_WAITING_AT_ONCE, _IN_A_BATCH, _COMPUTING_AT_ONCE = 64, 8, 2
 
 
 class Asked(BaseModel):
@@ -67,9 +67,7 @@ class Service:
 
 def make_app(service: Service) -> FastAPI:
     selector, agent, lm, metrics = service.selector, service.agent, service.selector.get_lm(), Metrics()
-    concurrency = service.concurrency or (
-        _COMPUTING_AT_ONCE if lm and capabilities(lm).in_process else _WAITING_AT_ONCE
-    )
+    concurrency = service.concurrency or (_IN_A_BATCH if lm and capabilities(lm).in_process else _WAITING_AT_ONCE)
     turns = asyncio.Semaphore(concurrency)
     # The screen alone only computes, and more threads would just fight over the cores.
     pool = ThreadPoolExecutor(service.concurrency or _COMPUTING_AT_ONCE)

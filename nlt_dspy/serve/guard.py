@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import time
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,17 +12,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nlt_dspy import limits
+from nlt_dspy.models.addresses import is_loopback
 
 _WORK = ("/select", "/ask")
 _OPEN = ("/health", "/docs", "/openapi.json")
 _BODY_SECONDS = 30
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _is_local_page(origin: str) -> bool:

@@ -105,3 +105,30 @@ def test_a_teacher_in_an_optimizers_settings_is_under_the_cap():
         lab.compile(world.selector(lm), world.rows(), optimizer=optimizer, max_calls=100, **QUIET)
     assert teacher.engine.requests
     assert len(lm.engine.requests) + len(teacher.engine.requests) <= 100
+
+
+def test_wording_that_was_learned_from_a_row_is_dropped_once_that_row_is_a_test_row():
+    rows, quiet = world.rows(90), {"track": False, "progress": False}
+    tuned = lab.compile(world.selector(), rows, optimizer="describe", **quiet)
+    assert "dosh" in tuned.messages("Hi")[0]["content"]
+    again = lab.compile(tuned, rows, test=[row for row in rows if "dosh" in row["message"]], optimizer="none", **quiet)
+    assert "dosh" not in str(again.messages("Hi"))
+
+
+def test_a_subclass_is_measured_with_its_own_forward():
+    class Translating(nlt.Selector):
+        def forward(self, message, history=None):
+            return super().forward(message.replace("dosh", "refund"), history)
+
+    selector = Translating(world.TOOLS, lm=world.model())
+    assert lab.evaluate(selector, world.rows(10), track=False, progress=False).micro_f1 == 1
+
+
+def test_a_bare_name_keeps_the_tools_description_and_threshold():
+    world.selector(tools={"Give refund": {"description": "money back", "threshold": 0.99}}).save("desk.json")
+    selector = nlt.load("desk.json", world.model(), tools=["give_refund"])
+    assert (selector.thresholds, selector.tools[0].description) == ({"give_refund": 0.99}, "money back")
+
+
+def test_a_gate_cannot_overrule_min_tools():
+    assert world.selector(style={"gate": True}, min_tools=1)("a human").tools == ["Human"]

@@ -251,8 +251,9 @@ def test_a_compiled_winner_keeps_what_it_learned(server):
     assert Path("again.html").read_text() == Path("out/report.html").read_text()
 
 
-def test_native_tools_in_process_are_marked_as_not_measured():
-    write(models=["local/absent"], styles=["native"])
+@pytest.mark.model
+def test_native_tools_are_not_measured_for_a_template_without_them():
+    write(models=["local/HuggingFaceTB/SmolLM2-135M-Instruct"], styles=["native"])
     ran = sweep()
     assert counts(ran) == [0, 0, 0]
     assert "Not measured" in ran.json["notes"][0]

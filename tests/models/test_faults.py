@@ -113,7 +113,7 @@ def test_rejected_logprobs_are_not_asked_for_again():
 
 def test_another_refusal_is_not_blamed_on_logprobs():
     refusal = Fault(400, "content policy")
-    with ChatServer([refusal, refusal, say_grid(dict.fromkeys(NAMES, 0.3))]) as server:
+    with ChatServer([refusal, say_grid(dict.fromkeys(NAMES, 0.3))]) as server:
         selector = nlt.Selector(TOOLS, lm=server.lm())
         with pytest.raises(nlt.ModelError, match="content policy"):
             selector("Hello")

@@ -52,7 +52,7 @@ class ChatServer(ThreadingHTTPServer):
     def __init__(self, reply):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests, self.request_headers = [], []
+        self.requests, self.request_headers, self.paths = [], [], []
         self.closing = threading.Event()
         self._reply, self._lock = reply, threading.Lock()
 
@@ -88,7 +88,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path != "/v1/chat/completions":
+        self.server.paths.append(self.path)
+        if self.path not in ("/v1/chat/completions", "/v1/messages"):
             return self._send(404, {"error": {"message": f"no such path: {self.path}"}})
         reply = self.server.reply_to(body, dict(self.headers))
         if reply is HANG:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from nlt_dspy.lab.data.scores import DecisionTable
 from nlt_dspy.lab.fitting import calibration
 from nlt_dspy.lab.fitting.cascade import fit_bound
+from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.demands import shortfall
 from nlt_dspy.lab.fitting.screen import FittedScreen
-from nlt_dspy.lab.measuring.scorer import Scored
+from nlt_dspy.lab.measuring.scorer import Scored, parts_in_f1
 from nlt_dspy.program.decision import Decider, Route, features
 from nlt_dspy.program.program import Program
 
@@ -40,7 +41,7 @@ def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | No
     if len(by_lm.table.rows) >= _FEWEST_ROWS or task.screen.use == "on":
         fitted = _combined(fitted, scored.answered, screen, seed)
     if alone:
-        fitted = _with_cascade(fitted, alone)
+        fitted = _with_cascade(fitted._replace(notes=[*fitted.notes, *_worth(fitted.table, alone.table)]), alone)
     needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
@@ -65,6 +66,22 @@ def _combined(by_lm: Fitted, scored: Scored, screen: FittedScreen, seed: int) ->
     if lead < 0 or (lead == 0 and calibration.log_loss(both.table) > 0.9 * calibration.log_loss(before)):
         return by_lm
     return Fitted(_with(by_lm.program, "both", both), both.table, [])
+
+
+def _worth(with_lm: DecisionTable, alone: DecisionTable) -> list[str]:
+    alone = alone.take(with_lm.of_user.rows)
+    with_lm, level = with_lm.take(alone.rows), alone.micro_f1
+    gains = parts_in_f1(with_lm, level) - parts_in_f1(alone, level)
+    if (
+        len(gains) < _FEWEST_ROWS
+        or wins([dict(zip((row.id for row in alone.rows), gains, strict=True))], alone.rows)[0]
+    ):
+        return []
+    return [
+        f"The model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "
+        f"{with_lm.micro_f1:.3f} with it, and {level:.3f} without. To ship without it, use --model none, or "
+        'nlt.load(PATH, "none").'
+    ]
 
 
 def _with_cascade(fitted: Fitted, alone: calibration.Calibrated) -> Fitted:

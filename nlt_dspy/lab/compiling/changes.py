@@ -16,7 +16,7 @@ def changes(before: Program, after: Program) -> list[str]:
 def _told(program: Program, other: Program) -> list[str]:
     task = program.tuned_task
     lines = [
-        f"style: {task.style.kind}",
+        f"style: {task.style.kind}" + f", {task.style.scale}" * (task.style.scale != "yes_no"),
         *(f"{tool.name}: {' '.join(tool.description.split())}" for tool in task.tools),
     ]
     for step, learned in sorted(program.steps.items()):

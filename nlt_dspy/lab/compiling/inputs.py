@@ -17,6 +17,7 @@ from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
+from nlt_dspy.selector.selector import Selector
 from nlt_dspy.settings import digest
 
 
@@ -31,6 +32,7 @@ class Inputs:
     writer: dspy.BaseLM | None = None  # The Responder's own model.
     metric: Metric | None = None
     previous: Program | None = None
+    subclassed: Selector | None = None
     refit: bool = False  # The test rows were set aside from the training rows, and are learned from in the end.
     compare: bool = True  # Whether to test the program's parts too, and draw the learning curve.
 
@@ -63,6 +65,10 @@ class Inputs:
             notes.append("There is no model, so only the screen is fitted.")
         if len(train) > 10 and (tied := np.bincount(clusters(train)).max()) > len(train) / 2:
             notes.append(f"Groups and duplicates tie {tied} rows together, so few can be held out. Use finer groups.")
+        if self.subclassed:
+            notes.append(
+                "Prompts and thresholds are fitted on the model's own scores. Only the test runs your forward."
+            )
         used = {name for row in [*train, *self.test * self.refit] for name in row.tools}
         if unseen := [name for name in self.program.task.names if name not in used]:
             listed = ", ".join(unseen[:10]) + (f" and {len(unseen) - 10} more" if len(unseen) > 10 else "")

@@ -23,12 +23,14 @@ from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.runner import Runner
 from nlt_dspy.lab.measuring.scorer import Scored, Scorer
 from nlt_dspy.lab.measuring.workers import threads_for
+from nlt_dspy.lab.optimizers.demos import is_reworded
 from nlt_dspy.lab.optimizers.race import Candidate, Race, Tried
 from nlt_dspy.lab.optimizers.supervisor import Supervisor
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.budget import Spend
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
+from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.models.names import NO_MODEL
 from nlt_dspy.program.program import FittedFor, Program
 from nlt_dspy.program.row import Row
@@ -73,8 +75,10 @@ class _Pipeline:
         self.inputs, self.meter, self.progress, self.seed = inputs, meter, progress, inputs.recipe.seed
         self.lm, self.notes = inputs.lm and meter.wrap(inputs.lm), inputs.notes
         self.teacher = inputs.teacher and meter.wrap(inputs.teacher, proposes=True)
-        self.runner = Runner(self.lm, threads_for(inputs.lm, inputs.recipe.threads))
-        self.supervisor = Supervisor(self.lm, self.runner.threads, meter, progress, self.notes)
+        self.runner = Runner(self.lm, threads_for(inputs.lm, inputs.recipe.threads, timed=True), inputs.subclassed)
+        # Under a cap on time, the search must run at the test's pace to know what the test will take.
+        threads = threads_for(inputs.lm, inputs.recipe.threads, timed=bool(inputs.recipe.max_time))
+        self.supervisor = Supervisor(self.lm, threads, meter, progress, self.notes)
 
     def run(self) -> Compiled:
         inputs, meter, before = self.inputs, self.meter, Selector(self.inputs.program).program
@@ -95,7 +99,7 @@ class _Pipeline:
             self.notes.append(f"Resumed: {meter.resumed.calls:.0f} finished calls were not paid for again.")
         program = program.but(provenance=program.provenance | self._provenance(run, tuned))
         notes = list(dict.fromkeys([*self.notes, *(run.notes if run else ())]))
-        spent = meter.spent + Spend(seconds=meter.resumed.seconds / self.runner.threads)
+        spent = meter.spent + Spend(seconds=meter.resumed.seconds / self.supervisor.threads)
         tried, winner = (tuned.race.tried, tuned.winner) if tuned and tuned.race else ([], None)
         run = run and run.but(notes=tuple(notes))
         return Compiled(program, run, tried, winner, changes(before, program), notes, spent, meter.capped)
@@ -106,7 +110,13 @@ class _Pipeline:
         barred = {row.key for row in [*inputs.test, *inputs.rows]} - {row.key for row in inputs.train}
         for name, learned in program.steps.items():
             kept = tuple(demo for demo in learned.demos if demo.key not in barred)
-            program = program.with_step(name, learned.but(demos=kept))
+            if name.replace("gate", "select") in inputs.recipe.steps:
+                program = program.with_step(name, learned.but(demos=kept))
+            elif len(kept) < len(learned.demos):
+                self.notes.append(f"Some test rows are demos of the {name} step, so the figures flatter it.")
+        if "select" in inputs.recipe.steps and barred & set(program.provenance.get("worded_from", "").split()):
+            self.notes.append("The earlier wording was learned from rows that are now in the test, so it is dropped.")
+            program = program.but(descriptions={}).with_step("select", program.steps["select"].but(instructions=None))
         return program
 
     def _tune(self, program: Program) -> _Tuned:
@@ -152,7 +162,10 @@ class _Pipeline:
 
     def _race(self, start: Program, rows: list[Row], screen: FittedScreen | None) -> Race:
         """A few selections show what one really costs, in tokens and in time."""
-        recipe, scorer = self.inputs.recipe, Scorer(self.lm, self.runner.threads, screen and screen.table, self.seed)
+        recipe, scorer = (
+            self.inputs.recipe,
+            Scorer(self.lm, self.supervisor.threads, screen and screen.table, self.seed),
+        )
         (splits, sizes), untuned = self.inputs.divide(rows), Candidate("untuned", start)
         try:
             scorer.ask(start, splits.unseen(())[:_PROBE_ROWS])
@@ -224,9 +237,12 @@ class _Pipeline:
             tools={tool.name: tool.wording for tool in program.task.tools},
             demands={demand.subject: demand.setting for demand in program.task.demands},
             routes=tuple(program.calibration),
+            embedder=open_encoder(program.task.screen.embedder).fingerprint
+            if program.steps["select"].nearest
+            else None,
         )
-        style = first.provenance.get("first_style", first.task.style.kind)
-        return program.but(fitted_for=fitted, provenance={"first_style": style})
+        style = first.first_style
+        return program.but(fitted_for=fitted, provenance={"first_style": style.kind, "first_scale": style.scale})
 
     def _described(self, tested: Run | None, program: Program, tuned: _Tuned | None) -> Run | None:
         inputs, held_out = self.inputs, tuned.held_out if tuned else None
@@ -236,7 +252,7 @@ class _Pipeline:
             run = run.but(curve=learning_curve(program.task, tuned.screen, self.seed))
         settings = described(program, self.lm.model if self.lm else NO_MODEL, inputs.test) | self._settings()
         validation = held_out and held_out.table.headlines()[0, 0].item()
-        return run.but(settings=settings, validation=validation, notes=(*run.notes, *run.missed_demands))
+        return run.but(settings=settings, validation=validation, notes=(*run.notes, *run.demand_notes))
 
     def _settings(self) -> dict[str, Any]:
         inputs = self.inputs
@@ -256,6 +272,8 @@ class _Pipeline:
             told["out_of_fold" if run.name == HELD_OUT else "test"] = figures
             told |= {"missed_demands": run.missed_demands} if run.missed_demands else {}
         if tuned:
+            if tuned.race and tuned.winner and is_reworded(tuned.race, tuned.winner):
+                told["worded_from"] = " ".join(sorted({row.key for row in tuned.winner.used}))
             told["fitted_on"] = digest(sorted(row.key for row in [*inputs.train, *inputs.test * inputs.refit]))
             table, demands = tuned.fitted.table.of_user, inputs.program.task.demands
             told |= {"promises": {d.tool or d.key: promise(d, table).model_dump() for d in demands}} if demands else {}

@@ -35,9 +35,11 @@ def _offer_previous(race: Race, previous: Program) -> list[str]:
     if learned is None:
         return []
     task, untuned = start.task, start.steps["select"].instructions
-    previous = previous.with_tools(task.tools, "tools")
-    if previous.provenance.get("first_style") == task.style.kind and not race.recipe.keep_style:
-        task = task.but(style=task.style.but(kind=previous.task.style.kind))
+    previous = previous.but(
+        task=previous.task.but(tools=task.tools), fitted_tools=previous.fitted_tools or previous.task.tools
+    )
+    if previous.first_style == task.style and not race.recipe.keep_style:
+        task = task.but(style=previous.task.style)
     if task.instructions != previous.task.instructions:
         learned = learned.but(instructions=untuned)
     # A demo may need a new tool, so its labels come from the rows as they are now.
@@ -52,7 +54,9 @@ def _offer_previous(race: Race, previous: Program) -> list[str]:
     kept = start.but(task=task, descriptions=descriptions).with_step("select", learned.but(demos=tuple(demos)))
     kept = cover_the_rest(race, Selector(kept).program) if stale else Selector(kept).program
     shown = [] if learned.nearest else [current.get(demo.key, demo) for demo in kept.steps["select"].demos]
-    read = race.splits.teach if descriptions or learned.instructions != untuned else []
+    read = [current[key] for key in previous.provenance.get("worded_from", "").split() if key in current]
+    if not read and (descriptions or learned.instructions not in (None, untuned)):
+        read = race.splits.teach  # Format 1 does not say which rows its wording came from.
     won = race.offer("what was learned before", kept, [*shown, *read], leads_on_a_tie=True)
     race.incumbent = race.leader
     fate = "What was learned for the other tools is kept" if won else "The earlier prompt no longer wins"

@@ -24,10 +24,14 @@ def selector_of(program: Any) -> Selector:
     return selector
 
 
+def subclassed(module: Selector | Agent) -> Selector | None:
+    return None if type(selector := selector_of(module)).forward is Selector.forward else selector
+
+
 def measure(module: Selector | Agent, rows: Sequence[Row], compare: bool, threads: int | None, shown: bool) -> Run:
     """With `compare`, the program's parts answer the same rows too."""
     program, lm, meter = module.program, selector_of(module).get_lm(), Meter()
-    runner = Runner(lm and meter.wrap(lm), threads_for(lm, threads))
+    runner = Runner(lm and meter.wrap(lm), threads_for(lm, threads, timed=True), subclassed(module))
     with Progress(shown) as progress, outages_as_errors():
         meter.after_call = progress.step
         progress.expect(len(rows) * (1 + compare))
@@ -38,7 +42,7 @@ def measure(module: Selector | Agent, rows: Sequence[Row], compare: bool, thread
     if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
     return run.but(
-        settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.missed_demands)
+        settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.demand_notes)
     )
 
 

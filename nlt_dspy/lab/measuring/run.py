@@ -76,6 +76,13 @@ class Run(Frozen):
             if found["met"] is False
         ]
 
+    @property
+    def demand_notes(self) -> list[str]:
+        unchecked = [demand for demand in self.demands if self._checked(demand)["met"] is None]
+        return self.missed_demands + [
+            f"Not checked, as no row can show it: {d.subject}: {d.setting}." for d in unchecked
+        ]
+
     def _checked(self, demand: Demand) -> dict[str, Any]:
         """`met` is None where no row can show it."""
         table = self.table

@@ -21,7 +21,7 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.selector.selection import Selection
 from nlt_dspy.selector.selector import Selector, warm_up
-from nlt_dspy.selector.signature import INSTRUCTIONS
+from nlt_dspy.selector.signature import default_instructions
 
 UNTUNED, COMPILED, SCREEN, BOTH = LINES = "LM untuned", "LM compiled", "Screen alone", "Both"
 
@@ -30,6 +30,7 @@ UNTUNED, COMPILED, SCREEN, BOTH = LINES = "LM untuned", "LM compiled", "Screen a
 class Runner:
     lm: Any  # None for the screen alone.
     threads: int
+    subclassed: Selector | None = None  # A user's own kind of Selector, which answers on the main line.
 
     def run(self, name: str, program: Program, rows: Sequence[Row], arguments: bool = False) -> Run | None:
         """Rows that a cap stopped are left out, and if that is all of them there is no run."""
@@ -37,6 +38,10 @@ class Runner:
         # An outage must stop a measurement, not hand it to the screen.
         task = program.task.but(screen=program.task.screen.but(fallback=False))
         selector = Selector(program.but(task=task), lm=lm or NO_MODEL)
+        if self.subclassed and name == main_line(program, self.lm is not None):
+            selector = self.subclassed.deepcopy()
+            selector.choice.adopt(program.but(task=task))
+            selector.choice.lm = lm
         agent = Agent(selector) if arguments and lm else None
         warm_up(selector)  # Loading is no part of a message's latency.
         pairs = list(zip(rows, clusters(rows).tolist(), strict=True))
@@ -57,7 +62,7 @@ def main_line(program: Program, has_lm: bool) -> str:
     if program.sure is not None or "both" in program.calibration:
         return BOTH
     learned, task = program.steps["select"], program.task
-    tuned = program.fitted_for or learned.demos or learned.instructions != (task.instructions or INSTRUCTIONS)
+    tuned = program.fitted_for or learned.demos or learned.instructions != default_instructions(task)
     return COMPILED if tuned else UNTUNED
 
 
@@ -67,10 +72,12 @@ def other_lines(program: Program, has_lm: bool) -> dict[str, Program]:
         return {}
     screen = program.screen if program.task.shortlist else None
     calibration = {route: fit for route, fit in program.calibration.items() if route == "lm"}
-    style = program.task.style.but(kind=program.provenance.get("first_style", program.task.style.kind))
     lines = {SCREEN: program} if program.screen else {}
     lines[COMPILED] = program.but(calibration=calibration, sure=None, screen=screen)
-    lines[UNTUNED] = Program(layout=program.layout, task=program.task.but(style=style), screen=screen)
+    # With the same `fitted_for`, an unchanged prompt makes the same requests, which are paid for once.
+    fitted = program.fitted_for if program.first_style == program.task.style else None
+    task = program.task.but(style=program.first_style)
+    lines[UNTUNED] = Program(layout=program.layout, task=task, screen=screen).but(fitted_for=fitted)
     return {name: line for name, line in lines.items() if name != main_line(program, has_lm)}
 
 

@@ -89,13 +89,13 @@ class Scored:
             gains = rival.squared_errors - self.squared_errors
         else:
             level = rival.decided.table.micro_f1 or 0.5
-            gains = _parts_in_f1(self.decided.table, level) - _parts_in_f1(rival.decided.table, level)
+            gains = parts_in_f1(self.decided.table, level) - parts_in_f1(rival.decided.table, level)
         # A failed row would otherwise pass for a right "no tool".
         failed = [(row.id in rival.errors) - (row.id in self.errors) for row in self.table.rows]
         return {row.id: gain for row, gain in zip(self.table.rows, (gains + failed).tolist(), strict=True)}
 
 
-def _parts_in_f1(table: DecisionTable, level: float) -> np.ndarray:
+def parts_in_f1(table: DecisionTable, level: float) -> np.ndarray:
     """These sum to more than zero just when micro-F1 is above `level`."""
     return 2 * (table.chosen & table.truth).sum(axis=1) - level * (table.chosen.sum(axis=1) + table.truth.sum(axis=1))
 

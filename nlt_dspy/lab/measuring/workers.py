@@ -11,12 +11,13 @@ from nlt_dspy.models.capabilities import capabilities
 
 T = TypeVar("T")
 R = TypeVar("R")
-_THREADS = 8
+_THREADS, _BATCH = 8, 16
 
 
-def threads_for(lm: dspy.BaseLM | None, asked: int | None) -> int:
-    """Work in this process already uses every core."""
-    return asked or (1 if lm is None or capabilities(lm).in_process else _THREADS)
+def threads_for(lm: dspy.BaseLM | None, asked: int | None, timed: bool = False) -> int:
+    """An in-process model batches its threads' work, which would inflate each message's time where that is `timed`."""
+    here = lm is not None and capabilities(lm).in_process
+    return asked or (1 if lm is None or (here and timed) else _BATCH if here else _THREADS)
 
 
 def each(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

@@ -6,7 +6,7 @@ import dspy
 
 from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lab.data.splits import apart_from, covering
-from nlt_dspy.lab.optimizers.race import Race
+from nlt_dspy.lab.optimizers.race import Candidate, Race
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.program.program import Program
@@ -29,7 +29,7 @@ def labeled(race: Race, kind: str | None = None, draw: int = 0) -> None:
     rows = covering(race.splits.teach, race.sizes.demos * (1 + draw), race.recipe.seed + draw)
     if kind:
         program, name = (
-            program.but(task=program.task.but(style=program.task.style.but(kind=kind))),
+            program.but(task=program.task.but(style=program.task.style.but(kind=kind, scale="yes_no"))),
             f"{name}, {kind}",
         )
     # Tuned wording stays, and with it the rows that it came from.
@@ -66,6 +66,6 @@ def cover_the_rest(race: Race, program: Program) -> Program:
     return program.with_step("select", learned.but(demos=(*added, *learned.demos)))
 
 
-def is_reworded(race: Race) -> bool:
-    best, untuned = race.leader.program, race.untuned.program
+def is_reworded(race: Race, candidate: Candidate | None = None) -> bool:
+    best, untuned = (candidate or race.leader).program, race.untuned.program
     return bool(best.descriptions) or best.steps["select"].instructions != untuned.steps["select"].instructions

@@ -11,6 +11,7 @@ _TOOL_FIGURES = ("precision", "recall", "f1", "support", "threshold")
 _RUN_FIGURES = (
     *("micro_f1", "macro_f1", "exact_match", "full_success", "repeat_variance", "rows"),
     *("malformed", "retried", "failed", "lm_share", "input_tokens", "output_tokens", "latency"),
+    *("short", "cached_tokens"),
 )
 
 

@@ -18,7 +18,8 @@ from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.models.capabilities import capabilities
-from nlt_dspy.models.sending import RejectedError, send
+from nlt_dspy.models.faults import RejectedError
+from nlt_dspy.models.sending import send
 
 _PATIENT_RETRIES = 7  # About half a minute, once a server has shown that it works.
 _REFUSALS_IN_A_ROW = 10  # Fewer are put down to the messages, as with a content filter.

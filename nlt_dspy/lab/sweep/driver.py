@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_text, write_text
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.progress import Progress
@@ -15,6 +16,7 @@ from nlt_dspy.lab.sweep.spec import Planned
 from nlt_dspy.lab.sweep.workers import locally, on_ray
 from nlt_dspy.lab.tracking.runs import as_note, program_files, run_metrics, summary
 from nlt_dspy.lab.tracking.tracker import Entry, Tracker
+from nlt_dspy.models.names import open_lm
 from nlt_dspy.program.opening import PROGRAM_FILE, open_program
 
 _LOCAL_WORKERS = 2
@@ -32,7 +34,13 @@ class Swept:
 
 
 def can_run(planned: Planned) -> bool:
-    return not (planned.trial.task.style.kind == "native" and planned.trial.model.startswith("local/"))
+    trial = planned.trial
+    if trial.task.style.kind != "native" or not trial.model.startswith("local/"):
+        return True
+    try:
+        return open_lm(trial.model).engine.takes_tools
+    except InputError:
+        return True  # The trial will say why the model cannot be loaded.
 
 
 @dataclass
@@ -122,7 +130,7 @@ class Driver:
 def _caveats(planned: list[Planned]) -> list[str]:
     notes = []
     if skipped := dict.fromkeys(own.name for own in planned if not can_run(own)):
-        notes.append(f"Not measured, as the in-process model has no native tools: {'; '.join(skipped)}.")
+        notes.append(f"Not measured, as the model's chat template has no native tools: {'; '.join(skipped)}.")
     if (rows := min(len(own.trial.validation) for own in planned)) < _FEW_VALIDATION_ROWS:
         notes.append(
             f"Too few validation rows ({rows}) to trust the order or the winner. Raise validation_rows, or add rows."
@@ -131,7 +139,10 @@ def _caveats(planned: list[Planned]) -> list[str]:
 
 
 def _listed(planned: Planned) -> Listed:
-    series = planned.told("model", "style", "optimizer", "wording") or planned.trial.optimizer
+    series = (
+        planned.told("model", "style", "optimizer", "wording", "temperature", "reply_tokens", "reasoning_effort")
+        or planned.trial.optimizer
+    )
     settings = {"task": planned.labels["task"], "trial": planned.trial.key} | (
         {"series": series} if "size" in planned.labels else {}
     )

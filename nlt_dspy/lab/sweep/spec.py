@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
@@ -21,9 +21,10 @@ from nlt_dspy.lab.sweep.trial import UNFITTED, Trial
 from nlt_dspy.models.names import DEFAULT_MODEL, NO_MODEL
 from nlt_dspy.program.opening import open_program, task_file
 from nlt_dspy.program.row import Row
-from nlt_dspy.program.task import ScreenSettings, Style, Task
+from nlt_dspy.program.task import Effort, ScreenSettings, Style, Task, Temperature
 
 ORIGINAL = "original"
+_LM_AXES = ("temperature", "reply_tokens", "reasoning_effort")
 _Many = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
@@ -36,6 +37,9 @@ class _Point(NamedTuple):
     size: int | None
     seed: int
     wording: str
+    temperature: float | None
+    reply_tokens: int | None
+    reasoning_effort: str | None
 
 
 class Sweep(Budget):
@@ -50,7 +54,9 @@ class Sweep(Budget):
     seeds: Annotated[tuple[NonNegativeInt, ...], _Many] = Field(default=(0,), min_length=1)
     wordings: Annotated[tuple[str, ...], _Many] = Field(default=(ORIGINAL,), min_length=1)
     repeats: int = Field(default=1, ge=1, le=1000)
-    temperature: NonNegativeFloat | None = None
+    temperature: Annotated[tuple[Temperature | None, ...], _Many] = Field(default=(None,), min_length=1)
+    reply_tokens: Annotated[tuple[PositiveInt | None, ...], _Many] = Field(default=(None,), min_length=1)
+    reasoning_effort: Annotated[tuple[Effort | None, ...], _Many] = Field(default=(None,), min_length=1)
     teacher: str | None = None
     threads: PositiveInt | None = None
     demos: PositiveInt | None = None
@@ -64,7 +70,7 @@ class Sweep(Budget):
         """None stands for the task's own model or style."""
         models, styles = self.models or (None,), tuple(self.styles) or (None,)
         values = models, styles, self.optimizers, self.sizes, self.seeds, self.wordings
-        return dict(zip(_Point._fields, values, strict=True))
+        return dict(zip(_Point._fields, (*values, *(getattr(self, key) for key in _LM_AXES)), strict=True))
 
     @field_validator("styles", mode="before")
     @classmethod
@@ -117,8 +123,12 @@ class _Data:
         return self._samples[size, seed]
 
 
-def read_sweep(path: Path, model: str | None) -> Sweep:
+def read_sweep(path: Path, model: str | None, **options: Any) -> Sweep:
+    """The model and the options that are given replace the file's."""
     sweep = Sweep.parse(read_yaml(path), str(path))
+    given = {key: value for key, value in options.items() if value is not None}
+    checked = Sweep.parse({"tasks": ["."], **given}, "nlt sweep")
+    sweep = sweep.but(**{key: getattr(checked, key) for key in given})
     models = (model,) if model else tuple(_from_folder(name, path.parent) for name in sweep.models)
     return sweep.but(name=sweep.name or path.stem, models=models)
 
@@ -155,13 +165,13 @@ def _points(sweep: Sweep, usual_model: str) -> Iterator[_Point]:
 def _trial(sweep: Sweep, point: _Point, task: Task, data: _Data, api_base: str | None) -> Trial:
     style = task.style if point.style is None else sweep.styles[point.style]
     served = point.model != NO_MODEL and not point.model.startswith("local/")
+    options = {key: getattr(point, key) for key in _LM_AXES if getattr(point, key) is not None}
     caps = {name: getattr(sweep, name) for name in Budget.model_fields}
     return Trial.model_construct(
-        task=task.but(model=None, style=style, screen=sweep.screen or task.screen),
+        task=task.but(model=None, style=style, screen=sweep.screen or task.screen, **options),
         model=point.model,
         api_base=api_base if served else None,
         teacher=sweep.teacher,
-        temperature=sweep.temperature,
         optimizer=point.optimizer,
         recipe={"seed": point.seed, "demos": sweep.demos, "keep_style": point.style is not None} | caps,
         repeats=sweep.repeats,
@@ -183,6 +193,7 @@ def _labels(sweep: Sweep, point: _Point, trial: Trial) -> dict[str, str]:
         "size": f"{len(trial.train)} rows",
         "seed": f"seed {point.seed}",
         "wording": point.wording,
+        **{key: f"{key.replace('_', ' ')} {getattr(point, key)}".replace("None", "unset") for key in _LM_AXES},
     }
     labels = {axis: words[axis] for axis, values in sweep.axes.items() if len(values) > 1}
     if point.model == NO_MODEL:

@@ -20,7 +20,7 @@ from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
-from nlt_dspy.models.names import NO_MODEL, open_lm
+from nlt_dspy.models.names import NO_MODEL, open_lm, with_options
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
@@ -44,7 +44,6 @@ class Trial(Frozen):
     model: str
     api_base: str | None
     teacher: str | None
-    temperature: float | None
     optimizer: str
     recipe: dict[str, Any]
     repeats: int
@@ -69,8 +68,7 @@ class Trial(Frozen):
     def _lm(self) -> dspy.BaseLM | None:
         if self.model.lower() == NO_MODEL:
             return None
-        lm = open_lm(self.model, self.api_base)
-        return lm if self.temperature is None else lm.copy(temperature=self.temperature)
+        return with_options(open_lm(self.model, self.api_base), self.task.lm_options)
 
     def _inputs(self, lm: dspy.BaseLM | None) -> Inputs:
         recipe = Recipe.parse(self.recipe | {"optimizer": self.optimizer, "threads": self.threads}, "sweep")
@@ -104,7 +102,7 @@ class Trial(Frozen):
 
     def _answers(self, program: Program, lm: dspy.BaseLM | None, rows: tuple[Row, ...], arguments: bool) -> Run:
         # A new meter remembers nothing, so each repeat reaches the model.
-        runner = Runner(lm and Meter().wrap(lm), threads_for(lm, self.threads))
+        runner = Runner(lm and Meter().wrap(lm), threads_for(lm, self.threads, timed=True))
         run = runner.run(main_line(program, lm is not None), program, rows, arguments)
         assert run is not None  # Only a cap leaves no run.
         return run

@@ -37,12 +37,21 @@ class LocalEngine:
         with _LOADING:
             return _load(self.source, self.device, self.dtype)
 
+    @property
+    def takes_tools(self) -> bool:
+        """Loads only the chat template."""
+        require("local")
+        from nlt_dspy.models.local.template import open_template
+
+        return open_template(self.source).takes_tools
+
     def complete(self, request: lm15.Request) -> lm15.Response:
         network = self.network
         from nlt_dspy.models.local.replies import Reply
 
-        reply = Reply(network, request)
-        return reply.response("".join(reply.pieces()))
+        with network.batcher.replying():
+            reply = Reply(network, request)
+            return reply.response("".join(reply.pieces()))
 
     def stream(self, request: lm15.Request) -> Iterator[Any]:
         network = self.network

@@ -1,8 +1,14 @@
-"""Faster stand-ins for a model's linear layers."""
+"""Faster or smaller stand-ins for a model's linear layers."""
 
+import ctypes
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+_ROWS_WIDENED = 512  # So many stay in the processor's cache.
+_PAGE, _PAGE_OUT = 4096, 21
 
 
 class Head(torch.nn.Module):
@@ -15,7 +21,7 @@ class Head(torch.nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if self.vocabulary is None:
-            return torch.nn.functional.linear(hidden, self.weight, self.bias)
+            return _linear(hidden, self.weight, self.bias)
         bias = None if self.bias is None else self.bias[self.vocabulary].float()
         return torch.nn.functional.linear(hidden.float(), self.weight[self.vocabulary].float(), bias)
 
@@ -31,13 +37,61 @@ class _PackedLinear(torch.nn.Module):
         return torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")  # noqa: SLF001
 
 
+class _NarrowLinear(torch.nn.Module):
+    """Keeps 16-bit weights, and computes in float32. FBGEMM does that at full speed, on processors that have it."""
+
+    def __init__(self, linear: Any) -> None:
+        super().__init__()
+        self._weight, self._bias = linear.weight.data, None if linear.bias is None else linear.bias.data.float()
+        self._packed = None
+        if "fbgemm" in torch.backends.quantized.supported_engines and hasattr(
+            torch.ops.quantized, "linear_prepack_fp16"
+        ):
+            self._packed = torch.ops.quantized.linear_prepack_fp16(self._weight.float(), self._bias)
+            _page_out(self._weight)
+            del self._weight
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self._packed is None:
+            return _linear(hidden, self._weight, self._bias)
+        return torch.ops.quantized.linear_dynamic_fp16(hidden, self._packed)
+
+
 def pack_for_cpu(model: Any) -> None:
     if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):  # noqa: SLF001
         return
     if model.dtype != torch.float32 and not torch.cpu._is_avx512_bf16_supported():  # noqa: SLF001
         return
-    for parent in [module for module in model.modules() if any(module.children())]:
-        # Other layers' code may read `.weight` directly; attention and MLP blocks only call their projections.
-        if type(parent).__name__.endswith(("Attention", "MLP")):
-            for name in [name for name, child in parent.named_children() if type(child) is torch.nn.Linear]:
-                setattr(parent, name, _PackedLinear(getattr(parent, name)))
+    for parent, name in _projections(model):
+        setattr(parent, name, _PackedLinear(getattr(parent, name)))
+
+
+def keep_narrow(model: Any) -> None:
+    """Make a 16-bit model compute in float32, without doubling its large matrices."""
+    for parent, name in _projections(model):
+        setattr(parent, name, _NarrowLinear(getattr(parent, name)))
+    embedding = model.get_input_embeddings()
+    embedding.register_forward_hook(lambda module, ids, vectors: vectors.float())
+    for parameter in model.parameters():
+        if parameter is not embedding.weight and parameter is not model.get_output_embeddings().weight:
+            parameter.data = parameter.data.float()
+
+
+def _projections(model: Any) -> Iterator[tuple[Any, str]]:
+    # Other layers' code may read `.weight` directly; attention and MLP blocks only call their projections.
+    for parent in [module for module in model.modules() if type(module).__name__.endswith(("Attention", "MLP"))]:
+        yield from [(parent, name) for name, child in parent.named_children() if type(child) is torch.nn.Linear]
+
+
+def _linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if weight.dtype == hidden.dtype:
+        return torch.nn.functional.linear(hidden, weight, bias)
+    product = torch.cat([hidden @ rows.to(hidden.dtype).T for rows in weight.split(_ROWS_WIDENED)], dim=-1)
+    return product if bias is None else product + bias
+
+
+def _page_out(weight: torch.Tensor) -> None:
+    """The weights' file stays mapped, so what was read of it would count as memory beside the packed copy."""
+    if sys.platform == "linux":
+        start = ctypes.c_void_p(weight.data_ptr() // _PAGE * _PAGE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(weight.nbytes), _PAGE_OUT)

@@ -7,7 +7,8 @@ guess is used only if the model then chooses it.
 
 import torch
 
-from nlt_dspy.models.local.network import Network, State
+from nlt_dspy.models.local.network import Network
+from nlt_dspy.models.local.state import State
 
 _GUESSES = {4: 10, 2: 6, 1: 2}  # The more tokens match, the further the guess goes.
 
@@ -27,7 +28,7 @@ class Lookahead:
         if self._ahead:
             state.cache.crop(-len(self._ahead))
         real, last = state.seen + state.pending, len(state.pending) - 1
-        guess = _guess(real)[: self._network.context - len(real)] if self._network.can_branch else []
+        guess = _guess(real)[: self._network.context - len(real)] if self._network.has_time_to_guess else []
         state.pending += guess
         logits = self._network.run(state, list(range(last, last + len(guess) + 1)))
         state.seen, self._ahead = real, list(zip(guess, logits[1:], strict=True))

@@ -14,6 +14,8 @@ class Question(TypedDict):
 
 class Plan(TypedDict, total=False):
     questions: list[Question]  # Score these; `provider_data["chances"]` has each option's probability.
+    in_turn: bool  # Each question follows the lines before it, answered with their first options.
+    endings: list[str]  # For each question, how the last message goes on. Each is then a reply of its own.
     lead: str  # First write on from this text, to the end of its paragraph.
     lead_lines: int
     reasons: bool  # Also write a reason after each line's likeliest option.

@@ -10,7 +10,8 @@ import torch
 from dspy import lm15
 
 from nlt_dspy.models.local.lookahead import Lookahead
-from nlt_dspy.models.local.network import Network, State
+from nlt_dspy.models.local.network import Network
+from nlt_dspy.models.local.state import State
 
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 

@@ -60,6 +60,16 @@ def read_grid(reply: str, tool_names: Sequence[str], scale: str, marker: str | N
     return max([from_lines, *reversed(from_json)], key=lambda grid: _readable(grid.entries))
 
 
+def is_marker(line: str, marker: str | None) -> bool:
+    said, ending = ([word.text for word in words(text) if word.text.isalnum()] for text in (line[:400], marker or ""))
+    return bool(_MARKER.fullmatch(line.strip()[:400]) or (ending and said == ending))
+
+
+def has_ended(reply: str, offset: int, marker: str | None) -> bool:
+    """Whether the end marker follows this offset."""
+    return any(is_marker(line, marker) for line in visible(reply)[max(offset, 0) :].splitlines())
+
+
 def _readable(entries: dict[str, Verdict]) -> int:
     return sum(entry.verdict is not None for entry in entries.values())
 

@@ -8,8 +8,8 @@ from typing import Any
 from nlt_dspy import limits
 from nlt_dspy.errors import ReplyError
 
-_OPEN = re.compile(r"<(?:think|thinking|reasoning)>", re.I)
-_CLOSE = re.compile(r"</(?:think|thinking|reasoning)>", re.I)
+_OPEN = re.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]|◁think▷", re.I)
+_CLOSE = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]|◁/think▷", re.I)
 _STRUCTURE = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[][{}]')
 _THINKING_LABEL = re.compile(r"\A\W{0,8}(?:thinking|reasoning)\b[*_:]{0,5}", re.I)
 

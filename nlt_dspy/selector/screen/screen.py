@@ -5,7 +5,6 @@ from weakref import finalize
 
 import numpy as np
 
-from nlt_dspy.errors import ModelError
 from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Program
@@ -38,14 +37,8 @@ class Screen:
         source = [saved[task.names[index]] for index in kept]
         fresh = [index for index, name in enumerate(task.names) if name not in saved or name in changed]
         count, width = len(task.tools), self.encoder.embed(["a"]).shape[1]
-        if weights and (
-            weights.about.shape[-1] != width or weights.fingerprint not in (None, self.encoder.fingerprint)
-        ):
-            raise ModelError(
-                f"{weights.embedder} is not the embedder that the screen was fitted with: its files have changed. "
-                "Restore them, or compile again."
-            )
         if weights:
+            self.encoder.check(weights.fingerprint, weights.about.shape[-1])
             vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
         else:
             vocabulary = Vocabulary.of((text for tool in task.tools for text in texts_about(tool)), _TERMS_WITHOUT_ROWS)

@@ -15,8 +15,9 @@ from nlt_dspy.catalog.listing import list_tool
 from nlt_dspy.catalog.tool import Call, Tool
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.models.features import with_config
 from nlt_dspy.models.local.plan import Plan
-from nlt_dspy.models.sending import Usage, with_config
+from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation, transcript
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
@@ -43,6 +44,7 @@ class Reading:
     thinking: str = ""
     reasons: dict[str, str] = field(default_factory=dict)
     calls: list[Call | Incomplete] | None = None
+    short: bool = False  # The reply had only its YES lines.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Setting:
     conversation: Conversation
     notes: str = ""  # What the gate found.
     logprobs: bool = True
+    layout: int = 2
+    nearest: bool = False  # The demos were chosen for this message.
 
 
 class StyleExchange(Exchange[Reading]):
@@ -63,7 +67,7 @@ class StyleExchange(Exchange[Reading]):
         self.setting, self.style, self.tools = setting, setting.task.style, setting.tools
         self.names = [tool.name for tool in self.tools]
         self.shortlisted = len(self.tools) < len(setting.task.tools)
-        self.transcript = transcript(setting.conversation)
+        self.transcript, self.keeps_demos = transcript(setting.conversation), not setting.nearest
 
     @abstractmethod
     def form(self) -> str:
@@ -80,12 +84,16 @@ class StyleExchange(Exchange[Reading]):
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         examples = []
         for demo in demos:
-            tools = self._tools_for(demo)
+            tools = self.tools_for(demo)
             if (answer := self.example(demo, tools)) is not None:
-                asked = self._question(transcript(demo.conversation), tools)
+                asked = self.question(transcript(demo.conversation), tools)
                 examples.append((asked, "\n".join([*self._thinking_for(demo), answer])))
+        return chat(self.system(instructions), examples, self.asked)
+
+    @property
+    def asked(self) -> str:
         notes = f"\nA first look found: {self.setting.notes}" if self.setting.notes else ""
-        return chat(self.system(instructions), examples, self._question(self.transcript + notes, self.tools))
+        return self.question(self.transcript + notes, self.tools)
 
     def system(self, instructions: str) -> str:
         task = self.setting.task
@@ -142,10 +150,10 @@ class StyleExchange(Exchange[Reading]):
         thinking = (response.provider_data or {}).get("thinking", "")
         return f"1. {thinking}" if self.style.thinking == "steps" else thinking
 
-    def _question(self, conversation: str, tools: Sequence[Tool]) -> str:
+    def question(self, conversation: str, tools: Sequence[Tool]) -> str:
         return f"{self.catalog(tools)}\n\n{conversation}".lstrip() if self.shortlisted else conversation
 
-    def _tools_for(self, demo: Demo) -> Sequence[Tool]:
+    def tools_for(self, demo: Demo) -> Sequence[Tool]:
         """With a shortlist, a demo has a short one of its own, the same for every request."""
         if not self.shortlisted:
             return self.tools

@@ -8,7 +8,7 @@ from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Style
 from nlt_dspy.selector.signature import make_signature
-from nlt_dspy.selector.styles.base import Setting
+from nlt_dspy.selector.styles.base import Setting, StyleExchange
 from nlt_dspy.selector.styles.grid import Grid
 
 ANY_TOOL = Tool(name="Any tool needed", description="the message needs at least one of the tools")
@@ -29,6 +29,9 @@ class Gate(Grid):
 
     def form(self) -> str:
         return self.layout("Reply in this form only:", f"{ANY_TOOL.name} – <YES or NO>")
+
+    def question(self, conversation: str, tools: Sequence[Tool]) -> str:
+        return StyleExchange.question(self, conversation, tools)
 
     def example(self, demo: Demo, tools: Sequence[Tool]) -> str:
         return f"{ANY_TOOL.name} – {'YES' if demo.tools else 'NO'}"

@@ -7,9 +7,11 @@ from dspy.lm15 import Response
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.models.local.plan import Plan, Question
+from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
-from nlt_dspy.selector.exchange import text_of
-from nlt_dspy.selector.parsers.grid import SCALES, read_grid
+from nlt_dspy.selector.exchange import CUT_OFF, text_of
+from nlt_dspy.selector.parsers.grid import SCALES, Verdict, has_ended, is_marker, read_grid
+from nlt_dspy.selector.parsers.reply import visible
 from nlt_dspy.selector.styles.base import Reading, StyleExchange
 from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 
@@ -29,8 +31,16 @@ class Grid(StyleExchange):
         return SCALES[self.style.scale]
 
     def form(self) -> str:
-        line = self._line("<tool name>", _BLANKS[self.style.scale], "<reason, in one sentence>")
-        return self.layout("Reply in this form only, with one line for every tool:", line, *self._marker())
+        # A shortlist differs by message, and the form is part of what stays cached.
+        lines = [self.blank_line(name) for name in (["<tool name>"] if self.shortlisted else self.names)]
+        return self.layout("Reply in this form only, with one line for every tool:", *lines, *self.marker())
+
+    def blank_line(self, name: str) -> str:
+        return self._line(name, _BLANKS[self.style.scale], "<reason, in one sentence>")
+
+    def question(self, conversation: str, tools: Sequence[Tool]) -> str:
+        lines = "\n".join(self.blank_line(tool.name) for tool in tools)
+        return super().question(conversation, tools) + f"\n\nFill in these lines:\n{lines}" * self.shortlisted
 
     def example(self, demo: Demo, tools: Sequence[Tool]) -> str:
         lines = []
@@ -38,14 +48,14 @@ class Grid(StyleExchange):
             needed = tool.name in demo.tools
             reason = demo.reasons.get(tool.name) or f"the message {'asks' if needed else 'does not ask'} for this"
             lines.append(self._line(tool.name, self.levels[-1 if needed else 0], reason))
-        return "\n".join([*lines, *self._marker()])
+        return "\n".join([*lines, *self.marker()])
 
     def plan(self) -> Plan:
         if self.style.generate:
             return {**super().plan(), "until": self.style.marker or ""}
         options = [[f" {level}"] for level in self.levels]
         questions = [Question(stem=self._stem(name), options=options) for name in self.names]
-        return {**self.lead(), "questions": questions, "reasons": self.style.reasons}
+        return {**self.lead(), "questions": questions, "in_turn": True, "reasons": self.style.reasons}
 
     def understand(self, response: Response) -> Reading:
         if "chances" in (data := response.provider_data or {}):
@@ -60,17 +70,28 @@ class Grid(StyleExchange):
         text = text_of(response)
         entries, thinking = read_grid(text, self.names, self.style.scale, self.style.marker)
         verdicts = {name: entry.verdict for name, entry in entries.items() if entry.verdict}
-        if missing := [name for name in self.names if name not in verdicts]:
+        ended = has_ended(text, max((entry.at for entry in entries.values()), default=0), self.style.marker)
+        if response.finish_reason == "length" and not ended:
+            raise ReplyError(CUT_OFF)  # The grid may be a draft inside thinking that the template opened.
+        missing = [name for name in self.names if name not in verdicts]
+        short = bool(missing) and response.finish_reason != "length" and self._lists_only_yes(text, entries)
+        if missing and not short:
             raise ReplyError(f"the reply has no clear verdict for {', '.join(missing[:20])}")
-        tokens, scores = Tokens(response, text), {}
-        for name in self.names:
+        tokens, scores = Tokens(response, text), dict.fromkeys(self.names, 0.0)
+        for name in verdicts:
             shares = share_of(list(self.levels), tokens.alternatives(entries[name].at))
             said = self.levels.index(verdicts[name])
             scores[name] = _expected(shares) if shares[said] else said / (len(self.levels) - 1)
-        reasons = {name: entries[name].reason for name in self.names} if self.style.reasons else {}
-        if tokens:
-            return Reading(scores, "probabilities", verdicts, thinking, reasons)
-        return Reading(scores, "verdict" if len(self.levels) == 2 else "scale", verdicts, thinking, reasons)
+        reasons = {name: entries[name].reason for name in verdicts} if self.style.reasons else {}
+        basis: Basis = "probabilities" if tokens else "verdict" if len(self.levels) == 2 else "scale"
+        return Reading(scores, basis, verdicts, thinking if entries else "", reasons, short=short)
+
+    def _lists_only_yes(self, text: str, entries: dict[str, Verdict]) -> bool:
+        """Whether the reply, from its first entry on, is a YES line for each entry and then the marker."""
+        start = min((entry.start for entry in entries.values()), default=0)
+        *lines, last = [line for line in visible(text)[start:].splitlines() if any(map(str.isalnum, line))] or [""]
+        closed = is_marker(last, self.style.marker) and len(lines) == len(entries)
+        return closed and all(entry.verdict == "YES" for entry in entries.values())
 
     def _stem(self, name: str) -> str:
         return f"{name} –" + (" CONFIDENCE:" if self.style.scale == "three_level" else "")
@@ -78,7 +99,7 @@ class Grid(StyleExchange):
     def _line(self, name: str, verdict: str, reason: str) -> str:
         return f"{self._stem(name)} {verdict}" + (f" ({reason})" if self.style.reasons else "")
 
-    def _marker(self) -> list[str]:
+    def marker(self) -> list[str]:
         return [self.style.marker] if self.style.marker else []
 
 

@@ -12,14 +12,17 @@ import dspy
 from dspy import lm15
 from dspy.adapters import Prompt
 
-from nlt_dspy.catalog.tool import Tool
+from nlt_dspy.catalog.tool import Call, Tool
 from nlt_dspy.errors import InputError, InvalidCallError, ModelError
 from nlt_dspy.models.capabilities import capabilities
-from nlt_dspy.models.sending import Usage, with_config
+from nlt_dspy.models.features import STRICT, with_config
+from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import transcript
 from nlt_dspy.program.row import Demo
 from nlt_dspy.selector.exchange import whole_text
 from nlt_dspy.selector.parsers.actions import Catalog
+from nlt_dspy.selector.parsers.leaked import leaked_calls
+from nlt_dspy.selector.parsers.reply import visible
 from nlt_dspy.selector.styles.base import Reading
 from nlt_dspy.selector.styles.calls import UNKNOWN_VALUES, CallStyle
 
@@ -57,19 +60,33 @@ class Native(CallStyle):
         if len(self.tools) > _MOST_TOOLS:
             raise InputError(f"The native style takes at most {_MOST_TOOLS} tools. Compile with the screen on.")
         offered = replace(request, tools=tuple(map(self._function, self.tools)))
+        if strict := [self.wire_names[tool.name] for tool in self.tools if tool.strict]:
+            offered = with_config(offered, extensions={**(offered.config.extensions or {}), STRICT: strict})
         response = await super().send(lm, offered, usage)
-        if not response.tool_calls and not capabilities(lm).honours_tools:
+        if not self._calls_something(response) and not capabilities(lm).honours_tools:
             await self._prove_tools_arrive(lm, offered, response, usage)
         capabilities(lm).honours_tools = True
         return response
 
     def understand(self, response: lm15.Response) -> Reading:
-        if not response.tool_calls or response.finish_reason == "length":
-            return self.reading_of([], whole_text(response))
-        _refuse_repaired_json(response.provider_data or {})
+        if response.tool_calls and response.finish_reason != "length":
+            _refuse_repaired_json(response.provider_data or {})
+            made, text = [Call(call.name, dict(call.input)) for call in response.tool_calls], response.text or ""
+        elif text := visible(whole_text(response)).strip():
+            made = leaked_calls(text, self.wire_names.values())
+            text = "" if made else text
+        else:
+            raise InvalidCallError("the reply has reasoning but no answer")
         by_wire = {self.wire_names[tool.name]: tool for tool in self.tools}
-        calls = [(by_wire.get(c.name) or Catalog(self.tools)[c.name], dict(c.input)) for c in response.tool_calls]
-        return self.reading_of(calls, response.text or "")
+        return self.reading_of(
+            [(by_wire.get(name) or Catalog(self.tools)[name], values) for name, values in made], text
+        )
+
+    def _calls_something(self, response: lm15.Response) -> bool:
+        try:
+            return bool(response.tool_calls or leaked_calls(response.text or "", self.wire_names.values()))
+        except InvalidCallError:
+            return True
 
     def _function(self, tool: Tool) -> lm15.FunctionTool:
         examples = f" (for example: {'; '.join(tool.examples[:3])})" if tool.examples else ""

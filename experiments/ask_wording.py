@@ -1,0 +1,52 @@
+"""Compare wordings of the ask style's question, on development rows of several tasks.
+
+To save time, a message is asked only about the tools that it needs, and the screen's two likeliest others.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from common import LARGE, header, line
+from sklearn.metrics import average_precision_score, f1_score
+
+import nlt_dspy as nlt
+from nlt_dspy.concurrency import blocking
+from nlt_dspy.lab.data.labels import rows_for
+from nlt_dspy.lab.data.splits import sample
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.selector.styles.ask import Ask
+
+WORDINGS = [
+    "Answer Yes or No. Does this message call for the tool {}?",
+    "Answer Yes or No. Going by its description above, does any part of this message ask for what this tool does: {}?",
+    "Think of when each tool is to be used, and answer Yes or No. To handle this message, is it right to use {}?",
+]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("rows", type=Path, nargs="+", help="files of rows, each in its task's folder")
+parser.add_argument("--size", type=int, default=16)
+parser.add_argument("--model", default=LARGE)
+args = parser.parse_args()
+
+
+class AllWordings(Ask):
+    def plan(self):
+        endings = [wording.format(name) for wording in WORDINGS for name in self.names]
+        return {"questions": super().plan()["questions"] * len(WORDINGS), "endings": endings}
+
+    def understand(self, response):
+        return np.array(response.provider_data["chances"])[:, 1].reshape(len(WORDINGS), -1)
+
+
+header(["Task", "Wording", "Micro-F1", "Average precision"])
+for path in args.rows:
+    screen, selector = nlt.load(path.parent, "none"), nlt.load(path.parent, args.model)
+    choice, truth, scores = selector.choice, [], []
+    for row in sample(rows_for(selector.program.task, path), args.size, 0):
+        exchange, likely = AllWordings(choice.setting(row.conversation, selector.tools)), screen(row.message).scores
+        exchange.names = [*row.tools, *sorted(likely.keys() - set(row.tools), key=likely.get)[-2:]]
+        scores.append(blocking(exchange.run(selector.get_lm(), choice.instructions, [], {}, Usage())))
+        truth += [name in row.tools for name in exchange.names]
+    for wording, found in zip(WORDINGS, np.hstack(scores), strict=True):
+        line(path.parent.name, wording, f1_score(truth, found >= 0.5), average_precision_score(truth, found))

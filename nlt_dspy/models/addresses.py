@@ -1,0 +1,42 @@
+"""A server's address, as people give it."""
+
+import ipaddress
+import os
+import warnings
+from urllib.parse import urlsplit
+
+from nlt_dspy.errors import InputError
+
+_UNDER_V1 = ("ollama", "ollama_chat", "anthropic")
+_OLLAMA_PORT = 11434
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def api_address(given: str, provider: str = "") -> str:
+    try:
+        parts = urlsplit(given := given.strip())
+        port = parts.port
+    except ValueError:
+        parts = None
+    if parts is None or parts.scheme not in ("http", "https") or not parts.hostname:
+        raise InputError(f"The API base {given!r} is no URL. Write it like http://127.0.0.1:8000/v1")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
+    if provider in _UNDER_V1 or (not path and (port == _OLLAMA_PORT or parts.hostname == "api.anthropic.com")):
+        path = path.removesuffix("/v1") + "/v1"
+    return parts._replace(path=path).geturl()
+
+
+def warn_if_exposed(address: str, variable: str) -> None:
+    parts = urlsplit(address)
+    if os.environ.get(variable) and parts.scheme == "http" and not is_loopback(parts.hostname or ""):
+        warnings.warn(
+            f"The key in {variable} will go to {parts.hostname} over plain HTTP, where others can read it. "
+            f"Use https, or unset {variable} if that server needs no key.",
+            stacklevel=2,
+        )

@@ -1,0 +1,99 @@
+"""What a failed request means: whether it will pass, whose fault it is, and how to say so."""
+
+import os
+import re
+
+import dspy
+
+from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError, without_passwords
+
+LONGEST_WAIT_SECONDS = 60
+_SPENT = re.compile(r"insufficient.quota|spend(ing)?.(cap|limit)", re.I)
+_QUOTA = re.compile(r"current quota|billing|credit|quota.exhausted", re.I)
+_FOR_NOW = re.compile(r"rate_limit_exceeded|per.?min|this minute|\b[TR]PM\b", re.I)
+_WAIT = re.compile(r"(?:retry|try again) (?:in|after) (?:(\d{1,5})m(?=\d))?(\d{1,6}(?:\.\d+)?) ?(ms|s)", re.I)
+_OVERFLOW = re.compile(r"context.(size|length|window)|too many tokens|prompt is too long", re.I)
+_MODERATED = re.compile(
+    r"moderation|flagged|content.?(filter|polic|management)|ResponsibleAI|safety (system|filter)", re.I
+)
+_ADVICE = {
+    dspy.LMAuthError: "The key was refused. Check that it is set and not revoked.",
+    dspy.LMTransportError: "Check that the server is up, and the API base.",
+    dspy.LMUnsupportedModelError: "Check the model's name.",
+}
+
+
+class RejectedError(ModelError):
+    """The server refused the request as it was written."""
+
+
+def servers_words(error: Exception) -> str:
+    """Without the advice that DSPy appends, which speaks of keys and limits whatever the cause."""
+    return f"{str(error).partition('To fix:')[0]} {getattr(error, 'provider_code', None) or ''}"
+
+
+def asked_wait(error: Exception) -> float | None:
+    """Seconds, from the Retry-After header or else from the message."""
+    if (seconds := getattr(error, "retry_after", None)) is None and (said := _WAIT.search(servers_words(error))):
+        return 60 * int(said[1] or 0) + float(said[2]) / (1000 if said[3].lower() == "ms" else 1)
+    return seconds
+
+
+def is_rejection(error: Exception) -> bool:
+    return isinstance(error, dspy.LMInvalidRequestError | dspy.LMUnsupportedFeatureError)
+
+
+def will_pass(error: Exception) -> bool:
+    retryable = dspy.is_retryable_lm_error(error) or getattr(error, "status", None) == 429
+    return retryable and not _out_of_quota(error) and not is_about_the_message(error)
+
+
+def is_about_the_message(error: Exception) -> bool:
+    return _overflowed(error) or _moderated(error)
+
+
+def explained(error: Exception, lm: dspy.BaseLM, attempts: int) -> NltError:
+    if isinstance(error.__cause__, NltError):
+        return error.__cause__
+    if isinstance(error, ImportError) and "litellm" in str(error).lower():
+        return InputError(f'{lm.model} needs LiteLLM. In the nlt-dspy checkout run: pip install ".[litellm]"')
+    said = _without_keys(" ".join(str(error).partition("To fix:")[0].split()), lm)[:500].rstrip(".")
+    if _overflowed(error):
+        return ReplyError(f"{said}. The prompt overflows the context: shorten the history, or use a shortlist.")
+    if _moderated(error):
+        return ReplyError(f"{said}. The provider's content filter refused this message.")
+    if _out_of_quota(error):
+        return ModelError(f"{said}. The account's quota or credit is used up.")
+    advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "")
+    if (wait := asked_wait(error) or 0) > LONGEST_WAIT_SECONDS:
+        advice = f"The server asks for a wait of {wait:.0f} s."
+    kind = RejectedError if is_rejection(error) else ModelError
+    return kind(f"{said}{f' (tried {attempts} times)' if attempts > 1 else ''}. {advice}".strip())
+
+
+def _out_of_quota(error: Exception) -> bool:
+    said, limited = servers_words(error), getattr(error, "status", None) == 429
+    # A limit for the minute may mention billing too, but it says when to come back.
+    if limited and not _SPENT.search(said) and (asked_wait(error) is not None or _FOR_NOW.search(said)):
+        return False
+    return isinstance(error, dspy.LMBillingError) or (limited and bool(_QUOTA.search(said) or _SPENT.search(said)))
+
+
+def _overflowed(error: Exception) -> bool:
+    refused = isinstance(error, dspy.LMInvalidRequestError | dspy.LMServerError)
+    return isinstance(error, dspy.ContextWindowExceededError) or (refused and bool(_OVERFLOW.search(str(error))))
+
+
+def _moderated(error: Exception) -> bool:
+    refused = is_rejection(error) or getattr(error, "status", None) in (403, 451)
+    return refused and bool(_MODERATED.search(servers_words(error)))
+
+
+def _without_keys(text: str, lm: dspy.BaseLM) -> str:
+    """Servers echo a refused key, and this text goes to logs and to MLflow."""
+    headers = {**(lm.kwargs.get("headers") or {}), **(lm.kwargs.get("extra_headers") or {})}
+    from_environment = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
+    for secret in (lm.kwargs.get("api_key"), *headers.values(), *from_environment):
+        if isinstance(secret, str) and len(secret) >= 8:
+            text = text.replace(secret.removeprefix("Bearer "), "[key]")
+    return without_passwords(text)
