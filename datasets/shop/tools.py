@@ -8,7 +8,7 @@ def product_return(item: str) -> str:
 
 def order_status(order_id: str | None = None, item: str | None = None) -> str:
     """Find a parcel, by its order number or by what is in it."""
-    order = f"Order {order_id}" if order_id else f"The {item or 'latest'} order"
+    order = f"Order {order_id}" if order_id else f"Order 55871 ({item or 'your most recent'})"
     return f"{order} left the depot today and arrives on Thursday."
 
 

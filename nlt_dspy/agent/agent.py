@@ -1,7 +1,6 @@
 """The Agent: select, fill in arguments, run the tools, answer."""
 
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from nlt_dspy.agent.binding import bind_functions
 from nlt_dspy.agent.execution import Approve, Executor, Result
 from nlt_dspy.agent.planning import Planner
 from nlt_dspy.agent.responder import Host, Responder
+from nlt_dspy.agent.work import Work
 from nlt_dspy.catalog.sources import read_tools
-from nlt_dspy.catalog.tool import Call, Tool
+from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.concurrency import blocking, in_thread
 from nlt_dspy.errors import InputError
 from nlt_dspy.models.sending import Usage
@@ -29,8 +29,9 @@ from nlt_dspy.selector.selector import Selector
 class Answer(dspy.Prediction):
     text: str
     calls: list[Result]
-    selection: Selection
-    history: list[dict[str, Any]]  # With this turn added, ready for the next call.
+    selection: Selection  # The first, where there were several steps.
+    messages: list[dict[str, Any]]  # With this turn, its calls and their results added: the next call's history.
+    history: list[dict[str, Any]]  # The same, with spoken turns only.
     usage: Usage
 
 
@@ -39,7 +40,8 @@ class Agent(Part):
 
     `tools` is a list of functions, or a mapping from a tool's name to its function. `approve` sees each call before
     it runs, and vetoes it by returning False. With `draft`, the answer for "no tool" is written while the selector
-    runs, which costs an unused call whenever a tool is needed.
+    runs, which costs an unused call whenever a tool is needed. With `max_steps` above 1, it selects again after
+    seeing results.
     """
 
     def __init__(
@@ -52,8 +54,12 @@ class Agent(Part):
         timeout: float = 30.0,
         max_result_chars: int = 4000,
         draft: bool = False,
+        max_steps: int = 1,
     ) -> None:
         super().__init__()
+        if type(max_steps) is not int or max_steps < 1:
+            raise InputError(f"max_steps must be a whole number from 1, not {max_steps!r}.")
+        self._max_steps = max_steps
         self.selector, self.arguments, self._draft = selector, Filler(), draft
         self.responder = responder.deepcopy() if responder else Responder()
         self._functions = [tool for tool in selector.tools if tool.function] + (read_tools(tools) if tools else [])
@@ -66,26 +72,32 @@ class Agent(Part):
 
     def forward(self, message: str, history: Any = None) -> Answer:
         conversation = Conversation.of(message, history)
-        inputs = conversation.inputs
+        inputs, tools = conversation.inputs, self._tools()
         with dspy.context(nlt_host=self._host()):
             draft = (
                 in_thread(lambda: streaming.unstreamed(self.responder, **inputs, results={})) if self._draft else None
             )
-            selection = self.selector(**inputs)
-            tools, usage = self._tools(), replace(selection.usage)
-            results = self._executor.run(blocking(self._plan(tools, selection, conversation, usage)), tools)
-            written = draft.result() if draft and not results else self.responder(**inputs, results=_labelled(results))
-        return _answer(conversation, selection, results, written, usage)
+            work = self._work(conversation, tools)
+            while work.wants_selection:
+                work.selected(self.selector(**work.conversation.inputs))
+                while planned := blocking(work.next_calls()):
+                    work.record(self._executor.run(planned, tools))
+            results = _labelled(work.results)
+            written = draft.result() if draft and not results else self.responder(**inputs, results=results)
+        return _answer(work, written)
 
     async def aforward(self, message: str, history: Any = None) -> Answer:
         conversation = Conversation.of(message, history)
-        inputs, respond = conversation.inputs, self.responder.acall
+        inputs, tools = conversation.inputs, self._tools()
         with dspy.context(nlt_host=self._host()), streaming.drafted(self.responder, inputs, self._draft) as draft:
-            selection = await self.selector.acall(**inputs)
-            tools, usage = self._tools(), replace(selection.usage)
-            results = await self._executor.arun(await self._plan(tools, selection, conversation, usage), tools)
-            written = await (draft if draft and not results else respond(**inputs, results=_labelled(results)))
-        return _answer(conversation, selection, results, written, usage)
+            work = self._work(conversation, tools)
+            while work.wants_selection:
+                work.selected(await self.selector.acall(**work.conversation.inputs))
+                while planned := await work.next_calls():
+                    work.record(await self._executor.arun(planned, tools))
+            results = _labelled(work.results)
+            written = await (draft if draft and not results else self.responder.acall(**inputs, results=results))
+        return _answer(work, written)
 
     def stream(self, message: str, history: Any = None) -> Iterator[Any]:
         """Pieces of the answer's text as they are written, then the Answer."""
@@ -126,16 +138,11 @@ class Agent(Part):
             raise InputError(
                 "An agent needs a model to write answers. Load the program with one, or give Responder(lm)."
             )
-        return Host(lm, task.name, task.context)
+        return Host(lm, task.name, task.context, self.selector.choice.adopted.layout)
 
-    async def _plan(
-        self, tools: dict[str, Tool], selection: Selection, conversation: Conversation, usage: Usage
-    ) -> list[Call | Result]:
-        planner = Planner(self.selector.choice.adopted, self.arguments, self.get_lm(), usage)
-        usable = [tools[name] for name in selection.tools if tools[name].function]
-        absent = [name for name in selection.tools if not tools[name].function]
-        planned = await planner.plan(usable, conversation, selection.calls)
-        return planned + [Result(name, {}, "unavailable", "Not available here.") for name in absent]
+    def _work(self, conversation: Conversation, tools: dict[str, Tool]) -> Work:
+        planner = Planner(self.selector.choice.adopted, self.arguments, self.get_lm(), Usage())
+        return Work(conversation, planner, tools, self._max_steps)
 
 
 def _labelled(results: list[Result]) -> dict[str, str]:
@@ -149,9 +156,8 @@ def _labelled(results: list[Result]) -> dict[str, str]:
     return shown
 
 
-def _answer(
-    conversation: Conversation, selection: Selection, results: list[Result], written: Any, usage: Usage
-) -> Answer:
+def _answer(work: Work, written: Any) -> Answer:
+    usage, turns = work.planner.usage, (*work.turns, Turn("assistant", written.text))
     usage.add(written.get("usage") or Usage())
-    history = write_turns([*conversation.spoken, Turn("user", conversation.message), Turn("assistant", written.text)])
-    return Answer(text=written.text, calls=results, selection=selection, history=history, usage=usage)
+    told = {"history": write_turns(Conversation("", turns).spoken), "messages": write_turns(turns)}
+    return Answer(text=written.text, calls=work.results, selection=work.selections[0], usage=usage, **told)

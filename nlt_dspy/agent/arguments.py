@@ -14,8 +14,9 @@ from nlt_dspy.catalog.tool import Call, Tool, name_key
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.models.local.plan import Plan
 from nlt_dspy.models.sending import Usage
-from nlt_dspy.program.conversation import Conversation, transcript
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.row import Demo
+from nlt_dspy.program.transcript import DEMO_BUDGET, steps_taken, transcript
 from nlt_dspy.selector.bridge import Step
 from nlt_dspy.selector.exchange import Exchange, chat, whole_text
 from nlt_dspy.selector.parsers.actions import read_actions
@@ -79,25 +80,37 @@ class Filler(Step):
             return None
         return Demo.parse({key: example.get(key) for key in ("message", "history", "calls")}, "demo")
 
-    async def fill(self, tool: Tool, conversation: Conversation, lm: Any, usage: Usage) -> list[Call | Incomplete]:
+    async def fill(
+        self, tool: Tool, conversation: Conversation, lm: Any, usage: Usage, layout: int = 2
+    ) -> list[Call | Incomplete]:
         """One or more calls. Raises ReplyError if they are still invalid after one repair."""
         if not tool.properties and not tool.required:
             return [Call(tool.name, {})]
         inputs = conversation.inputs | {"tool": tool.name}
         return (
-            await self.acall(exchange=_Values(tool, conversation), lm=lm, usage=usage, demos=self.shown, **inputs)
+            await self.acall(
+                exchange=_Values(tool, conversation, layout), lm=lm, usage=usage, demos=self.shown, **inputs
+            )
         ).result
 
 
 class _Values(Exchange[list[Call | Incomplete]]):
-    def __init__(self, tool: Tool, conversation: Conversation) -> None:
-        self.tool, self.transcript = tool, transcript(conversation)
+    def __init__(self, tool: Tool, conversation: Conversation, layout: int) -> None:
+        self.tool, self.words, self.layout = tool, conversation.words, layout
+        self.transcript = transcript(conversation, layout)
+        if layout == 1 and conversation.steps:  # Its transcript has no results, and this call waited for them.
+            self.transcript = transcript(Conversation(conversation.message, conversation.earlier), 1) + steps_taken(
+                conversation
+            )
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         tool = self.tool
         cue = f"\n\nWhich values are for {tool.name}?"  # Else a small model makes a call of every request it sees.
         shown = [
-            (transcript(demo.conversation) + cue, json.dumps(_values(tool, demo), ensure_ascii=False))
+            (
+                transcript(demo.conversation, self.layout, DEMO_BUDGET) + cue,
+                json.dumps(_values(tool, demo), ensure_ascii=False),
+            )
             for demo in demos_for(tool, demos)
         ]
         parameters = "\n".join(f"- {phrase}" for phrase in parameters_in_words(tool))
@@ -125,7 +138,7 @@ class _Values(Exchange[list[Call | Incomplete]]):
         }
 
     def read(self, response: Response) -> list[Call | Incomplete]:
-        calls = [ground(self.tool, values, self.transcript) for values in self._written(visible(whole_text(response)))]
+        calls = [ground(self.tool, values, self.words) for values in self._written(visible(whole_text(response)))]
         return list({json.dumps(call, sort_keys=True): call for call in calls}.values())
 
     def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:

@@ -32,15 +32,15 @@ class Planner:
         same = tool.parameters == self.program.task.by_name[tool.name].parameters
         calls = [call for call in written if call.name == tool.name and same]
         try:
-            calls = calls or await self.filler.fill(tool, conversation, self.lm, self.usage)
+            calls = calls or await self.filler.fill(tool, conversation, self.lm, self.usage, self.program.layout)
             for call in calls:
                 if isinstance(call, Call):  # A schema may demand values without listing any properties.
                     conform(tool.name, call.arguments, tool.parameters)
         except ReplyError as error:
             return [Result(tool.name, {}, "invalid", f"Not done: the request could not be made valid ({error})")]
-        return [_asking_for(call) if isinstance(call, Incomplete) else call for call in calls]
+        return [asking_for(call) if isinstance(call, Incomplete) else call for call in calls]
 
 
-def _asking_for(call: Incomplete) -> Result:
+def asking_for(call: Incomplete) -> Result:
     needed = " and ".join(name.replace("_", " ") for name in call.missing)
     return Result(call.name, {}, "missing", f"Not done yet. Ask the user for the {needed}.")

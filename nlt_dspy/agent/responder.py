@@ -17,6 +17,8 @@ from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Learned
 from nlt_dspy.program.row import Demo
+from nlt_dspy.program.transcript import inert, newest, one_line
+from nlt_dspy.program.turns import Turn
 from nlt_dspy.selector.bridge import Part, Step
 from nlt_dspy.selector.exchange import Exchange, text_of
 from nlt_dspy.selector.parsers.reply import visible
@@ -28,6 +30,7 @@ class Host(NamedTuple):
     lm: dspy.BaseLM | None = None
     name: str = ""
     context: str = ""
+    layout: int = 2
 
 
 class Respond(dspy.Signature):
@@ -100,7 +103,7 @@ class Responder(Part):
         context = self._context or host.context
         role = f"You are {self._name or host.name or 'an assistant'}" + f", an assistant for {context}" * bool(context)
         inputs = conversation.inputs | {"results": dict(results or {})}
-        exchange = _Prose(role, conversation, inputs["results"])
+        exchange = _Prose(role, conversation, inputs["results"], host.layout)
         can_stream = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
         with dspy.context(send_stream=(streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None):
             written = await self.respond.acall(
@@ -110,15 +113,17 @@ class Responder(Part):
 
 
 class _Prose(Exchange[str]):
-    def __init__(self, role: str, conversation: Conversation, results: Mapping[str, Any]) -> None:
-        self._role, self._conversation, self._results = role, conversation, results
+    def __init__(self, role: str, conversation: Conversation, results: Mapping[str, Any], layout: int) -> None:
+        self._role, self._conversation, self._results, self._layout = role, conversation, results, layout
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        turns = []
+        turns, conversation = [], self._conversation
         for demo in demos:
-            turns += [_with_results(demo.message, demo.results), lm15.Message.assistant(demo.text)]
-        turns += [getattr(lm15.Message, turn.role)(turn.content) for turn in self._conversation.spoken]
-        turns.append(_with_results(self._conversation.message, self._results))
+            turns += [self._asked(demo.message, demo.results), lm15.Message.assistant(demo.text)]
+        earlier = conversation.spoken if self._layout == 1 else _with_results_told(newest(conversation.earlier))
+        turns += [getattr(lm15.Message, turn.role)(turn.content) for turn in earlier]
+        done = [(turn.tool or "tool", turn.content) for turn in newest(conversation.steps) if turn.role == "tool"]
+        turns.append(self._asked(conversation.message, self._results, done))
         return Prompt(system=f"{self._role}. {' '.join(instructions.split())}", messages=tuple(turns))
 
     def plan(self) -> Plan:
@@ -133,11 +138,30 @@ class _Prose(Exchange[str]):
     def fields(self, result: str) -> dict[str, Any]:
         return {"text": result}
 
+    def _asked(self, message: str, results: Mapping[str, Any] | None, done: Any = ()) -> lm15.Message:
+        lines = [f"- {name}: {as_text(result)}" for name, result in (*done, *(results or {}).items())]
+        if self._layout > 1:
+            message, lines = inert(message), list(map(one_line, lines))
+        if not lines:
+            return lm15.Message.user(message)
+        told = "\n".join(lines)
+        return lm15.Message.user(
+            f"Message: {message}\n\nTool results:\n{told}\n\nReply to the message with these results."
+        )
 
-def _with_results(message: str, results: Mapping[str, Any] | None) -> lm15.Message:
-    if not results:
-        return lm15.Message.user(message)
-    lines = "\n".join(f"- {name}: {as_text(result)}" for name, result in results.items())
-    return lm15.Message.user(
-        f"Message: {message}\n\nTool results:\n{lines}\n\nReply to the message with these results."
-    )
+
+def _with_results_told(turns: list[Turn]) -> list[Turn]:
+    """Only user and assistant turns, which every chat template takes, and never two of a kind in a row."""
+    told: list[Turn] = []
+    for turn in turns:
+        text = (
+            one_line(f"(Result of {turn.tool or 'a tool'}: {turn.content})")
+            if turn.role == "tool"
+            else inert(turn.content)
+        )
+        spoken = Turn("user" if turn.role == "tool" else turn.role, text)
+        if told and told[-1].role == spoken.role and text.strip():
+            told[-1] = spoken._replace(content=f"{told[-1].content}\n\n{text}")
+        elif text.strip():
+            told.append(spoken)
+    return told

@@ -13,6 +13,7 @@ _BLANK = re.compile(
 _COPIED = re.compile(
     r"(?:^|[_\W])(?i:id|email|phone|sku|iban|(?:order|account|phone|tracking|card)_?number)$|[a-z]I[dD]$"
 )
+_WORDS = re.compile(r"(?:[^\W\d]|[ '’-]){1,200}")
 
 
 class Incomplete(NamedTuple):
@@ -55,3 +56,16 @@ def _is_copied(letters: str, said: str) -> bool:
 
 def _letters(text: str) -> str:
     return "".join(filter(str.isalnum, text.casefold()))
+
+
+def plain_ids(tool: Tool, call: Call, typed: str) -> dict[str, str]:
+    """Ids that are only words which the user typed. "alice" may be an id, and "latest" only describe one."""
+    words = {
+        name: value for name, value in call.arguments.items() if isinstance(value, str) and _WORDS.fullmatch(value)
+    }
+    free = {
+        name: word
+        for name, word in words.items()
+        if _COPIED.search(name) and "enum" not in str(tool.properties.get(name))
+    }
+    return {name: word for name, word in free.items() if _is_copied(_letters(word), typed.casefold())}

@@ -19,6 +19,7 @@ def ask(
     tools: Annotated[Path | None, Option(help="A Python file of the tools' functions. It is run.")] = None,
     approve: Annotated[bool, Option("--approve", help="Ask before each call.")] = False,
     timeout: Annotated[float, Option(help="Seconds that a tool may take.")] = 30.0,
+    max_steps: options.MaxSteps = 1,
     history: options.History = None,
     model: options.Model = None,
     api_base: options.ApiBase = None,
@@ -43,14 +44,14 @@ def ask(
     settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
     selector, turns = load(program, model, api_base=api_base, **settings), options.read_history(history)
     with redirect_stdout(sys.stderr):  # What the user's own code prints is no result.
-        agent = Agent(selector, tools, approve=_confirmed if approve else None, timeout=timeout)
+        agent = Agent(selector, tools, approve=_confirmed if approve else None, timeout=timeout, max_steps=max_steps)
     if trace:
         options.trace_to_mlflow(selector)
     if as_json:
         with redirect_stdout(sys.stderr):
             answer = agent(message=message, history=turns)
         calls, selection = list(map(asdict, answer.calls)), as_row(Conversation.of(message), answer.selection)
-        return show_json({"text": answer.text, "calls": calls, "selection": selection})
+        return show_json({"text": answer.text, "calls": calls, "selection": selection, "messages": answer.messages})
     for piece in agent.stream(message, turns):
         if isinstance(piece, str):
             show(piece, end="")

@@ -11,14 +11,18 @@ from nlt_dspy.cli.printing import show
 from nlt_dspy.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
-_FILES = (".json", ".yaml", ".yml", ".py")
+_NO_ROWS = "message,tools\n"
+_FILES = (".json", ".yaml", ".yml", ".py", ".jsonl", ".csv", ".tsv", ".xlsx")
 
 
 def init(
     folder: Annotated[Path, Argument(help="Where the task goes. No file is overwritten.")],
     sample: Annotated[str | None, Option(help="Copy a sample: shop, music-club or wellbeing.")] = None,
     source: Annotated[
-        str | None, Option("--from", help="Existing tools: a JSON, YAML or Python file, or an MCP command or URL.")
+        str | None,
+        Option(
+            "--from", help="Chat logs, labelled rows, a file of tools (JSON, YAML or Python), or an MCP command or URL."
+        ),
     ] = None,
 ) -> None:
     """Start a task from a sample, from existing tools, or by answering a few questions.
@@ -33,12 +37,12 @@ def init(
     if sample and source:
         raise InputError("Give --sample or --from, not both.")
     _refuse_existing(folder, ["task.yaml"])
-    files = _sample(sample) if sample else _task_files(_from(source, folder) if source else _asked(folder))
+    files = _sample(sample) if sample else _from(source, folder) if source else _task_files(_asked(folder))
     _refuse_existing(folder, list(files))
     for name, text in files.items():
         write_text(folder / name, text)
     show(f"Wrote {', '.join(files)} in {folder}.")
-    first = "" if sample else f"add labelled messages to {folder / 'train.csv'}, then "
+    first = "" if files.get("train.csv") != _NO_ROWS else f"add labelled messages to {folder / 'train.csv'}, then "
     show(f"Next: {first}nlt compile {shlex.quote(str(folder))}")
 
 
@@ -57,14 +61,18 @@ def _sample(name: str) -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in sorted(samples[name.lower()].iterdir()) if path.is_file()}
 
 
-def _from(source: str, folder: Path) -> dict[str, Any]:
+def _from(source: str, folder: Path) -> dict[str, str]:
     from nlt_dspy.catalog.mcp import mcp_tools
     from nlt_dspy.catalog.sources import read_tools
+    from nlt_dspy.lab.data.starting import task_from_rows
 
+    name = folder.resolve().name
+    if Path(source).is_file() and (found := task_from_rows(Path(source))):
+        return {"task.yaml": _task_files({"name": name, "tools": found.tools})["task.yaml"], found.file: found.text}
     if Path(source).is_file() or (Path(source).suffix.lower() in _FILES and not {" ", ":"} & set(source)):
-        return {"name": folder.resolve().name, "tools": read_tools(source)}
+        return _task_files({"name": name, "tools": read_tools(source)})
     with mcp_tools(source) as tools:
-        return {"name": folder.resolve().name, "tools": tools}
+        return _task_files({"name": name, "tools": tools})
 
 
 def _asked(folder: Path) -> dict[str, Any]:
@@ -89,4 +97,4 @@ def _task_files(data: dict[str, Any]) -> dict[str, str]:
 
     task = Task.parse(data, "nlt init").model_dump(mode="json", exclude_defaults=True)
     text = yaml.safe_dump({"name": task["name"], "context": ""} | task, sort_keys=False, allow_unicode=True, width=120)
-    return {"task.yaml": text, "train.csv": "message,tools\n"}
+    return {"task.yaml": text, "train.csv": _NO_ROWS}

@@ -14,8 +14,11 @@ ApiBase = Annotated[str | None, Option(help="The model's server, such as http://
 Temperature = Annotated[float | None, Option(help="The model's temperature. By default 0, where the model allows it.")]
 ReplyTokens = Annotated[int | None, Option(help="The most tokens in one reply, with its reasoning.")]
 Effort = Annotated[str | None, Option(help="For a reasoning model: none, minimal, low, medium, high or xhigh.")]
+MaxSteps = Annotated[int, Option(min=1, help="Above 1, the agent selects again after seeing results.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-History = Annotated[Path | None, Option(help="A JSON file of the turns before the message.")]
+History = Annotated[
+    Path | None, Option(help="A JSON file of the turns before the message, or the output of nlt ask --json.")
+]
 MessageColumn = Annotated[str | None, Option(help="The column that holds messages, if it has an unusual name.")]
 LabelColumn = Annotated[str | None, Option(help="The column that holds labels, if it has an unusual name.")]
 Threads = Annotated[

@@ -26,6 +26,7 @@ def serve(
     ] = None,
     concurrency: Annotated[int | None, Option(min=1, help="Requests worked on at once.")] = None,
     queue: Annotated[int, Option(min=0, help="Requests that may wait. Further ones get 503.")] = 256,
+    max_steps: options.MaxSteps = 1,
     model: options.Model = None,
     api_base: options.ApiBase = None,
     temperature: options.Temperature = None,
@@ -54,7 +55,7 @@ def serve(
         raise InputError(f"--host {host} can be reached from other machines. Set NLT_TOKEN to a long, random token.")
     settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
     selector = load(program, model, api_base=api_base, fallback=fallback, **settings)
-    agent = Agent(selector, tools) if tools else None
+    agent = Agent(selector, tools, max_steps=max_steps) if tools else None
     if agent and agent.get_lm() is None:
         raise InputError("--tools: an answer needs a model, and this program has none. Name one with --model.")
     if trace:

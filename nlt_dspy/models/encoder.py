@@ -64,11 +64,15 @@ class Encoder:
         return hashed.hexdigest()[:16]
 
     def check(self, fingerprint: str | None, width: int | None = None) -> None:
-        if (fingerprint and fingerprint != self.fingerprint) or (width and width != self.embed(["a"]).shape[1]):
+        if (fingerprint and fingerprint != self.fingerprint) or (width and width != self.width):
             raise ModelError(
                 f"{self.name} is not the embedder that the program was fitted with: its files have changed. "
                 "Restore them, or compile again."
             )
+
+    @cached_property
+    def width(self) -> int:
+        return self.embed(["a"]).shape[1]
 
     @cached_property
     def baseline(self) -> float:

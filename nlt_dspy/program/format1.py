@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Program
 
 
@@ -17,3 +18,9 @@ def upgraded(data: dict[str, Any], where: str) -> Program:
             stacklevel=5,
         )
     return program
+
+
+def transcript(conversation: Conversation) -> str:
+    """Spoken turns only, uncut and as they were typed."""
+    earlier = "\n".join(f"{turn.role.capitalize()}: {turn.content}" for turn in conversation.spoken)
+    return f"Earlier in the conversation:\n{earlier}\n\n" * bool(earlier) + f"Message: {conversation.message}"

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from nlt_dspy.catalog.tool import Share, Tool, match_names
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import write_text
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.decision import FEATURES, Basis, Calibration, Decider, Route, features
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Style, Task
@@ -19,6 +20,7 @@ from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.settings import Frozen
 
 FORMAT = 2
+_SHORT_REPLY_CHARS = 60
 StepName = Literal["select", "gate", "arguments", "respond"]
 
 
@@ -136,6 +138,12 @@ class Program(Frozen):
             return task.tools
         likeliest = set(np.argsort(-screen, kind="stable")[: task.shortlist].tolist())
         return [tool for index, tool in enumerate(task.tools) if index in likeliest or tool.always or tool.min_recall]
+
+    def may_be_sure(self, conversation: Conversation) -> bool:
+        """A screen that never learned from dialogues cannot judge a short reply, or what is left after a call."""
+        if self.screen is None or self.screen.version == 1 or self.screen.dialogue or not conversation.history:
+            return True
+        return not conversation.steps and len(conversation.message) > _SHORT_REPLY_CHARS
 
     def is_sure(self, screen: np.ndarray) -> bool:
         # The bound says nothing about a tool that it was not fitted with.

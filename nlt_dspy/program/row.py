@@ -11,6 +11,7 @@ from nlt_dspy.program.turns import Turn, read_turns, write_turns
 from nlt_dspy.settings import Frozen, digest
 
 BUILT_IN = "built-in"  # The origin of the small talk that a compile adds. No figure counts it.
+LOGGED = "log:"  # Begins the group of a chat log's rows.
 
 
 class Row(Frozen):

@@ -1,6 +1,7 @@
 """Turns of a conversation, read from the message formats of OpenAI, Anthropic, LangChain and DSPy."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -12,6 +13,7 @@ from nlt_dspy.errors import InputError
 Role = Literal["user", "assistant", "tool"]
 _ROLES: dict[str, Role] = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
 _RESULTS = ("tool", "function", "tool_result", "function_call_output")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSPOKEN = ("system", "developer", "reasoning")
 
 
@@ -26,7 +28,9 @@ class Turn(NamedTuple):
 
 
 def read_turns(history: Any) -> tuple[Turn, ...]:
-    if hasattr(history, "messages"):
+    if isinstance(history, Mapping) and "messages" in history:  # An answer, a request, or a line of a chat log.
+        history = history["messages"]
+    elif hasattr(history, "messages"):
         history = [message for entry in history.messages for message in _from_fields(entry)]
     if not isinstance(history := history or (), list | tuple):
         raise InputError('history must be a list such as [{"role": "user", "content": "Hi"}].')
@@ -66,7 +70,7 @@ def write_call(key: str, call: Call) -> dict[str, Any]:
 
 def encodable(text: str) -> str:
     # JSON can carry half of a surrogate pair, which no model or file accepts.
-    return text.encode("utf-8", "replace").decode()
+    return _SURROGATE.sub("?", text)
 
 
 def _from_fields(entry: Mapping[str, Any]) -> list[Any]:

@@ -3,14 +3,14 @@
 import base64
 import math
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
 from nlt_dspy.settings import Frozen
 
-PEAKS = 768
+PEAKS, DIALOGUE_FLAGS = 768, 8
 PRIOR_SIGNALS, SIGNALS = 4, 7
 
 
@@ -48,6 +48,18 @@ class Blend(Frozen):
     sentence_penalty: float = 0.0
 
 
+class DialogueWeights(Frozen):
+    """Two linear heads over a conversation's features, and the logistic models that turn them into scores."""
+
+    vocabulary: str
+    idf: Packed
+    due: Packed
+    which: Packed  # A row for each of the screen's tools.
+    due_blend: tuple[float, ...] = Field(min_length=7, max_length=7)
+    which_blend: tuple[float, ...] = Field(min_length=7, max_length=7)
+    opening_blend: tuple[float, float, float]  # For a message with no history.
+
+
 class ScreenWeights(Frozen):
     """Each array has one row for each of `tools`, except `idf` and `centre`."""
 
@@ -63,6 +75,8 @@ class ScreenWeights(Frozen):
     centroids: Packed
     heads: Packed
     bias: Packed
+    version: Literal[1, 2] = 1  # Which features it was fitted on.
+    dialogue: DialogueWeights | None = None
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:
@@ -76,6 +90,11 @@ class ScreenWeights(Frozen):
             "heads": (tools, width + PEAKS + terms + 1),
             "bias": (tools,),
         }
-        if len(self.rows) != tools or any(getattr(self, name).shape != shape for name, shape in wanted.items()):
+        shapes = [(getattr(self, name).shape, shape) for name, shape in wanted.items()]
+        if dialogue := self.dialogue:
+            terms = len(dialogue.vocabulary.split("\n"))
+            shapes += [(dialogue.idf.shape, (terms,)), (dialogue.which.shape, (tools, 4 * width + 3 * tools + 1))]
+            shapes += [(dialogue.due.shape, (3 * width + 2 * tools + DIALOGUE_FLAGS + 2 * terms + 1,))]
+        if len(self.rows) != tools or any(found != shape for found, shape in shapes):
             raise ValueError("the weights do not match its tools and vocabulary. Restore the file or compile again.")
         return self

@@ -62,12 +62,12 @@ class Selector(Part):
     def forward(self, message: str, history: Any = None) -> Selection:
         conversation = Conversation.of(message, history)
         screen = self._screen(conversation)
-        return self._by_screen(screen) or blocking(self._by_lm(conversation, screen))
+        return self._by_screen(conversation, screen) or blocking(self._by_lm(conversation, screen))
 
     async def aforward(self, message: str, history: Any = None) -> Selection:
         conversation = Conversation.of(message, history)
         screen = await off_loop(lambda: self._screen(conversation))
-        return self._by_screen(screen) or await self._by_lm(conversation, screen)
+        return self._by_screen(conversation, screen) or await self._by_lm(conversation, screen)
 
     def messages(self, message: str, history: Any = None) -> list[dict[str, Any]]:
         """The prompt as OpenAI-style chat messages, for those who call the model themselves."""
@@ -98,10 +98,12 @@ class Selector(Part):
         program = self.choice.adopted
         return screen_of(program).scores(conversation) if program.screen or self.get_lm() is None else None
 
-    def _by_screen(self, screen: np.ndarray | None) -> Selection | None:
+    def _by_screen(self, conversation: Conversation, screen: np.ndarray | None) -> Selection | None:
         if (program := self.choice.adopted) is not self._checked:  # A parent module has loaded another.
             self.check("saved state")
-        alone = screen is not None and (self.get_lm() is None or program.is_sure(screen))
+        alone = screen is not None and (
+            self.get_lm() is None or (program.may_be_sure(conversation) and program.is_sure(screen))
+        )
         return by_screen(program, screen, "screen", Usage()) if alone and screen is not None else None
 
     async def _by_lm(self, conversation: Conversation, screen: np.ndarray | None) -> Selection:

@@ -53,6 +53,7 @@ class Answered(BaseModel):
     text: str
     calls: list[dict[str, Any]] = Field(description="Each has name, arguments, status and result.")
     selection: Selected
+    messages: list[dict[str, Any]] = Field(description="The conversation so far, to send as the next history.")
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def make_app(service: Service) -> FastAPI:
             """Select, run the tools and answer."""
             answer = await _in_turn(turns, agent, asked)
             calls, selection = list(map(asdict, answer.calls)), recorded(asked, answer.selection)
-            return _reply({"text": answer.text, "calls": calls, "selection": selection})
+            return _reply({"text": answer.text, "calls": calls, "selection": selection, "messages": answer.messages})
 
     @app.get("/health")
     async def health() -> dict[str, str]:

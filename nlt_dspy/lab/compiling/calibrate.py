@@ -88,6 +88,7 @@ def _with_cascade(fitted: Fitted, alone: calibration.Calibrated) -> Fitted:
     program, by_screen = _with(fitted.program, "screen", alone), alone.table.take(fitted.table.rows)
     by_lm = fitted.table.take(by_screen.rows)
     sureness = Decider(program.task, alone.calibration).sureness(by_screen.scores)
+    sureness *= [program.may_be_sure(row.conversation) for row in by_screen.rows]
     bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm) if len(sureness) >= _FEWEST_ROWS else None
     if bound is None or not (sureness >= bound).any():
         return fitted._replace(program=program)

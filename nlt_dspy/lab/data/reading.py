@@ -11,10 +11,11 @@ import dspy
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
-from nlt_dspy.lab.data import tables
+from nlt_dspy.lab.data import logs, tables
 from nlt_dspy.lab.data.columns import Columns
 from nlt_dspy.lab.data.tables import Record
 from nlt_dspy.program.row import Row
+from nlt_dspy.program.turns import write_turns
 
 LABEL_SEPARATOR = re.compile(r"[|;,\n]")
 _YES = {"1", "1.0", "1,0", "yes", "y", "true", "x", "✓", "✔"}
@@ -71,6 +72,16 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
         raise InputError(f"{where}: it has over {limits.ROWS:,} rows, which is the limit. Use a sample.")
     if not records:
         raise InputError(f"{where}: it has no rows. Add some messages.")
+    if all("role" in record.cells and "content" in record.cells for record in records[:1]):  # One conversation.
+        records = [Record(where, {"messages": [record.cells for record in records]})]
+    logged = [record for record in records if logs.messages_of(record)]
+    if logged:
+        records = [record for record in records if not logs.messages_of(record) and record.cells.get("messages") != []]
+        found_rows = [ReadExample.of(row, ()) for row in logs.rows_in(logged, labelled)]
+        limits.at_most(len(found_rows), limits.ROWS, f"{where}: number of rows", "Use a sample.")
+        if not found_rows and not records:
+            raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
+        return found_rows + (examples_from(records, where, columns, labelled) if records else [])
     headers = {tuple(record.cells): record.where for record in reversed(records)}
     fields = {header: columns.fields_in(list(header), place) for header, place in reversed(headers.items())}
     listed = any("tools" in own.values() for own in fields.values())
@@ -93,7 +104,8 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
 
 
 def as_example(row: Row) -> dspy.Example:
-    values = row.model_dump(mode="json", exclude_defaults=True) | {"tools": list(row.tools)}
+    values = row.model_dump(mode="json", exclude_defaults=True, exclude={"history"}) | {"tools": list(row.tools)}
+    values |= {"history": write_turns(row.history)} if row.history else {}  # This way no text is copied.
     return dspy.Example(**values).with_inputs("message", "history")
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from nlt_dspy.program.row import Row
+from nlt_dspy.program.row import LOGGED, Row
 
 AnyRow = TypeVar("AnyRow", bound=Row)
-_NO_TOOL = ""
+_NO_TOOL, _STOCK_OPENER = "", 5
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,15 @@ def label_matrix(rows: Sequence[Row], names: Sequence[str]) -> np.ndarray:
 def clusters(rows: Sequence[Row]) -> np.ndarray:
     """A number for each row, shared by rows that a common message or group links."""
     first: dict[tuple[str, str], int] = {}
+    # Many conversations open with "hi", and are no more alike for that.
+    sizes, openers = Counter(row.group for row in rows), [row for row in rows if not row.history]
+    logged = {(r.key, r.group) for r in openers if (r.group or "").startswith(LOGGED) and sizes[r.group] > 1}
+    stock = {key for key, count in Counter(key for key, _ in logged).items() if count >= _STOCK_OPENER}
     links = [
         (index, first.setdefault(tie, index))
         for index, row in enumerate(rows)
         for tie in (("message", row.key), *([("group", row.group)] if row.group else []))
+        if tie[1] not in stock or not row.group
     ]
     ends = np.array(links, int).reshape(-1, 2).T
     return connected_components(coo_array((np.ones(len(links)), ends), (len(rows), len(rows))), directed=False)[1]
@@ -115,7 +120,9 @@ def covering(rows: Sequence[Row], size: int, seed: int, start: Sequence[Row] = (
     pool = list({row.key: row for row in apart_from(rows, start)}.values())
     random.Random(seed).shuffle(pool)
     # Rows with calls can be shown in every style, and long ones would be paid for on every request.
-    pool = sorted(pool, key=lambda row: (len(row.message) > 300, bool(row.tools) and row.calls is None))[:2000]
+    pool = sorted(
+        pool, key=lambda row: (len(row.message) > 300 or len(row.history) > 6, bool(row.tools) and row.calls is None)
+    )[:2000]
     shown, chosen = Counter(label for row in start for label in row.tools or (_NO_TOOL,)), list(start)
 
     def gain(row: Row) -> float:

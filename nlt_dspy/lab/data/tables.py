@@ -81,6 +81,8 @@ def _named(cell: Any, names: list[str] | None) -> Any:
 def _record(item: Any, where: str) -> Record:
     if isinstance(item, str):
         return Record(where, {"message": item})
+    if isinstance(item, list) and item and isinstance(item[0], Mapping) and "role" in item[0]:
+        item = {"messages": item}
     if hasattr(item, "model_dump"):
         item = item.model_dump(exclude_defaults=True) | {"tools": list(getattr(item, "tools", ()))}
     if not hasattr(item, "items") or limits.too_deep(cells := {str(key): cell for key, cell in item.items()}):
@@ -91,7 +93,7 @@ def _record(item: Any, where: str) -> Record:
 
 def _from_json(text: str, where: str) -> Iterator[Record]:
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
-    if len(lines) > 1 and re.fullmatch(r"\{.*\}\s*,?", lines[0][1].strip()):
+    if len(lines) > 1 and re.fullmatch(r"(\{.*\}|\[.+\])\s*,?", lines[0][1].strip()):
         places = ((f"{where}, line {number}", line) for number, line in lines)
         return (_record(parse_json(line.rstrip().removesuffix(","), place), place) for place, line in places)
     data = parse_json(text, where) if lines else []

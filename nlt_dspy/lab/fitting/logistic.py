@@ -16,6 +16,11 @@ class Logistic(NamedTuple):
     weights: np.ndarray
     bias: np.ndarray
 
+    @property
+    def shared(self) -> tuple[float, ...]:
+        """The pooled weights, and then the pooled bias."""
+        return (*self.weights[-1].tolist(), float(self.bias[-1]))
+
     def logits(self, features: np.ndarray) -> np.ndarray:
         return (features * self.weights[:-1]).sum(axis=-1) + self.bias[:-1]
 

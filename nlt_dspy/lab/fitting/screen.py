@@ -1,27 +1,30 @@
 """Fitting the screen: a ridge head for each tool, then shared models over out-of-fold signals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
-from sklearn.linear_model import Ridge
 
 from nlt_dspy.lab.data.scores import ScoreTable, micro_f1
 from nlt_dspy.lab.data.splits import folds, label_matrix, sample
-from nlt_dspy.lab.fitting.logistic import Logistic, fit_pooled
+from nlt_dspy.lab.fitting.dialogue import fit_dialogue, has_dialogues
+from nlt_dspy.lab.fitting.logistic import fit_pooled
+from nlt_dspy.lab.fitting.ridge import FoldRidge
+from nlt_dspy.lab.fitting.terms import term_matrix
 from nlt_dspy.models.encoder import Encoder, open_encoder, unit
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.row import BUILT_IN, Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, PRIOR_SIGNALS, Blend, Packed, ScreenWeights
 from nlt_dspy.selector.screen import signals
+from nlt_dspy.selector.screen.dialogue import Moment, answered_in, moment_of
 from nlt_dspy.selector.screen.small_talk import CLOSERS, OFF_TOPIC
 from nlt_dspy.selector.screen.terms import Vocabulary
-from nlt_dspy.selector.screen.views import Views, look_at, peaks
+from nlt_dspy.selector.screen.views import LONG_CHARS, Views, look_at, peaks
 
 _SCORED_ROWS, _SCORED_CELLS = 3000, 600_000  # Enough out-of-fold scores; further folds would only cost time.
-_CHUNK = 256
+_SCORED_CHARS, _CHUNK = 600_000, 64
 _FEWEST_POSITIVES = 8
 _CURVE_ROWS = range(40, 600)  # Past this, fitting twice more would be felt.
 
@@ -46,35 +49,78 @@ def small_talk_for(task: Task, rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def fit_screen(task: Task, rows: Sequence[Row], seed: int) -> FittedScreen:
+def fit_screen(
+    task: Task, rows: Sequence[Row], seed: int, tick: Callable[[float], None] = lambda _: None
+) -> FittedScreen:
+    """`tick` is told the share of the work that is done."""
     encoder, truth = open_encoder(task.screen.embedder), label_matrix(rows, task.names)
-    fold = folds(rows, 10 if len(rows) < 600 else 5, seed)
-    enough = min(_SCORED_ROWS, _SCORED_CELLS / len(task.tools))
-    scored = np.flatnonzero(fold <= np.searchsorted(np.cumsum(np.bincount(fold)), enough)).tolist()
-    table, views = _Design.of(task, rows, encoder, set(scored))
-    measured: dict[int, np.ndarray] = {}
+    fold, follows = folds(rows, 10 if len(rows) < 600 else 5, seed), has_dialogues(rows)
+    scored = _scored(rows, fold, len(task.tools), seed)
+    asked = [Conversation(row.message) if follows else row.conversation for row in rows]
+    table, views = _Design.of(task, asked, truth, encoder, set(scored), tick)
+    # Alone, "yes please" says nothing of its tool, so it teaches only where there is little else.
+    singles = np.array([not row.history for row in rows])
+    taught = singles if follows and truth[singles].sum() >= truth.sum() / 3 else np.ones(len(rows), bool)
+    moments, answered = _moments(encoder, task, rows, table, set(scored)) if follows else ([], {})
+    measured, offers = {}, {}
     for part in np.unique(fold[scored]):
-        probes = table.probes(fold != part)
-        measured |= {i: np.array([probes.signals(view) for view in views[i].all]) for i in scored if fold[i] == part}
-    counts = truth.sum(axis=0)
-    blend, bias = _fit_blend(np.array([measured[i][0] for i in scored]), truth[scored], counts)
-    logits = [signals.own_logits(measured[i], blend, bias, counts) for i in scored]
+        probes = table.probes((fold != part) & taught)
+        for index in (index for index in scored if fold[index] == part):
+            measured[index] = np.array([probes.signals(view) for view in views[index].all])
+            if seen := follows and answered.get(moments[index].texts[1]):
+                offers[index] = np.array([probes.signals(view) for view in seen.all]), seen
+        tick(0.8 + 0.2 * len(measured) / len(scored))
+    counts, teaching = truth[taught].sum(axis=0), [index for index in scored if taught[index]] or scored
+    blend, bias = _fit_blend(np.array([measured[i][0] for i in teaching]), truth[teaching], counts)
     # Where a message has one tool, its other sentences are mostly background.
     blend = blend.but(sentence_penalty=0.0 if (truth.sum(axis=1) > 1).mean() > 0.02 else 1.0)
-    scores = np.array([signals.join_views(own, views[i], blend) for own, i in zip(logits, scored, strict=True)])
-    probes = table.probes(np.ones(len(rows), bool))
+
+    def joined(found: np.ndarray, seen: Views) -> np.ndarray:
+        return signals.join_views(signals.own_logits(found, blend, bias, counts), seen, blend)
+
+    alone = ScoreTable([rows[i] for i in scored], task.names, np.array([joined(measured[i], views[i]) for i in scored]))
+    offered = np.array([joined(*offers[i]) if i in offers else np.zeros(len(counts)) for i in scored])
+    dialogue, scores = (follows and fit_dialogue(moments, truth, fold, scored, alone, offered)) or (None, alone.scores)
+    probes = table.probes(taught)
     arrays = {"idf": probes.vocabulary.idf, "centre": probes.centre, "about": probes.about, "bias": bias}
     arrays |= {"centroids": probes.centroids, "heads": probes.heads.T}
     weights = ScreenWeights(
+        version=2,
         embedder=task.screen.embedder,
         fingerprint=encoder.fingerprint,
         tools=tuple(task.names),
         rows=tuple(counts.tolist()),
         blend=blend,
         vocabulary="\n".join(probes.vocabulary.terms),
+        dialogue=dialogue,
         **{name: Packed.of(array) for name, array in arrays.items()},
     )
-    return FittedScreen(weights, ScoreTable([rows[i] for i in scored], task.names, scores))
+    return FittedScreen(weights, ScoreTable(alone.rows, task.names, scores))
+
+
+def _moments(
+    encoder: Encoder, task: Task, rows: Sequence[Row], table: "_Design", scored: set[int]
+) -> tuple[list[Moment], dict[str, Views]]:
+    """Each row's moment, and the views of what the scored rows answer. No text is embedded twice."""
+    known = {row.message: table.vector(index) for index, row in enumerate(rows)}
+    said = [answered_in(row.conversation) for row in rows]
+    texts, wanted, views = sorted(set(said) - {""}, key=lambda text: (len(text), text)), {said[i] for i in scored}, {}
+    for start in range(0, len(texts), _CHUNK):
+        chunk = texts[start : start + _CHUNK]
+        for text, seen in zip(chunk, look_at(encoder, list(map(Conversation, chunk))), strict=True):
+            known[text] = seen.whole.vector
+            views |= {text: seen} if text in wanted else {}
+    return [
+        moment_of(encoder, row.conversation, table.vector(i), task.names, known) for i, row in enumerate(rows)
+    ], views
+
+
+def _scored(rows: Sequence[Row], fold: np.ndarray, tools: int, seed: int) -> list[int]:
+    """The rows that get out-of-fold scores. Each token of theirs is kept in memory until then."""
+    length = np.mean([min(len(row.message), LONG_CHARS) for row in rows])
+    enough = int(min(_SCORED_ROWS, _SCORED_CELLS / tools, max(_SCORED_CHARS / length, 200)))
+    parts = np.flatnonzero(fold <= np.searchsorted(np.cumsum(np.bincount(fold)), enough))
+    return sorted(np.random.default_rng(seed).permutation(parts)[:enough].tolist())
 
 
 def learning_curve(task: Task, screen: FittedScreen, seed: int) -> tuple[tuple[int, float], ...]:
@@ -97,43 +143,43 @@ class _Design:
     about: np.ndarray
     terms: np.ndarray
     dense: np.ndarray
-    lexical: sparse.csr_array
     truth: np.ndarray
+    ridge: FoldRidge
 
     @classmethod
     def of(
-        cls, task: Task, rows: Sequence[Row], encoder: Encoder, scored: set[int]
+        cls, task: Task, asked: list[Conversation], truth: np.ndarray, encoder: Encoder, scored: set[int], tick: Any
     ) -> tuple["_Design", dict[int, Views]]:
         own = [
             Row.model_construct(message=t, tools=(tool.name,)) for tool in task.tools for t in signals.texts_about(tool)
         ]
-        everything, dense = [*rows, *own], []
-        views: dict[int, Views] = {}
+        everything = [*asked, *(row.conversation for row in own)]
+        features, views = np.zeros((len(everything), encoder.width + PEAKS), np.float32), dict[int, Views]()
         for start in range(0, len(everything), _CHUNK):
-            chunk = look_at(encoder, [row.conversation for row in everything[start : start + _CHUNK]])
-            dense += [np.concatenate([seen.whole.vector, peaks(seen.whole)]) for seen in chunk]
-            views |= {index: seen for index, seen in enumerate(chunk, start) if index in scored}
-        features = np.array(dense)
+            for index, seen in enumerate(look_at(encoder, everything[start : start + _CHUNK]), start):
+                features[index] = np.concatenate([seen.whole.vector, peaks(seen.whole)])
+                views |= {index: seen} if index in scored else {}
+            tick(0.8 * start / len(everything))
         centre = features[:, -PEAKS:].mean(axis=0).astype(np.float16).astype(np.float32)
         features[:, -PEAKS:] = unit(features[:, -PEAKS:] - centre)
-        # The artifact grows with terms times tools, and memory with terms times rows.
-        size = max(1000, min(12_000, 6_000_000 // len(task.tools), 80_000_000 // len(everything)))
-        vocabulary = Vocabulary.of((row.message for row in [*own, *rows]), size)
-        indices, weights = zip(*(vocabulary.encode(row.message) for row in everything), strict=True)
-        starts = np.cumsum([0, *map(len, indices)])
-        shape = (len(everything), len(vocabulary.terms))
-        lexical = sparse.csr_array((np.concatenate(weights), np.concatenate(indices), starts), shape)
+        # The artifact grows with terms times tools, and the fit with the square of the rows or else of the terms.
+        size = max(1000, min(12_000 if len(everything) < 6000 else 2500, 6_000_000 // len(task.tools)))
+        texts = [item.message for item in everything]
+        vocabulary = Vocabulary.of(
+            [*texts[len(asked) :], *texts[: len(asked) : 1 + sum(map(len, texts)) // 2_000_000]], size
+        )
         about, terms = signals.vectors_about(encoder, task.tools), signals.terms_about(vocabulary, task.tools)
-        return cls(vocabulary, centre, about, terms, features, lexical, label_matrix(everything, task.names)), views
+        truth = np.vstack([truth, label_matrix(own, task.names)])
+        ridge = FoldRidge(features, term_matrix(vocabulary, texts), truth, 1.0)
+        return cls(vocabulary, centre, about, terms, features, truth, ridge), views
+
+    def vector(self, index: int) -> np.ndarray:
+        return self.dense[index, : self.about.shape[-1]]
 
     def probes(self, included: np.ndarray) -> signals.Probes:
-        keep = np.flatnonzero(np.concatenate([included, np.ones(len(self.truth) - len(included), bool)]))
-        design = np.hstack([self.dense[keep], self.lexical[keep].toarray()])
-        truth = self.truth[keep].astype(np.float32)
-        ridge = Ridge(alpha=1.0, copy_X=False, solver="cholesky").fit(design, truth)
-        heads = np.vstack([ridge.coef_.reshape(truth.shape[1], -1).T, np.reshape(ridge.intercept_, (1, -1))])
-        real = keep[: included.sum()]
-        centroids = unit(self.truth[real].T @ self.dense[real, :-PEAKS] + 2 * self.about[:, 0])
+        heads = self.ridge.heads(np.concatenate([included, np.ones(len(self.truth) - len(included), bool)]))
+        real = np.flatnonzero(included)
+        centroids = unit(self.truth[real].T @ self.dense[real, : self.about.shape[-1]] + 2 * self.about[:, 0])
         return signals.Probes(
             self.vocabulary, self.centre, self.about, self.terms, centroids, np.ascontiguousarray(heads)
         )
@@ -150,11 +196,7 @@ def _fit_blend(measured: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> t
             np.reshape(default.prior[:-1], (2, -1)), ((0, 0), (0, measured.shape[1] - PRIOR_SIGNALS))
         )
         return default.but(full=(*own.tolist(), *baseline.tolist(), default.prior[-1])), np.zeros(len(counts))
-    blend, bias = Blend(prior=_shared(prior), full=_shared(full)), full.bias[:-1] - full.bias[-1]
+    blend, bias = Blend(prior=prior.shared, full=full.shared), full.bias[:-1] - full.bias[-1]
     logits = signals.own_logits(measured, blend, bias, counts)
     rivalry = fit_pooled(np.stack([logits, signals.lead_over_rivals(logits)], axis=-1) * known, truth)
-    return (blend.but(rivalry=_shared(rivalry)) if rivalry else blend), bias
-
-
-def _shared(model: Logistic) -> tuple[float, ...]:
-    return (*model.weights[-1].tolist(), float(model.bias[-1]))
+    return (blend.but(rivalry=rivalry.shared) if rivalry else blend), bias

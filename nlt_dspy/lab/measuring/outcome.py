@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.settings import Frozen
+
+_TURNS_KEPT = 8
 
 
 def kept_scores(scores: Iterable[tuple[str, float]]) -> dict[str, float]:
@@ -41,6 +43,11 @@ class Outcome(Frozen):
     cluster: int = 0  # Shared by duplicates, groups and repeats, which are not independent.
     repeat: int = 0
 
+    @field_validator("history")
+    @classmethod
+    def _latest(cls, history: list[Any]) -> list[Any]:
+        return history[-_TURNS_KEPT:]  # Or a run on chat logs would grow with the square of their length.
+
     @property
     def exact(self) -> bool:
         return self.error is None and set(self.tools) == set(self.expected)
@@ -56,4 +63,4 @@ class Outcome(Frozen):
     @property
     def key(self) -> tuple[str, str]:
         """What pairs this row with the same one in another run."""
-        return self.message, str(self.history)
+        return self.message, str(self.history[-_TURNS_KEPT:])

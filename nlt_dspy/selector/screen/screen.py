@@ -1,6 +1,6 @@
 """A screen, ready to score messages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from weakref import finalize
 
 import numpy as np
@@ -10,6 +10,7 @@ from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, ScreenWeights
+from nlt_dspy.selector.screen.dialogue import Dialogue, answered_in, moment_of
 from nlt_dspy.selector.screen.signals import (
     DEFAULT_BLEND,
     Probes,
@@ -20,7 +21,7 @@ from nlt_dspy.selector.screen.signals import (
     vectors_about,
 )
 from nlt_dspy.selector.screen.terms import Vocabulary
-from nlt_dspy.selector.screen.views import look_at
+from nlt_dspy.selector.screen.views import Views, look_at
 
 _TERMS_WITHOUT_ROWS = 6000
 _SCREENS: dict[int, "Screen"] = {}
@@ -36,7 +37,7 @@ class Screen:
         kept = [index for index, name in enumerate(task.names) if name in saved]
         source = [saved[task.names[index]] for index in kept]
         fresh = [index for index, name in enumerate(task.names) if name not in saved or name in changed]
-        count, width = len(task.tools), self.encoder.embed(["a"]).shape[1]
+        count, width = len(task.tools), self.encoder.width
         if weights:
             self.encoder.check(weights.fingerprint, weights.about.shape[-1])
             vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
@@ -54,10 +55,34 @@ class Screen:
         centre = weights.centre.array if weights else np.zeros(PEAKS, np.float32)
         self.probes = Probes(vocabulary, centre, about, terms_about(vocabulary, task.tools), centroids, heads)
 
+        self._version, self._saved, self._places = weights.version if weights else 2, list(saved), (kept, source)
+        self._dialogue = Dialogue(weights.dialogue) if weights and weights.dialogue else None
+
     def scores(self, conversation: Conversation) -> np.ndarray:
-        views = look_at(self.encoder, [conversation])[0]
+        return self.scores_of([conversation])[0]
+
+    def scores_of(self, conversations: Sequence[Conversation]) -> np.ndarray:
+        """A row for each. Many at once are embedded faster, and each scores as it does alone."""
+        if self._dialogue is None:
+            return np.array([self._joined(views) for views in look_at(self.encoder, conversations, self._version)])
+        seen = look_at(self.encoder, [Conversation(item.message) for item in conversations], self._version)
+        return np.array([self._followed(self._dialogue, *pair) for pair in zip(conversations, seen, strict=True)])
+
+    def _joined(self, views: Views) -> np.ndarray:
         signals = np.array([self.probes.signals(view) for view in views.all])
         return join_views(own_logits(signals, self._blend, self._bias, self._rows), views, self._blend)
+
+    def _followed(self, dialogue: Dialogue, conversation: Conversation, views: Views) -> np.ndarray:
+        """A tool that was added later keeps the score of the message alone."""
+        (kept, source), (alone, offered), known = self._places, np.zeros((2, len(self._saved))), {}
+        scores = self._joined(views)
+        alone[source] = scores[kept]
+        if answered := answered_in(conversation):
+            seen = look_at(self.encoder, [Conversation(answered)])[0]
+            offered[source], known[answered] = self._joined(seen)[kept], seen.whole.vector
+        moment = moment_of(self.encoder, conversation, views.whole.vector, self._saved, known)
+        scores[kept] = dialogue.scores(moment, alone, offered)[source]
+        return scores
 
 
 def screen_of(program: Program) -> Screen:

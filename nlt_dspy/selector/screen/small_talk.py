@@ -16,6 +16,16 @@ CLOSERS = (
     "sorry, forget that I asked",
 )
 
+AGREEMENTS = (
+    *("yes", "yes please", "yeah", "yep", "sure", "ok", "okay then", "go ahead", "do it", "please do", "please"),
+    *("that's right", "correct", "sounds good", "fine", "alright", "of course", "absolutely", "definitely"),
+    *("let's do that", "that would be great", "go for it", "that works", "good idea", "I'd like that", "confirmed"),
+)
+REFUSALS = (
+    *("no", "no, don't", "no thanks", "nope", "nah", "please don't", "don't do that", "not now", "not yet", "no need"),
+    *("leave it", "I'd rather not", "never mind", "don't bother", "maybe later", "wait", "hold on", "I'll pass"),
+    *("forget it", "not really", "I don't want", "I changed my mind", "that's not necessary", "keep it", "skip it"),
+)
 OFF_TOPIC = (
     "good morning!",
     "how are you doing today?",

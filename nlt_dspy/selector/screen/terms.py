@@ -30,11 +30,11 @@ class Vocabulary:
         self._is_piece = np.array([term.startswith(_PIECE) for term in terms], np.intp)
 
     @classmethod
-    def of(cls, texts: Iterable[str], size: int) -> "Vocabulary":
+    def of(cls, texts: Iterable[str], size: int, pieces: bool = True) -> "Vocabulary":
         counts: Counter[str] = Counter()
         total = 0
         for text in texts:
-            counts.update(dict.fromkeys(terms_in(text)).keys())
+            counts.update(term for term in dict.fromkeys(terms_in(text)) if pieces or term[0] != _PIECE)
             total += 1
         common = counts.most_common(size) or [("none", 1)]
         idf = np.log((1 + total) / (1 + np.array([count for _, count in common]))) + 1

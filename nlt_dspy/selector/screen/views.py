@@ -12,9 +12,10 @@ from nlt_dspy.models.encoder import Encoder, unit
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.turns import Turn
 from nlt_dspy.program.weights import PEAKS
-from nlt_dspy.selector.screen.small_talk import CLOSERS
+from nlt_dspy.selector.screen.small_talk import CLOSERS, REFUSALS
 
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|(?<=[。！？])|\n")
+LONG_CHARS = 4000
 _SHORTEST_SENTENCE = 12
 _RECENT_TURNS, _RECENT_CHARS = 2, 400
 
@@ -49,7 +50,7 @@ def sentences_in(text: str) -> list[str]:
     return found
 
 
-def look_at(encoder: Encoder, conversations: Sequence[Conversation]) -> list[Views]:
+def look_at(encoder: Encoder, conversations: Sequence[Conversation], version: int = 2) -> list[Views]:
     """Each sentence is embedded once; the whole message and its context are made from those same tokens."""
     parts = [(sentences_in(item.message), _recent(item.spoken)) for item in conversations]
     texts = [text for sentences, recent in parts for text in (*sentences, *recent)]
@@ -64,7 +65,8 @@ def look_at(encoder: Encoder, conversations: Sequence[Conversation]) -> list[Vie
         whole, context, carry = _view(message, own), None, 0.0
         if recent:
             context = _view(f"{recent[0]} {message}", [*next(embedded), *own])
-            carry = float(np.clip((0.65 - (_closers(encoder) @ whole.vector).max()) / 0.2, 0, 1))
+            nearest = (_closers(encoder, version) @ whole.vector).max()
+            carry = float(np.clip((0.65 - (nearest if version == 1 else encoder.likeness(nearest))) / 0.2, 0, 1))
         found.append(Views(whole, _apart(pieces) if len(pieces) > 1 else [], context, carry))
     return found
 
@@ -90,8 +92,8 @@ def _view(text: str, windows: list[np.ndarray]) -> View:
 
 
 @cache
-def _closers(encoder: Encoder) -> np.ndarray:
-    return encoder.embed(list(CLOSERS))
+def _closers(encoder: Encoder, version: int) -> np.ndarray:
+    return encoder.embed([*CLOSERS, *REFUSALS * (version > 1)])
 
 
 def peaks(view: View) -> np.ndarray:

@@ -16,7 +16,6 @@ from nlt_dspy.errors import ReplyError
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.local.plan import Plan, Question
 from nlt_dspy.models.sending import Usage
-from nlt_dspy.program.conversation import transcript
 from nlt_dspy.program.row import Demo
 from nlt_dspy.selector.exchange import CUT_OFF, chat, text_of
 from nlt_dspy.selector.parsers.reply import visible
@@ -85,7 +84,7 @@ class Ask(StyleExchange):
     def _shown(self, demo: Demo, number: int) -> list[tuple[str, str]]:
         """A Yes for a tool that it needs and, for every other demo, a No, so that a message does not mean Yes."""
         tools = self.tools_for(demo)
-        asked, draw = self.question(transcript(demo.conversation), tools), zlib.crc32(demo.message.encode())
+        asked, draw = self.question(self.told(demo), tools), zlib.crc32(demo.message.encode())
         needed, others = ([t.name for t in tools if (t.name in demo.tools) == wanted] for wanted in (True, False))
         picks = [(needed, "Yes"), (others if number % 2 or not needed else [], "No")]
         return [(f"{asked}\n\n{QUESTION.format(names[draw % len(names)])}", said) for names, said in picks if names]

@@ -18,10 +18,11 @@ from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.features import with_config
 from nlt_dspy.models.local.plan import Plan
 from nlt_dspy.models.sending import Usage
-from nlt_dspy.program.conversation import Conversation, transcript
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Task
+from nlt_dspy.program.transcript import DEMO_BUDGET, transcript
 from nlt_dspy.selector.exchange import CUT_OFF, Exchange, chat
 from nlt_dspy.selector.signature import field_name
 
@@ -67,7 +68,7 @@ class StyleExchange(Exchange[Reading]):
         self.setting, self.style, self.tools = setting, setting.task.style, setting.tools
         self.names = [tool.name for tool in self.tools]
         self.shortlisted = len(self.tools) < len(setting.task.tools)
-        self.transcript, self.keeps_demos = transcript(setting.conversation), not setting.nearest
+        self.transcript, self.keeps_demos = transcript(setting.conversation, setting.layout), not setting.nearest
 
     @abstractmethod
     def form(self) -> str:
@@ -86,7 +87,7 @@ class StyleExchange(Exchange[Reading]):
         for demo in demos:
             tools = self.tools_for(demo)
             if (answer := self.example(demo, tools)) is not None:
-                asked = self.question(transcript(demo.conversation), tools)
+                asked = self.question(self.told(demo), tools)
                 examples.append((asked, "\n".join([*self._thinking_for(demo), answer])))
         return chat(self.system(instructions), examples, self.asked)
 
@@ -94,6 +95,9 @@ class StyleExchange(Exchange[Reading]):
     def asked(self) -> str:
         notes = f"\nA first look found: {self.setting.notes}" if self.setting.notes else ""
         return self.question(self.transcript + notes, self.tools)
+
+    def told(self, demo: Demo) -> str:
+        return transcript(demo.conversation, self.setting.layout, DEMO_BUDGET)
 
     def system(self, instructions: str) -> str:
         task = self.setting.task

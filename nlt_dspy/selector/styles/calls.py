@@ -33,7 +33,7 @@ class CallStyle(StyleExchange):
         for tool, arguments in written:
             if absent := [name for name in tool.required if name not in arguments]:
                 raise InvalidCallError(f"{tool.name}: {', '.join(absent)} is required (write null if it is unknown)")
-        calls = [ground(tool, arguments, self.transcript) for tool, arguments in written]
+        calls = [ground(tool, arguments, self.setting.conversation.words) for tool, arguments in written]
         called = {call.name for call in calls}
         return Reading({name: float(name in called) for name in self.names}, "verdict", {}, thinking, {}, calls)
 

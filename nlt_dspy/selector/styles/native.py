@@ -17,7 +17,6 @@ from nlt_dspy.errors import InputError, InvalidCallError, ModelError
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.features import STRICT, with_config
 from nlt_dspy.models.sending import Usage
-from nlt_dspy.program.conversation import transcript
 from nlt_dspy.program.row import Demo
 from nlt_dspy.selector.exchange import whole_text
 from nlt_dspy.selector.parsers.actions import Catalog
@@ -96,7 +95,7 @@ class Native(CallStyle):
     def _turns(self, demo: Demo, index: int) -> list[lm15.Message]:
         if (calls := self.calls_of(demo)) is None:
             return []
-        asked = lm15.Message.user(transcript(demo.conversation))
+        asked = lm15.Message.user(self.told(demo))
         parts = [
             lm15.ToolCallPart(f"demo{index:03}{n:02}", self.wire_names[c.name], c.arguments)
             for n, c in enumerate(calls)
