@@ -57,7 +57,7 @@ OFF = {
     "sentences": patch.object(signals.Views, "all", property(lambda seen: [seen.whole] * (1 + len(seen.sentences)))),
     "nearest token to the name": without(1),
     "words of the description": without(2, 3),
-    "centroids": without(5),
+    "nearest rows": without(5),
     "nearest token to the head": without(6),
 }
 Encoder.windows = windows_once

@@ -10,18 +10,20 @@ _DISTRIBUTIONS = {
     "local": ("torch", "transformers", "llguidance"),
     "serve": ("fastapi", "uvicorn", "prometheus-client"),
     "mcp": ("mcp",),
+    "convert": ("torch", "transformers", "onnx"),
+    "langchain": ("langchain",),
     "ray": ("ray",),
 }
 
 
 @cache
-def require(extra: str) -> None:
+def require(extra: str, why: str = "") -> None:
     # By distribution, because a folder called `datasets` imports as an empty package.
     for name in _DISTRIBUTIONS[extra]:
         try:
             distribution(name)
         except PackageNotFoundError:
             raise InputError(
-                f"This needs the {extra!r} extra ({name} is missing). "
+                f"{why}{' ' * bool(why)}This needs the {extra!r} extra ({name} is missing). "
                 f'In the nlt-dspy checkout run: pip install ".[{extra}]"'
             ) from None

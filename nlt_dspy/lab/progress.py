@@ -7,7 +7,7 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
-_LOG_SECONDS = 20
+_LOG_SECONDS = 10
 
 
 class Progress:
@@ -47,14 +47,18 @@ class Progress:
         self._title, self._logged = title, 0.0
         self._show()
 
+    def share(self, done: float) -> None:
+        """For a stage that calls no model."""
+        self._show(f"{done:.0%}")
+
     def step(self) -> None:
         self._done += 1
         self._first = self._first or time.monotonic()  # The first call includes loading the model.
         self._show()
 
-    def _show(self) -> None:
-        now, left = time.monotonic(), ""
-        if 2 < self._done < self._total:
+    def _show(self, left: str = "") -> None:
+        now = time.monotonic()
+        if not left and 2 < self._done < self._total:
             seconds = round((self._total - self._done) * (now - self._first) / (self._done - 1))
             left = f"about {seconds // 60}:{seconds % 60:02} left"
         self._bar.update(

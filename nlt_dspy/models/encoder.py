@@ -1,19 +1,22 @@
 """Text to vectors, with an ONNX sentence embedder from the Hugging Face hub or a folder."""
 
-import hashlib
 import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlt_dspy.errors import ModelError
+from nlt_dspy.errors import ModelError, NltError
+from nlt_dspy.models.embedders import find_embedder
 from nlt_dspy.models.tokenizer import TextTokenizer
 
-_WINDOW = 128  # Sentence embedders are trained on texts about this long; longer ones go in windows.
 _BATCH_TOKENS = 2048
-_MODEL_FILES = ("onnx/model.onnx", "model.onnx")
+_THREADS = min(4, os.cpu_count() or 1)
+_WORD = re.compile(r"[^\W\d_]+")
+_FOREIGN = "möchte wissen warum vorrei sapere quando quiero cambiar voudrais savoir"
 _UNRELATED = (
     "the volcano erupted at dawn",
     "please reset my password",
@@ -34,34 +37,60 @@ class Window(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, version: int) -> None:
         import onnxruntime
 
-        self.name = name
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves the LM.
-        options.intra_op_num_threads = min(4, os.cpu_count() or 1)
         try:
-            self._files = _find(name, ("tokenizer.json",)), _find(name, _MODEL_FILES)
-            self._tokenizer = TextTokenizer(Path(self._files[0]).read_text("utf-8"))
-            self._session = onnxruntime.InferenceSession(self._files[1], options, ["CPUExecutionProvider"])
+            self.name, self._embedder = name, find_embedder(name, version)
+            options.intra_op_num_threads = 1 if self._embedder.quantized else _THREADS
+            self._tokenizer = TextTokenizer(self._embedder.tokenizer.read_text("utf-8"))
+            self._session = onnxruntime.InferenceSession(str(self._embedder.model), options, ["CPUExecutionProvider"])
+        except NltError:
+            raise
         except Exception as error:
             raise ModelError(
-                f"The embedder {name!r} cannot be loaded ({str(error).splitlines()[0]}). "
-                "It must be a hub id or a folder with tokenizer.json and onnx/model.onnx."
+                f"The embedder {name!r} cannot be loaded ({str(error).partition(chr(10))[0]}). "
+                "It must be the hub id or the folder of a sentence-transformers model, with a tokenizer.json."
             ) from None
         self._inputs = [spec.name for spec in self._session.get_inputs()]
-        self._opening, self._closing = self._tokenizer.frame()
+        opening, self._closing = self._tokenizer.frame()
+        self._opening = opening + self._tokenizer.encode(self._embedder.prefix.rstrip())
+        self._window = self._embedder.window - (version > 1) * len(self._opening + self._closing)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of its files."""
-        hashed = hashlib.sha256()
-        for path in self._files:
-            with Path(path).open("rb") as file:
-                hashlib.file_digest(file, lambda: hashed)
-        return hashed.hexdigest()[:16]
+        return self._embedder.fingerprint()
+
+    def cannot_read(self, text: str) -> bool:
+        """Whether this is an embedder for English, and the text is in another language."""
+        words = _WORD.findall(text[:400].lower())
+        if not words or not self._knows_only_english:
+            return False
+        if sum(ord(letter) > 0x24F for word in words for letter in word) > sum(map(len, words)) / 2:
+            return True
+        pieces = [len(self._tokenizer.encode(word)) for word in words]
+        return (
+            len(words) > 3 and sum(pieces) >= 1.7 * len(words) and sum(count > 1 for count in pieces) >= len(words) / 2
+        )
+
+    @cached_property
+    def _knows_only_english(self) -> bool:
+        """Its tokenizer keeps English words whole, and breaks up those of other languages."""
+        english, foreign = (len(self._tokenizer.encode(text)) / len(text.split()) for text in (_UNRELATED[1], _FOREIGN))
+        return english < 1.5 and foreign > 2.2
+
+    def pooled(self, tokens: np.ndarray) -> np.ndarray:
+        """A window's vector, weighted by its length."""
+        pooling = self._embedder.pooling
+        return tokens.sum(0) if pooling == "mean" else tokens[0 if pooling == "cls" else -1] * len(tokens)
+
+    def words(self, tokens: np.ndarray) -> np.ndarray:
+        """A window's tokens without the markers and the prefix."""
+        own = tokens[len(self._opening) : len(tokens) - len(self._closing)]
+        return own if len(own) else tokens
 
     def check(self, fingerprint: str | None, width: int | None = None) -> None:
         if (fingerprint and fingerprint != self.fingerprint) or (width and width != self.width):
@@ -89,8 +118,12 @@ class Encoder:
         pieces = []
         for index, text in enumerate(texts):
             ids = self._tokenizer.encode(text)
-            for start in range(0, max(len(ids), 1), _WINDOW):
-                pieces.append((index, self._opening + ids[start : start + _WINDOW] + self._closing))
+            for start in range(0, max(len(ids), 1), self._window):
+                pieces.append((index, self._opening + ids[start : start + self._window] + self._closing))
+        if self._embedder.quantized:
+            # It scales by all that is in one run, so each text gets its own. Then no vector depends on its batch.
+            runs = (_pool(os.getpid()).map if len(pieces) > 3 else map)(self._run, ([ids] for _, ids in pieces))
+            return [Window(index, tokens) for (index, _), (tokens,) in zip(pieces, runs, strict=True)]
         order = sorted(range(len(pieces)), key=lambda i: -len(pieces[i][1]))
         found: dict[int, np.ndarray] = {}
         while len(found) < len(order):
@@ -103,7 +136,7 @@ class Encoder:
         windows = self.windows(texts)
         sums = np.zeros((len(texts), windows[0].tokens.shape[1]), np.float32)
         for window in windows:
-            sums[window.text] += window.tokens.sum(0)
+            sums[window.text] += self.pooled(window.tokens)
         return unit(sums)
 
     def _run(self, rows: list[list[int]]) -> list[np.ndarray]:
@@ -120,18 +153,15 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.sqrt((vectors * vectors).sum(-1, keepdims=True)), 1e-9)
 
 
-def _find(name: str, files: tuple[str, ...]) -> str:
-    if Path(name).is_dir():
-        return str(next((Path(name, file) for file in files if Path(name, file).exists()), Path(name, files[0])))
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    # The cache comes first: a start-up must not wait for the network, nor change its embedder unasked.
-    for file in files:
-        if isinstance(cached := try_to_load_from_cache(name, file), str):
-            return cached
-    return hf_hub_download(name, files[0])
-
-
 @cache
-def open_encoder(name: str) -> Encoder:
-    return Encoder(name)
+def _pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS)
+
+
+def open_encoder(name: str, version: int = 2) -> Encoder:
+    """`version` is that of the screen or program which uses it."""
+    with _OPENING:
+        return _opened(name, version)
+
+
+_OPENING, _opened = threading.Lock(), cache(Encoder)

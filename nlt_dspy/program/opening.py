@@ -22,9 +22,10 @@ def open_program(source: str | Path) -> Program:
         return _from_registry(str(source))
     path = task_file(Path(source))
     data = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
-    if isinstance(data, dict) and ("format" in data or "task" in data):
-        return parse_program(data, str(path))
-    return Program(task=parse_task(data, path))
+    compiled = isinstance(data, dict) and ("format" in data or "task" in data)
+    program = parse_program(data, str(path)) if compiled else Program(task=parse_task(data, path))
+    beside = path.parent / program.task.screen.embedder
+    return program.with_embedder(str(beside.resolve())) if beside.is_dir() else program
 
 
 def parse_program(data: Any, where: str) -> Program:

@@ -89,6 +89,13 @@ class Program(Frozen):
         given = {key: value for key, value in settings.items() if value is not None}
         return self.but(task=Task.parse(dict(self.task) | given, where)) if given else self
 
+    def with_embedder(self, name: str) -> Self:
+        """The same embedder, found under another path."""
+        if name == self.task.screen.embedder:
+            return self
+        task = self.task.but(screen=self.task.screen.but(embedder=name))
+        return self.but(task=task, screen=self.screen and self.screen.but(embedder=name))
+
     def with_step(self, name: StepName, learned: Learned) -> Self:
         return self.but(steps=self.steps | {name: learned})
 
@@ -174,7 +181,12 @@ class Program(Frozen):
     def save(self, path: str | Path) -> None:
         if Path(path).suffix.lower() != ".json":
             raise InputError(f"{path}: a program is saved as JSON. End the name with .json")
-        write_text(Path(path), self.to_text())
+        name, folder = self.task.screen.embedder, Path(path).resolve().parent
+        # A folder of the project moves with the artifact.
+        inside = Path(name).is_absolute() and Path(name).is_relative_to(folder)
+        write_text(
+            Path(path), self.with_embedder(Path(name).relative_to(folder).as_posix() if inside else name).to_text()
+        )
 
     @cached_property
     def _deciders(self) -> dict[Route | None, Decider]:

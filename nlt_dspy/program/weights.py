@@ -44,6 +44,7 @@ class Blend(Frozen):
 
     prior: tuple[float, ...] = Field(min_length=2 * PRIOR_SIGNALS + 1, max_length=2 * PRIOR_SIGNALS + 1)
     full: tuple[float, ...] = Field(min_length=2 * SIGNALS + 1, max_length=2 * SIGNALS + 1)
+    wordless: tuple[float, ...] | None = Field(default=None, min_length=7, max_length=7)
     rivalry: tuple[float, float, float] = (1.0, 0.0, 0.0)
     sentence_penalty: float = 0.0
 
@@ -61,7 +62,7 @@ class DialogueWeights(Frozen):
 
 
 class ScreenWeights(Frozen):
-    """Each array has one row for each of `tools`, except `idf` and `centre`."""
+    """Each array has one row for each of `tools`, except `idf`, `centre` and `anchors`."""
 
     embedder: str
     fingerprint: str | None = None  # Of the embedder's files. Format 1 has none.
@@ -75,6 +76,7 @@ class ScreenWeights(Frozen):
     centroids: Packed
     heads: Packed
     bias: Packed
+    anchors: Packed | None = None
     version: Literal[1, 2] = 1  # Which features it was fitted on.
     dialogue: DialogueWeights | None = None
 
@@ -86,7 +88,10 @@ class ScreenWeights(Frozen):
             "idf": (terms,),
             "centre": (PEAKS,),
             "about": (tools, 2, width),
-            "centroids": (tools, width),
+            "centroids": (
+                tools,
+                self.anchors.shape[0] if self.anchors and self.anchors.shape[1:] == (width,) else width,
+            ),
             "heads": (tools, width + PEAKS + terms + 1),
             "bias": (tools,),
         }

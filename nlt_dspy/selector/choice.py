@@ -9,7 +9,7 @@ import numpy as np
 from dspy.adapters.base import prompt_to_openai_messages
 
 from nlt_dspy.catalog.tool import Tool, match_names
-from nlt_dspy.models.encoder import open_encoder
+from nlt_dspy.models.encoder import Encoder, open_encoder
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo
@@ -26,6 +26,7 @@ from nlt_dspy.selector.styles.native import Native
 from nlt_dspy.settings import digest
 
 _STYLES: dict[str, Any] = {"grid": Grid, "ask": Ask, "names": Names, "action": Action, "json": Json, "native": Native}
+_SEARCHED_CHARS = 10_000
 _AFFIRMATIVE = ("YES", "HIGH", "4", "5")
 
 
@@ -94,11 +95,11 @@ class Choice(ProgramStep):
         nearest = self.nearest
         if not nearest or not self.demos:
             return self.shown
-        embedder = self.adopted.task.screen.embedder
+        encoder = open_encoder(self.adopted.task.screen.embedder, self.adopted.layout)
         if self.adopted.fitted_for:
-            open_encoder(embedder).check(self.adopted.fitted_for.embedder)
-        pool = _embedded(embedder, tuple(example["message"] for example in self.demos))
-        order = np.argsort(-(pool @ open_encoder(embedder).embed([message])[0]), kind="stable")
+            encoder.check(self.adopted.fitted_for.embedder)
+        pool = _embedded(encoder, tuple(example["message"] for example in self.demos))
+        order = np.argsort(-(pool @ encoder.embed([message[:_SEARCHED_CHARS]])[0]), kind="stable")
         # A message is never its own demo, so scores on training rows stay honest. The nearest goes last.
         found = filter(None, (self.as_demo(self.demos[index]) for index in order[: nearest + 2]))
         key = Demo(message=message).key
@@ -106,5 +107,5 @@ class Choice(ProgramStep):
 
 
 @lru_cache(maxsize=16)
-def _embedded(embedder: str, messages: tuple[str, ...]) -> np.ndarray:
-    return open_encoder(embedder).embed(list(messages))
+def _embedded(encoder: Encoder, messages: tuple[str, ...]) -> np.ndarray:
+    return encoder.embed([message[:_SEARCHED_CHARS] for message in messages])

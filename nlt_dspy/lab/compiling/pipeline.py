@@ -34,6 +34,7 @@ from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.models.names import NO_MODEL
 from nlt_dspy.program.program import FittedFor, Program
 from nlt_dspy.program.row import Row
+from nlt_dspy.selector.screen.screen import unreadable
 from nlt_dspy.selector.selector import Selector
 from nlt_dspy.settings import digest
 
@@ -147,12 +148,15 @@ class _Pipeline:
         self.progress.stage("Fitting the screen")
         try:
             extra = apart_from(small_talk_for(task, rows), [*rows, *self.inputs.test])
-            screen = fit_screen(task, [*rows, *extra], self.seed)
+            screen = fit_screen(task, [*rows, *extra], self.seed, self.progress.share)
         except ModelError as error:
             if needed:
                 raise
             self.notes.append(f"The screen is left out. {error}")
             return None, rows
+        encoder, some = open_encoder(task.screen.embedder), [*rows, *self.inputs.test][:: 1 + len(rows) // 200]
+        if sum(encoder.cannot_read(row.message) for row in some) > len(some) / 10:
+            self.notes.append(unreadable("Many rows are", encoder))
         if extra:
             self.notes.append(
                 'Almost no row needs no tool, so built-in "no tool" rows were added. No figure counts them.'
@@ -237,7 +241,7 @@ class _Pipeline:
             tools={tool.name: tool.wording for tool in program.task.tools},
             demands={demand.subject: demand.setting for demand in program.task.demands},
             routes=tuple(program.calibration),
-            embedder=open_encoder(program.task.screen.embedder).fingerprint
+            embedder=open_encoder(program.task.screen.embedder, program.layout).fingerprint
             if program.steps["select"].nearest
             else None,
         )

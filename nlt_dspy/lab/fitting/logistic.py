@@ -34,7 +34,7 @@ def fit_pooled(features: np.ndarray, truth: np.ndarray, own_bias: float = 0, own
     values, labels, tools, count = features[row, tool], truth[row, tool], truth.shape[1], features.shape[2]
     if len(np.unique(labels)) < 2:
         return None
-    spread = np.maximum(np.sqrt(np.cov(values.T, aweights=weight, ddof=0).reshape(count, count).diagonal()), 1e-3)
+    spread = np.maximum(np.sqrt(np.cov(values.T, aweights=weight, ddof=0).reshape(count, count).diagonal()), 1e-2)
     centre = np.average(values, axis=0, weights=weight)
     values = (values - centre) / spread
     # A tool with no positive row could only learn never to fire, so it keeps the pooled model.

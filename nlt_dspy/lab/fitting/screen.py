@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from nlt_dspy.lab.data.scores import ScoreTable, micro_f1
 from nlt_dspy.lab.data.splits import folds, label_matrix, sample
@@ -25,7 +26,7 @@ from nlt_dspy.selector.screen.views import LONG_CHARS, Views, look_at, peaks
 
 _SCORED_ROWS, _SCORED_CELLS = 3000, 600_000  # Enough out-of-fold scores; further folds would only cost time.
 _SCORED_CHARS, _CHUNK = 600_000, 64
-_FEWEST_POSITIVES = 8
+_FEWEST_POSITIVES, _MOST_ANCHORS = 8, 1500
 _CURVE_ROWS = range(40, 600)  # Past this, fitting twice more would be felt.
 
 
@@ -76,14 +77,16 @@ def fit_screen(
     blend = blend.but(sentence_penalty=0.0 if (truth.sum(axis=1) > 1).mean() > 0.02 else 1.0)
 
     def joined(found: np.ndarray, seen: Views) -> np.ndarray:
-        return signals.join_views(signals.own_logits(found, blend, bias, counts), seen, blend)
+        return signals.join_views(
+            signals.own_logits(found, blend, bias, counts, probes.vocabulary.coverage(seen.whole.text)), seen, blend
+        )
 
     alone = ScoreTable([rows[i] for i in scored], task.names, np.array([joined(measured[i], views[i]) for i in scored]))
     offered = np.array([joined(*offers[i]) if i in offers else np.zeros(len(counts)) for i in scored])
     dialogue, scores = (follows and fit_dialogue(moments, truth, fold, scored, alone, offered)) or (None, alone.scores)
     probes = table.probes(taught)
     arrays = {"idf": probes.vocabulary.idf, "centre": probes.centre, "about": probes.about, "bias": bias}
-    arrays |= {"centroids": probes.centroids, "heads": probes.heads.T}
+    arrays |= {"centroids": probes.centroids, "heads": probes.heads.T, "anchors": probes.anchors}
     weights = ScreenWeights(
         version=2,
         embedder=task.screen.embedder,
@@ -145,6 +148,8 @@ class _Design:
     dense: np.ndarray
     truth: np.ndarray
     ridge: FoldRidge
+    anchors: np.ndarray  # Which of them the nearest-rows signal compares a message with.
+    baseline: float
 
     @classmethod
     def of(
@@ -171,18 +176,28 @@ class _Design:
         about, terms = signals.vectors_about(encoder, task.tools), signals.terms_about(vocabulary, task.tools)
         truth = np.vstack([truth, label_matrix(own, task.names)])
         ridge = FoldRidge(features, term_matrix(vocabulary, texts), truth, 1.0)
-        return cls(vocabulary, centre, about, terms, features, truth, ridge), views
+        anchors = _anchors(truth, min(_MOST_ANCHORS, 2_000_000 // len(task.tools)))
+        return cls(vocabulary, centre, about, terms, features, truth, ridge, anchors, encoder.baseline), views
 
     def vector(self, index: int) -> np.ndarray:
         return self.dense[index, : self.about.shape[-1]]
 
     def probes(self, included: np.ndarray) -> signals.Probes:
-        heads = self.ridge.heads(np.concatenate([included, np.ones(len(self.truth) - len(included), bool)]))
-        real = np.flatnonzero(included)
-        centroids = unit(self.truth[real].T @ self.dense[real, : self.about.shape[-1]] + 2 * self.about[:, 0])
+        included = np.concatenate([included, np.ones(len(self.truth) - len(included), bool)])
+        heads, kept = np.ascontiguousarray(self.ridge.heads(included)), self.anchors[included[self.anchors]]
+        anchors = self.dense[kept, : self.about.shape[-1]]
+        kernel = signals.nearness(anchors @ anchors.T, self.baseline) + 0.1 * np.eye(len(kept), dtype=np.float32)
+        weights = linalg.cho_solve(linalg.cho_factor(kernel), self.truth[kept].astype(np.float32)).T
         return signals.Probes(
-            self.vocabulary, self.centre, self.about, self.terms, centroids, np.ascontiguousarray(heads)
+            self.vocabulary, self.centre, self.about, self.terms, weights, heads, anchors, self.baseline
         )
+
+
+def _anchors(truth: np.ndarray, most: int) -> np.ndarray:
+    """A sample in which rare tools keep more of their rows."""
+    labels = np.column_stack([truth, ~truth.any(axis=1)])
+    rarity = (labels / np.sqrt(np.maximum(labels.sum(axis=0), 1), dtype=np.float32)).max(axis=1).astype(float)
+    return np.sort(np.random.default_rng(0).choice(len(truth), min(most, len(truth)), False, rarity / rarity.sum()))
 
 
 def _fit_blend(measured: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> tuple[Blend, np.ndarray]:
@@ -190,13 +205,20 @@ def _fit_blend(measured: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> t
     # A tool without rows is never right in these rows, which says nothing about its signals.
     known = np.where(counts > 0, 1, np.nan)[:, None]
     prior = fit_pooled(signals.with_baselines(measured[:, :PRIOR_SIGNALS]) * known, truth)
-    full = fit_pooled(signals.with_baselines(measured) * known, truth, own_bias=0.5)
+    # Where tools have about as many rows each, a bias of their own would only fit noise.
+    full = fit_pooled(
+        signals.with_baselines(measured) * known, truth, own_bias=0.5 * (counts.std() > 0.2 * counts.mean())
+    )
+    wordless = fit_pooled(signals.with_baselines(measured[:, signals.WORDLESS]) * known, truth)
     if prior is None or full is None or truth.sum() < _FEWEST_POSITIVES:
         own, baseline = np.pad(
             np.reshape(default.prior[:-1], (2, -1)), ((0, 0), (0, measured.shape[1] - PRIOR_SIGNALS))
         )
         return default.but(full=(*own.tolist(), *baseline.tolist(), default.prior[-1])), np.zeros(len(counts))
-    blend, bias = Blend(prior=prior.shared, full=full.shared), full.bias[:-1] - full.bias[-1]
+    blend, bias = (
+        Blend(prior=prior.shared, full=full.shared, wordless=wordless and wordless.shared),
+        full.bias[:-1] - full.bias[-1],
+    )
     logits = signals.own_logits(measured, blend, bias, counts)
     rivalry = fit_pooled(np.stack([logits, signals.lead_over_rivals(logits)], axis=-1) * known, truth)
     return (blend.but(rivalry=rivalry.shared) if rivalry else blend), bias

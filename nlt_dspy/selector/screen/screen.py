@@ -1,11 +1,12 @@
 """A screen, ready to score messages."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from weakref import finalize
 
 import numpy as np
 
-from nlt_dspy.models.encoder import open_encoder
+from nlt_dspy.models.encoder import Encoder, open_encoder
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
@@ -30,8 +31,12 @@ _SCREENS: dict[int, "Screen"] = {}
 class Screen:
     """Weights are matched to tools by name. A tool without any, or one in `changed`, is scored by the prior."""
 
-    def __init__(self, task: Task, weights: ScreenWeights | None, changed: Collection[str] = ()) -> None:
-        self.encoder = open_encoder(weights.embedder if weights else task.screen.embedder)
+    def __init__(
+        self, task: Task, weights: ScreenWeights | None, changed: Collection[str] = (), version: int = 2
+    ) -> None:
+        self._version = version = weights.version if weights else version
+        self.encoder = open_encoder(weights.embedder if weights else task.screen.embedder, version)
+        self._warned = False
         self._blend = weights.blend if weights else DEFAULT_BLEND
         saved = {name: index for index, name in enumerate(weights.tools if weights else ())}
         kept = [index for index, name in enumerate(task.names) if name in saved]
@@ -40,10 +45,14 @@ class Screen:
         count, width = len(task.tools), self.encoder.width
         if weights:
             self.encoder.check(weights.fingerprint, weights.about.shape[-1])
-            vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
+            vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array, version)
         else:
-            vocabulary = Vocabulary.of((text for tool in task.tools for text in texts_about(tool)), _TERMS_WITHOUT_ROWS)
-        about, centroids = np.zeros((count, 2, width), np.float32), np.zeros((count, width), np.float32)
+            vocabulary = Vocabulary.of(
+                (text for tool in task.tools for text in texts_about(tool)), _TERMS_WITHOUT_ROWS, version=version
+            )
+        anchors = weights.anchors.array if weights and weights.anchors else None
+        about = np.zeros((count, 2, width), np.float32)
+        centroids = np.zeros((count, width if anchors is None else len(anchors)), np.float32)
         heads = np.zeros((width + PEAKS + len(vocabulary.terms) + 1, count), np.float32)
         self._bias, self._rows = np.zeros(count), np.zeros(count)
         if weights:
@@ -53,9 +62,18 @@ class Screen:
         if fresh:
             about[fresh] = vectors_about(self.encoder, [task.tools[index] for index in fresh])
         centre = weights.centre.array if weights else np.zeros(PEAKS, np.float32)
-        self.probes = Probes(vocabulary, centre, about, terms_about(vocabulary, task.tools), centroids, heads)
+        self.probes = Probes(
+            vocabulary,
+            centre,
+            about,
+            terms_about(vocabulary, task.tools),
+            centroids,
+            heads,
+            anchors,
+            self.encoder.baseline,
+        )
 
-        self._version, self._saved, self._places = weights.version if weights else 2, list(saved), (kept, source)
+        self._saved, self._places = list(saved), (kept, source)
         self._dialogue = Dialogue(weights.dialogue) if weights and weights.dialogue else None
 
     def scores(self, conversation: Conversation) -> np.ndarray:
@@ -69,8 +87,12 @@ class Screen:
         return np.array([self._followed(self._dialogue, *pair) for pair in zip(conversations, seen, strict=True)])
 
     def _joined(self, views: Views) -> np.ndarray:
+        coverage = self.probes.vocabulary.coverage(views.whole.text)
+        if coverage < 0.5 and not self._warned and self.encoder.cannot_read(views.whole.text):
+            self._warned = True
+            warnings.warn(unreadable("A message is", self.encoder), stacklevel=2)
         signals = np.array([self.probes.signals(view) for view in views.all])
-        return join_views(own_logits(signals, self._blend, self._bias, self._rows), views, self._blend)
+        return join_views(own_logits(signals, self._blend, self._bias, self._rows, coverage), views, self._blend)
 
     def _followed(self, dialogue: Dialogue, conversation: Conversation, views: Views) -> np.ndarray:
         """A tool that was added later keeps the score of the message alone."""
@@ -85,9 +107,16 @@ class Screen:
         return scores
 
 
+def unreadable(subject: str, encoder: Encoder) -> str:
+    return (
+        f"{subject} in a language that the embedder {encoder.name} cannot read, so the screen will do badly. "
+        "Set screen.embedder to sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2, and compile again."
+    )
+
+
 def screen_of(program: Program) -> Screen:
     """Made once for each program, and kept outside it, since an encoder can be neither copied nor pickled."""
     if (key := id(program)) not in _SCREENS:
-        _SCREENS[key] = Screen(program.scored_task, program.screen, program.changed_tools)
+        _SCREENS[key] = Screen(program.scored_task, program.screen, program.changed_tools, program.layout)
         finalize(program, _SCREENS.pop, key, None)
     return _SCREENS[key]

@@ -15,6 +15,8 @@ from nlt_dspy.selector.screen.terms import Vocabulary
 from nlt_dspy.selector.screen.views import View, Views, peaks
 
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[_.]")
+WORDLESS = [0, 1, 5]  # The signals that come from the embedder alone.
+_FOREIGN_COVERAGE = 0.3  # Words count fully from twice this.
 # For a screen with no rows. experiments/fit_prior.py fits these on the bundled samples.
 DEFAULT_BLEND = Blend(prior=(12.0, 3.8, 6.5, -3.9, -12.2, 2.1, 4.5, -1.8, -4.4), full=(0.0,) * (2 * SIGNALS + 1))
 
@@ -42,6 +44,11 @@ def terms_about(vocabulary: Vocabulary, tools: Sequence[Tool]) -> np.ndarray:
     return table.reshape(len(table), -1)
 
 
+def nearness(cosines: np.ndarray, baseline: float) -> np.ndarray:
+    """A kernel that is 1 for the same text, and near 0 for unrelated ones, whatever the embedder."""
+    return np.exp(3 * (cosines - 1) / (1 - baseline))
+
+
 def dense_features(view: View, centre: np.ndarray) -> np.ndarray:
     return np.concatenate([view.vector, unit(peaks(view) - centre)])
 
@@ -56,11 +63,13 @@ class Probes:
     terms: np.ndarray
     centroids: np.ndarray
     heads: np.ndarray
+    anchors: np.ndarray | None = None  # Vectors of some rows. With them, `centroids` weighs those for each tool.
+    baseline: float = 0.0
 
     @cached_property
     def _stacked(self) -> tuple[np.ndarray, np.ndarray]:
         width = self.about.shape[-1]
-        by_mean = np.concatenate([self.about[:, 0], self.centroids])
+        by_mean = np.concatenate([self.about[:, 0], self.centroids if self.anchors is None else self.anchors])
         by_token = np.concatenate([self.about[:, 1], unit(self.heads[:width].T)])
         return by_mean, np.ascontiguousarray(by_token.T)
 
@@ -69,7 +78,9 @@ class Probes:
         by_mean, by_token = self._stacked
         indices, weights = self.vocabulary.encode(view.text)
         dense = len(view.vector) + PEAKS
-        described, central = (by_mean @ view.vector).reshape(2, -1)
+        described, central = np.split(by_mean @ view.vector, [len(self.about)])
+        if self.anchors is not None:
+            central = self.centroids @ nearness(central, self.baseline)
         named, learned = (view.tokens @ by_token).max(axis=0).reshape(2, -1)
         worded, name_worded = (weights @ self.terms[indices]).reshape(2, -1)
         head = (
@@ -86,10 +97,15 @@ def with_baselines(signals: np.ndarray) -> np.ndarray:
     return np.concatenate([signals, means], axis=1).transpose(0, 2, 1)
 
 
-def own_logits(signals: np.ndarray, blend: Blend, bias: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The fewer rows a tool has, the more its score is the prior's."""
+def own_logits(
+    signals: np.ndarray, blend: Blend, bias: np.ndarray, rows: np.ndarray, coverage: float = 1
+) -> np.ndarray:
+    """The fewer rows a tool has, the more its score is the prior's. The fewer words are known, the less they count."""
     prior = _linear(signals[:, :PRIOR_SIGNALS], blend.prior)
-    return prior + rows / (rows + 0.5) * (_linear(signals, blend.full) + bias - prior)
+    learned = _linear(signals, blend.full) + bias
+    if blend.wordless and (foreign := min(1, 2 - coverage / _FOREIGN_COVERAGE)) > 0:
+        learned += foreign * (_linear(signals[:, WORDLESS], blend.wordless) - learned)
+    return prior + rows / (rows + 0.5) * (learned - prior)
 
 
 def _linear(signals: np.ndarray, weights: tuple[float, ...]) -> np.ndarray:

@@ -16,6 +16,7 @@ from nlt_dspy.selector.screen.small_talk import CLOSERS, REFUSALS
 
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|(?<=[。！？])|\n")
 LONG_CHARS = 4000
+_MOST_CHARS = {1: 10_000, 2: LONG_CHARS}
 _SHORTEST_SENTENCE = 12
 _RECENT_TURNS, _RECENT_CHARS = 2, 400
 
@@ -52,6 +53,7 @@ def sentences_in(text: str) -> list[str]:
 
 def look_at(encoder: Encoder, conversations: Sequence[Conversation], version: int = 2) -> list[Views]:
     """Each sentence is embedded once; the whole message and its context are made from those same tokens."""
+    conversations = [item if len(item.message) <= _MOST_CHARS[version] else _abridged(item) for item in conversations]
     parts = [(sentences_in(item.message), _recent(item.spoken)) for item in conversations]
     texts = [text for sentences, recent in parts for text in (*sentences, *recent)]
     windows: list[list[np.ndarray]] = [[] for _ in texts]
@@ -62,22 +64,30 @@ def look_at(encoder: Encoder, conversations: Sequence[Conversation], version: in
         message = conversation.message
         pieces = [(sentence, tokens) for sentence in sentences for tokens in next(embedded)]
         own = [tokens for _, tokens in pieces]
-        whole, context, carry = _view(message, own), None, 0.0
+        whole, context, carry = _view(encoder, message, own), None, 0.0
         if recent:
-            context = _view(f"{recent[0]} {message}", [*next(embedded), *own])
+            context = _view(encoder, f"{recent[0]} {message}", [*next(embedded), *own])
             nearest = (_closers(encoder, version) @ whole.vector).max()
             carry = float(np.clip((0.65 - (nearest if version == 1 else encoder.likeness(nearest))) / 0.2, 0, 1))
-        found.append(Views(whole, _apart(pieces) if len(pieces) > 1 else [], context, carry))
+        found.append(Views(whole, _apart(encoder, pieces) if len(pieces) > 1 else [], context, carry))
     return found
 
 
-def _apart(pieces: list[tuple[str, np.ndarray]]) -> list[View]:
+def _abridged(conversation: Conversation) -> Conversation:
+    """A very long message is mostly something pasted. The request stands at one end, or is a question in between."""
+    text, part = conversation.message, LONG_CHARS // 3
+    middle = (sentence for sentence in _SENTENCE_END.split(text[part:-part]) if len(sentence) < 300)
+    questions = " ".join(dict.fromkeys(sentence for sentence in middle if sentence.endswith(("?", "？"))))
+    return Conversation(f"{text[:part]}\n{questions[:part]}\n{text[-part:]}", conversation.history)
+
+
+def _apart(encoder: Encoder, pieces: list[tuple[str, np.ndarray]]) -> list[View]:
     """A sentence too long for the embedder came in several windows; each gets its share of the words."""
     views = []
     for sentence, group in groupby(pieces, key=lambda piece: piece[0]):
         windows = [tokens for _, tokens in group]
         step = -(-len(sentence) // len(windows))
-        views += [_view(sentence[i * step : (i + 1) * step], [tokens]) for i, tokens in enumerate(windows)]
+        views += [_view(encoder, sentence[i * step : (i + 1) * step], [tokens]) for i, tokens in enumerate(windows)]
     return views
 
 
@@ -85,10 +95,8 @@ def _recent(history: Sequence[Turn]) -> list[str]:
     return [" ".join(turn.content[-_RECENT_CHARS:] for turn in history[-_RECENT_TURNS:])] if history else []
 
 
-def _view(text: str, windows: list[np.ndarray]) -> View:
-    # The first and last tokens of a window are markers, not words.
-    words = np.concatenate([tokens[1:-1] if len(tokens) > 2 else tokens for tokens in windows])
-    return View(text, unit(np.concatenate(windows).sum(axis=0)), unit(words))
+def _view(encoder: Encoder, text: str, windows: list[np.ndarray]) -> View:
+    return View(text, unit(sum(map(encoder.pooled, windows))), unit(np.concatenate(list(map(encoder.words, windows)))))
 
 
 @cache
