@@ -8,10 +8,11 @@ from nlt_dspy.errors import InputError
 _DISTRIBUTIONS = {
     "lab": ("scikit-learn", "mlflow", "datasets", "matplotlib", "openpyxl"),
     "local": ("torch", "transformers", "llguidance"),
-    "serve": ("fastapi", "uvicorn", "prometheus-client"),
+    "serve": ("aiohttp", "fastapi", "uvicorn", "prometheus-client"),
     "mcp": ("mcp",),
     "convert": ("torch", "transformers", "onnx"),
     "langchain": ("langchain",),
+    "pydantic-ai": ("pydantic-ai-slim",),
     "ray": ("ray",),
 }
 

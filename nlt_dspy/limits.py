@@ -17,6 +17,7 @@ FILE_BYTES = 500_000_000
 ROWS = 500_000
 TRIALS = 10_000
 BODY_BYTES = 1_000_000
+GATEWAY_BODY_BYTES = 32 * 2**20  # These requests may hold images.
 
 
 def at_most(count: int, limit: int, what: str, fix: str) -> None:

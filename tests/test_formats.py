@@ -35,7 +35,9 @@ def test_a_stored_program_gives_the_prompt_and_scores_that_it_gave_then(stored):
     for message, then in expected["selections"].items():
         now = selector(message)
         assert (now.tools, now.source) == (then["tools"], then["source"])
-        assert now.scores == pytest.approx(then["scores"], abs=1e-3)
+        assert now.scores == pytest.approx(
+            then["scores"], abs=1e-3 if stored.name == "1" else 0.03
+        )  # 8 bits round by processor.
 
 
 @each_version
@@ -73,6 +75,8 @@ def test_a_format_1_program_sends_its_old_prompts_and_gives_its_old_scores(name,
     then, now = pinned(name)[conversation], replay.observe(name, conversation)
     assert now.pop("scores") == pytest.approx(then.pop("scores"), rel=2e-3)
     assert now.pop("thresholds") == pytest.approx(then.pop("thresholds"))
+    # A call that lacks a value is now asked about again, after the others' results.
+    now["requests"] = [request for request in now["requests"] if "Already done for this message" not in str(request)]
     assert now == then
 
 

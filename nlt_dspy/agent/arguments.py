@@ -10,6 +10,7 @@ from dspy.lm15 import Response
 
 from nlt_dspy.catalog.grounding import Incomplete, ground
 from nlt_dspy.catalog.listing import parameters_in_words
+from nlt_dspy.catalog.schema import conform
 from nlt_dspy.catalog.tool import Call, Tool, name_key
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.models.local.plan import Plan
@@ -81,7 +82,7 @@ class Filler(Step):
         return Demo.parse({key: example.get(key) for key in ("message", "history", "calls")}, "demo")
 
     async def fill(
-        self, tool: Tool, conversation: Conversation, lm: Any, usage: Usage, layout: int = 2
+        self, tool: Tool, conversation: Conversation, lm: Any, usage: Usage, layout: int = 2, forced: bool = False
     ) -> list[Call | Incomplete]:
         """One or more calls. Raises ReplyError if they are still invalid after one repair."""
         if not tool.properties and not tool.required:
@@ -89,13 +90,14 @@ class Filler(Step):
         inputs = conversation.inputs | {"tool": tool.name}
         return (
             await self.acall(
-                exchange=_Values(tool, conversation, layout), lm=lm, usage=usage, demos=self.shown, **inputs
+                exchange=_Values(tool, conversation, layout, forced), lm=lm, usage=usage, demos=self.shown, **inputs
             )
         ).result
 
 
 class _Values(Exchange[list[Call | Incomplete]]):
-    def __init__(self, tool: Tool, conversation: Conversation, layout: int) -> None:
+    def __init__(self, tool: Tool, conversation: Conversation, layout: int, forced: bool) -> None:
+        self.forced = forced
         self.tool, self.words, self.layout = tool, conversation.words, layout
         self.transcript = transcript(conversation, layout)
         if layout == 1 and conversation.steps:  # Its transcript has no results, and this call waited for them.
@@ -138,6 +140,11 @@ class _Values(Exchange[list[Call | Incomplete]]):
         }
 
     def read(self, response: Response) -> list[Call | Incomplete]:
+        if self.forced:
+            values = self._written(visible(whole_text(response)))[0]
+            given = {name: value for name, value in values.items() if value is not None}
+            schema = self.tool.parameters | {"required": [name for name in self.tool.required if name in given]}
+            return [Call(self.tool.name, conform(self.tool.name, given, schema))]
         calls = [ground(self.tool, values, self.words) for values in self._written(visible(whole_text(response)))]
         return list({json.dumps(call, sort_keys=True): call for call in calls}.values())
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from nlt_dspy.catalog.tool import Tool, name_key
+from nlt_dspy.catalog.tool import NameIndex, Tool
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.program.task import Task
 
 
 def bind_functions(task: Task, functions: Sequence[Tool]) -> dict[str, Tool]:
     """The task's tools by name, each with its function if it has one. `order_status` serves "Order status"."""
-    tools, names = dict(task.by_name), {name_key(name): name for name in task.names}
+    tools, names = dict(task.by_name), NameIndex(task.names)
     for given in functions:
-        if (name := names.get(name_key(given.name))) is None:
+        if (name := names.get(given.name)) is None:
             raise InputError(f"tools: the program has no tool called {given.name!r}. {suggest(given.name, task.names)}")
         if given.function is None:
             raise InputError(f"tools: {given.name!r} has no function. Give functions, not definitions.")

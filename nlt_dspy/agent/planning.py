@@ -27,6 +27,12 @@ class Planner:
         found = await together(self._calls_of(tool, conversation, written or ()) for tool in tools)
         return [item for items in found for item in items]
 
+    async def forced(self, tool: Tool, conversation: Conversation) -> Call:
+        """For a caller that demands a call, even if a value has to be guessed."""
+        return Call(
+            *(await self.filler.fill(tool, conversation, self.lm, self.usage, self.program.layout, forced=True))[0]
+        )  # type: ignore[arg-type]
+
     async def _calls_of(self, tool: Tool, conversation: Conversation, written: Any) -> list[Call | Result]:
         # A style's own calls were checked against the task's schema, so they serve only if that is the function's.
         same = tool.parameters == self.program.task.by_name[tool.name].parameters

@@ -31,6 +31,7 @@ class Host(NamedTuple):
     name: str = ""
     context: str = ""
     layout: int = 2
+    system: str = ""  # A gateway client's own instructions.
 
 
 class Respond(dspy.Signature):
@@ -103,7 +104,7 @@ class Responder(Part):
         context = self._context or host.context
         role = f"You are {self._name or host.name or 'an assistant'}" + f", an assistant for {context}" * bool(context)
         inputs = conversation.inputs | {"results": dict(results or {})}
-        exchange = _Prose(role, conversation, inputs["results"], host.layout)
+        exchange = _Prose(role, conversation, inputs["results"], host)
         can_stream = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
         with dspy.context(send_stream=(streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None):
             written = await self.respond.acall(
@@ -113,8 +114,9 @@ class Responder(Part):
 
 
 class _Prose(Exchange[str]):
-    def __init__(self, role: str, conversation: Conversation, results: Mapping[str, Any], layout: int) -> None:
-        self._role, self._conversation, self._results, self._layout = role, conversation, results, layout
+    def __init__(self, role: str, conversation: Conversation, results: Mapping[str, Any], host: Host) -> None:
+        self._role, self._conversation, self._results, self._layout = role, conversation, results, host.layout
+        self._system = f"\n\n{host.system}" * bool(host.system)
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         turns, conversation = [], self._conversation
@@ -124,7 +126,7 @@ class _Prose(Exchange[str]):
         turns += [getattr(lm15.Message, turn.role)(turn.content) for turn in earlier]
         done = [(turn.tool or "tool", turn.content) for turn in newest(conversation.steps) if turn.role == "tool"]
         turns.append(self._asked(conversation.message, self._results, done))
-        return Prompt(system=f"{self._role}. {' '.join(instructions.split())}", messages=tuple(turns))
+        return Prompt(system=f"{self._role}. {' '.join(instructions.split())}{self._system}", messages=tuple(turns))
 
     def plan(self) -> Plan:
         return {"max_tokens": 200}

@@ -4,10 +4,12 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from nlt_dspy import limits
+from nlt_dspy.catalog.drafts import validator_for
 from nlt_dspy.errors import InvalidCallError
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,300}(?:\.[0-9]{0,300})?|\.[0-9]{1,300})(?:[eE][-+]?[0-9]{1,2})?")
@@ -26,21 +28,13 @@ def check_schema(schema: dict[str, Any], tool: str) -> None:
     if limits.too_deep(schema):
         raise ValueError(f"the parameters of {tool!r} nest deeper than {limits.NESTING} levels. Flatten them.")
     try:
-        _validator(schema).check_schema(schema)
+        validator_for(schema)
     except SchemaError as error:
         raise ValueError(
             f"the parameters of {tool!r} are no JSON Schema at {error.json_path}: {error.message}"
         ) from None
     if schema.get("type", "object") != "object" or not {"type", "properties", "$ref"} & schema.keys():
         raise ValueError(f"the parameters of {tool!r} must read {{type: object, properties: {{NAME: SCHEMA}}}}.")
-
-
-def _validator(schema: dict[str, Any]) -> Any:
-    from jsonschema import Draft202012Validator, validators
-    from referencing import Registry
-
-    # An empty registry cannot fetch a remote $ref.
-    return validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
 
 
 def conform(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +48,9 @@ def conform(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> dic
         schema = schema | {"additionalProperties": False}  # An invented argument would crash the function.
     try:
         coerced = coerce(arguments, schema, schema)
-        error = best_match(_validator(schema).iter_errors(coerced))
+        error = best_match(validator_for(schema).iter_errors(coerced))
+    except re.error:  # A JavaScript pattern for the names of properties, which is left unchecked.
+        return coerced
     except (Unresolvable, RecursionError):
         raise InvalidCallError(f"{name}: its schema has a $ref that is remote, missing or circular") from None
     if error is not None:
@@ -101,9 +97,12 @@ def coerce(value: Any, schema: Any, root: dict[str, Any]) -> Any:
         return {key: item for key, item in coerced.items() if item is not None or key not in unset}
     if isinstance(value, list):
         items: Any = next((option["items"] for option in options if "items" in option), {})
-        return [coerce(item, items, root) for item in value]
+        places = items if isinstance(items, list) else [items] * len(value)  # Older drafts list one for each place.
+        return [coerce(item, places[index] if index < len(places) else {}, root) for index, item in enumerate(value)]
     if isinstance(value, Bare) and value in ("null", "None"):
         return None
+    if isinstance(value, str) and "string" not in kinds and (parsed := _as_structure(value, kinds)) is not None:
+        return coerce(parsed, schema, root)
     if isinstance(value, str):
         return _from_text(value, kinds, options)
     if isinstance(value, float) and not math.isfinite(value):
@@ -113,6 +112,14 @@ def coerce(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     if type(value) in (int, float) and "string" in kinds and not {"integer", "number"} & set(kinds):
         return json.dumps(value)
     return value
+
+
+def _as_structure(text: str, kinds: list[str]) -> Any:
+    """An object or a list that a model wrote as JSON text."""
+    if {"{": "object", "[": "array"}.get(text.lstrip()[:1]) in kinds:
+        with suppress(ValueError, RecursionError):
+            return None if limits.too_deep(parsed := json.loads(text)) else parsed
+    return None
 
 
 def _from_text(text: str, kinds: list[str], options: list[dict[str, Any]]) -> Any:

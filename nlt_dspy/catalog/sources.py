@@ -63,8 +63,9 @@ def _one(item: Any, where: str) -> Tool:
 
 
 def _from_json(item: Mapping[str, Any]) -> dict[str, Any]:
-    if isinstance(item.get("function"), Mapping):
-        item = {"type": "function", **item["function"]}
+    for kind in ("function", "custom"):
+        if isinstance(item.get(kind), Mapping):
+            item = {"type": "function", **item[kind]}
     if not any(key in item for key in _PROVIDER_KEYS):
         return dict(item)
     # Providers add keys of their own all the time, so only our own form is checked for typos.

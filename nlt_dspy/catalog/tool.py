@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, Self
@@ -9,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 
 from nlt_dspy import limits
+from nlt_dspy.catalog.drafts import modernized
 from nlt_dspy.catalog.schema import alternatives, check_schema
 from nlt_dspy.settings import Frozen, digest
 
@@ -47,6 +49,11 @@ class Tool(Frozen):
         if not name_key(name) or len(name) > limits.NAME_CHARS:
             raise ValueError(f"{name[:40]!r} cannot name a tool. Use 1 to {limits.NAME_CHARS} characters, with a word.")
         return name
+
+    @field_validator("parameters")
+    @classmethod
+    def _current_draft(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        return modernized(parameters)
 
     @field_validator("examples", mode="before")
     @classmethod
@@ -107,9 +114,19 @@ def match_names(given: Iterable[str], known: Sequence[str]) -> dict[str, str]:
 def check_catalog(tools: Sequence[Tool]) -> None:
     if not tools:
         raise ValueError("there are no tools. List at least one.")
-    seen: dict[str, str] = {}
-    for tool in tools:
-        key = name_key(tool.name)
-        if key in seen:
-            raise ValueError(f"{tool.name!r} is a duplicate of the name {seen[key]!r}. Rename or remove one.")
-        seen[key] = tool.name
+    name, count = Counter(tool.name for tool in tools).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{name!r} is a duplicate: {count} tools have this name. Rename or remove one.")
+
+
+class NameIndex:
+    """Finds a known name across case and separators. An exact match wins, and then one in another case."""
+
+    def __init__(self, known: Iterable[str]) -> None:
+        known = list(known)[::-1]
+        self._exact, self._folded = set(known), {name.casefold(): name for name in known}
+        self._loose = {name_key(name): name for name in known}
+
+    def get(self, name: str) -> str | None:
+        name = name.strip(" *`")
+        return name if name in self._exact else self._folded.get(name.casefold()) or self._loose.get(name_key(name))

@@ -1,12 +1,13 @@
 """nlt serve"""
 
+import hashlib
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from nlt_dspy.cli import options
 from nlt_dspy.cli.printing import tell
@@ -17,7 +18,15 @@ _DRAIN_SECONDS = 60
 
 
 def serve(
-    program: options.Source,
+    program: Annotated[str | None, Argument(help="A compiled JSON file, a task, or models:/NAME@ALIAS.")] = None,
+    upstream: Annotated[
+        str | None, Option(metavar="URL", help="Narrow each request's tools, and forward it here.")
+    ] = None,
+    top: Annotated[int | None, Option(min=1, help="The most tools that one turn adds to the list.")] = None,
+    shadow: Annotated[
+        bool, Option("--shadow", help="Forward requests whole, and count what narrowing would lose.")
+    ] = False,
+    chat_log: Annotated[Path | None, Option(help="Append the upstream's conversations to this .jsonl file.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="The port.")] = 8000,
     host: Annotated[str, Option(help="Any address but loopback needs a bearer token in NLT_TOKEN.")] = "127.0.0.1",
     tools: Annotated[Path | None, Option(help="A Python file of the tools' functions. Adds POST /ask.")] = None,
@@ -35,10 +44,11 @@ def serve(
     fallback: options.Fallback = False,
     trace: options.Trace = False,
 ) -> None:
-    """Serve a program over HTTP: POST /select and /ask; GET /health, /metrics and /docs.
+    """Serve a program over HTTP: /select, /ask, and OpenAI's /v1/chat/completions and /v1/responses.
 
     \b
     nlt serve shop.json --port 8000 --log decisions.jsonl
+    nlt serve --upstream https://api.openai.com/v1 --shadow --chat-log chats.jsonl
     """
     require("serve")
     import socket
@@ -46,22 +56,41 @@ def serve(
     import uvicorn
 
     from nlt_dspy.agent.agent import Agent
-    from nlt_dspy.models.addresses import is_loopback
+    from nlt_dspy.models.addresses import is_loopback, warn_if_exposed
     from nlt_dspy.selector.selector import load, warm_up
     from nlt_dspy.serve.app import Service, make_app
+    from nlt_dspy.serve.logs import LineLog
+    from nlt_dspy.serve.upstream import Upstream
 
     token = os.environ.get("NLT_TOKEN", "").strip() or None
     if token is None and not is_loopback(host):
         raise InputError(f"--host {host} can be reached from other machines. Set NLT_TOKEN to a long, random token.")
     settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
-    selector = load(program, model, api_base=api_base, fallback=fallback, **settings)
+    if (shadow or chat_log) and not upstream:
+        raise InputError("--shadow and --chat-log watch another server's calls. Name it with --upstream.")
+    if program:
+        selector = load(program, model, api_base=api_base, fallback=fallback, **settings)
+    elif (upstream or model) and not (tools or log or fallback):
+        selector = _without_tools("none" if upstream else model, api_base, settings)
+    else:
+        raise InputError("Name a program. Only a gateway, with --upstream or --model, runs without one.")
+    behind = Upstream(upstream, os.environ.get("NLT_UPSTREAM_KEY", "").strip(), token) if upstream else None
+    warn_if_exposed(upstream or "", "NLT_UPSTREAM_KEY")
     agent = Agent(selector, tools, max_steps=max_steps) if tools else None
     if agent and agent.get_lm() is None:
         raise InputError("--tools: an answer needs a model, and this program has none. Name one with --model.")
     if trace:
         options.trace_to_mlflow(selector)
-    warm_up(selector)
-    app = make_app(Service(selector, agent, token, concurrency, queue, _opened(log) if log else None))
+    warm_up(selector, narrows=bool(upstream))
+    decisions, chats = log and LineLog(log, "--log"), chat_log and LineLog(chat_log, "--chat-log")
+    gateway: Any = {
+        "upstream": behind,
+        "top": top,
+        "shadow": shadow,
+        "chat_log": chats,
+        "artifact": _hash(program, selector),
+    }
+    app = make_app(Service(selector, agent, token, concurrency, queue, decisions, **gateway))
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
@@ -70,17 +99,24 @@ def serve(
         raise NltError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips this on a socket that it is given.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, then raises the signal again.
-    tell(f"Serving {program} on http://{host}:{listener.getsockname()[1]}")
+    tell(f"Serving {program or 'the gateway'} on http://{host}:{listener.getsockname()[1]}")
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
     uvicorn.Server(config).run([listener])
 
 
-def _opened(path: Path) -> TextIO:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        log = path.open("a", encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(f"--log {path}: {error.strerror}. Choose another path.") from None
-    if log.tell():
-        log.write("\n")  # The last line may be unfinished, and readers skip an empty one.
-    return log
+def _without_tools(model: str | None, api_base: str | None, settings: dict[str, Any]) -> Any:
+    """For a gateway that knows only the tools which each request brings."""
+    from nlt_dspy.selector.selector import Selector
+
+    program = Selector(["any"], **settings).program
+    return Selector(
+        program.but(task=program.task.but(tools=())), lm=model, api_base=None if model == "none" else api_base
+    )
+
+
+def _hash(program: str | None, selector: Any) -> str:
+    """As `sha256sum` gives it for the artifact."""
+    is_file = program and Path(program).is_file()
+    return hashlib.sha256(
+        Path(str(program)).read_bytes() if is_file else selector.program.to_text().encode()
+    ).hexdigest()

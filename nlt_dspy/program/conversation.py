@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
-from nlt_dspy.program.turns import Turn, encodable, read_turns, write_turns
+from nlt_dspy.program.turns import ATTACHMENT, Turn, encodable, read_turns, write_turns
 
 KEPT_TURNS = 100  # No prompt and no screen looks further back.
 
@@ -30,7 +30,11 @@ class Conversation:
     @property
     def spoken(self) -> tuple[Turn, ...]:
         """The history without calls and results."""
-        return tuple(Turn(t.role, t.content) for t in self.history if t.role != "tool" and t.content.strip())
+        return tuple(
+            Turn(t.role, t.content)
+            for t in self.history
+            if t.role != "tool" and t.content.strip() not in ("", ATTACHMENT)
+        )
 
     @cached_property
     def _split(self) -> int:

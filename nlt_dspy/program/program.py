@@ -60,6 +60,7 @@ class Program(Frozen):
     steps: dict[StepName, Learned] = Field(default={})
     calibration: dict[Route, Calibration] = Field(default={})
     sure: Share | None = None  # The screen answers alone when it is at least this sure.
+    narrow_cut: Share | None = None  # Narrowing keeps the tools that the screen scores at least this high.
     fitted_for: FittedFor | None = None
     provenance: dict[str, Any] = Field(default={})
     screen: ScreenWeights | None = None

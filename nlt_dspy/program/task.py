@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from nlt_dspy.catalog.listing import Listing
 from nlt_dspy.catalog.sources import read_tools, tools_from
@@ -92,6 +92,7 @@ class Task(Frozen):
     instructions: str | None = None
     model: str | None = None
     temperature: Temperature | None = None
+    deadline: PositiveFloat | None = None  # Seconds for one selection, with its retries.
     reply_tokens: PositiveInt | None = None
     reasoning_effort: Effort | None = None
     style: Style = Style()
@@ -99,6 +100,7 @@ class Task(Frozen):
     max_tools: int | None = Field(default=None, ge=1)
     min_tools: int = Field(default=0, ge=0, le=1)
     max_false_calls: float | None = Field(default=None, gt=0, le=1)
+    narrow_recall: float = Field(default=0.98, gt=0, lt=1)
     tools: tuple[Tool, ...]
 
     @model_validator(mode="after")

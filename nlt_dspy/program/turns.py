@@ -12,8 +12,10 @@ from nlt_dspy.errors import InputError
 
 Role = Literal["user", "assistant", "tool"]
 _ROLES: dict[str, Role] = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
-_RESULTS = ("tool", "function", "tool_result", "function_call_output")
+_RESULTS = ("tool", "function", "tool_result", "function_call_output", "custom_tool_call_output")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ATTACHED = re.compile("image|audio|file|document")
+ATTACHMENT = "[attachment]"  # Stands for a user turn that has no text.
 _UNSPOKEN = ("system", "developer", "reasoning")
 
 
@@ -48,6 +50,19 @@ def turns_in(messages: Sequence[Any], where: str) -> Iterator[Turn]:
         for turn in [message] if isinstance(message, Turn) else _read(message, f"{where}, turn {number}"):
             names |= {key: call.name for key, call in zip(turn.ids, turn.calls, strict=False)}
             yield turn._replace(tool=names.get(turn.ids[0], "")) if turn.role == "tool" and not turn.tool else turn
+
+
+def turns_of_request(messages: Any) -> list[Turn]:
+    """Of a request to a provider, which may hold kinds of item that say nothing here. Raises InputError if it does not
+    hold the whole conversation as text."""
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    if not isinstance(messages, list | tuple):
+        raise InputError("messages: should be a list of messages.")
+    kinds = [m.get("role") or m.get("type", "item_reference") if isinstance(m, Mapping) else None for m in messages]
+    if "item_reference" in kinds:
+        raise InputError("input: it refers to an item that is stored elsewhere. Send the whole conversation.")
+    known = (None, "function_call", "custom_tool_call", *_ROLES, *_RESULTS)
+    return list(turns_in([message for message, kind in zip(messages, kinds, strict=True) if kind in known], "messages"))
 
 
 def write_turns(turns: Sequence[Turn]) -> list[dict[str, Any]]:
@@ -87,14 +102,17 @@ def _read(message: Any, where: str) -> Iterator[Turn]:
     parts = _parts(fields.get("content"))
     if kind in _RESULTS:
         yield _result(fields)
-    elif kind == "function_call":
+    elif kind in ("function_call", "custom_tool_call"):
         yield Turn("assistant", "", (_call(fields),), (_id(fields),))
     elif kind in _ROLES and parts is not None:
         yield from (_result(part) for part in parts if part.get("type") == "tool_result")
         # LangChain lists a call in both places, so its own list wins.
         made = _parts(fields.get("tool_calls")) or [part for part in parts if part.get("type") == "tool_use"]
         made = [call for call in made or _parts([fields.get("function_call")]) or () if _call(call).name]
-        if (text := _text(parts)).strip() or made:
+        text = _text(parts)
+        if not text.strip() and _ROLES[kind] == "user" and any(_ATTACHED.search(str(p.get("type"))) for p in parts):
+            text = ATTACHMENT
+        if text.strip() or made:
             yield Turn(_ROLES[kind], text, tuple(map(_call, made)), tuple(map(_id, made)))
     elif kind not in _UNSPOKEN:
         raise InputError(f'{where}: write it as {{"role": "user" or "assistant", "content": TEXT}}.')
@@ -122,7 +140,7 @@ def _result(fields: dict[str, Any]) -> Turn:
 
 def _call(fields: dict[str, Any]) -> Call:
     """Arguments that cannot be read are left out: the call was still made."""
-    fields = (_parts([fields.get("function")]) or [fields])[0]
+    fields = (_parts([fields.get("function") or fields.get("custom")]) or [fields])[0]
     arguments = next((fields[key] for key in ("arguments", "args", "input") if key in fields), None)
     with suppress(ValueError, TypeError, RecursionError):
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -1,9 +1,10 @@
 """The Selector: screen, LM and decision, joined as one DSPy module."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import dspy
 import numpy as np
@@ -12,19 +13,24 @@ from nlt_dspy.catalog.sources import read_tools
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.concurrency import blocking, off_loop
 from nlt_dspy.errors import InputError, ModelError, ReplyError
+from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.models.names import ModelChoice
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
+from nlt_dspy.program.turns import turns_of_request
 from nlt_dspy.selector.bridge import Part, Step
 from nlt_dspy.selector.choice import Choice
+from nlt_dspy.selector.narrowing import narrower_of
 from nlt_dspy.selector.screen.screen import screen_of
 from nlt_dspy.selector.selection import Selection, by_lm, by_screen
 from nlt_dspy.selector.staleness import trusted_basis, warn_if_stale
 from nlt_dspy.selector.styles.base import Reading
 from nlt_dspy.selector.styles.gate import ANY_TOOL, Gate
+
+T = TypeVar("T")
 
 
 class Selector(Part):
@@ -74,6 +80,26 @@ class Selector(Part):
         conversation, program = Conversation.of(message, history), self.choice.adopted
         tools = program.shown(self._screen(conversation) if program.scored_task.shortlist else None)
         return self.choice.messages(conversation, tools, self.choice.demos_for(conversation.message))
+
+    def narrow(self, tools: Sequence[T], messages: Any, top: int | None = None, *, tool_choice: Any = None) -> list[T]:
+        """Those of the caller's tool objects that are worth sending with these messages. It calls no model.
+
+        One turn adds at most `top`. If selection fails, it warns and gives them all.
+        """
+        if top is not None and top < 1:
+            raise InputError(f"top must be 1 or more, not {top}.")
+        tools = list(tools)
+        try:
+            kept = narrower_of(self.choice.adopted).kept(tools, turns_of_request(messages), top, tool_choice)
+        except Exception as error:
+            warnings.warn(f"The tools were not narrowed. {error}", stacklevel=2)
+            return tools
+        return [tools[index] for index in kept]
+
+    async def anarrow(
+        self, tools: Sequence[T], messages: Any, top: int | None = None, *, tool_choice: Any = None
+    ) -> list[T]:
+        return await off_loop(lambda: self.narrow(tools, messages, top, tool_choice=tool_choice))
 
     def get_lm(self) -> dspy.BaseLM | None:
         """The LM that a call would use now, or None for the screen alone."""
@@ -134,11 +160,13 @@ async def read(choice: Choice, lm: Any, conversation: Conversation, tools: Seque
     return reading
 
 
-def warm_up(selector: Selector) -> None:
-    """Load the embedder and an in-process model now, rather than at the first message."""
-    lm, program = selector.get_lm(), selector.choice.adopted
-    if lm is None or program.screen:
+def warm_up(selector: Selector, narrows: bool = False) -> None:
+    """Load the embedder and an in-process model now, rather than at the first message. Narrowing needs no model."""
+    lm, program = None if narrows else selector.get_lm(), selector.choice.adopted
+    if program.task.tools and (lm is None or program.screen):
         screen_of(program).scores(Conversation("Hello"))
+    elif narrows:
+        open_encoder(program.task.screen.embedder)
     if lm is not None:
         selector.choice.demos_for("Hello")
         getattr(lm.engine, "network", None)
@@ -154,6 +182,7 @@ def load(
     temperature: float | None = None,
     reply_tokens: int | None = None,
     reasoning_effort: str | None = None,
+    deadline: float | None = None,
 ) -> Selector:
     """A selector from a task folder, a task file, a compiled JSON file or a `models:/` URI.
 
@@ -162,7 +191,7 @@ def load(
     The other keywords replace the task's keys of those names.
     """
     settings = {"temperature": temperature, "reply_tokens": reply_tokens, "reasoning_effort": reasoning_effort}
-    opened = open_program(program).with_settings(settings, str(program))
+    opened = open_program(program).with_settings(settings | {"deadline": deadline}, str(program))
     if tools is not None:
         opened = opened.with_tools(read_tools(tools), str(program))
     if fallback:

@@ -3,18 +3,19 @@
 import asyncio
 import hmac
 import time
-from typing import Any
 from urllib.parse import urlsplit
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nlt_dspy import limits
 from nlt_dspy.models.addresses import is_loopback
+from nlt_dspy.serve.metrics import Metrics
+from nlt_dspy.serve.wire import CHAT, RESPONSES, refusal
 
-_WORK = ("/select", "/ask")
+_WORK = dict.fromkeys(("/select", "/ask"), limits.BODY_BYTES) | dict.fromkeys(
+    (CHAT, RESPONSES, "/v1/models"), limits.GATEWAY_BODY_BYTES
+)
 _OPEN = ("/health", "/docs", "/openapi.json")
 _BODY_SECONDS = 30
 
@@ -26,20 +27,9 @@ def _is_local_page(origin: str) -> bool:
         return False
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = own = CollectorRegistry()
-        ProcessCollector(registry=own)
-        self.requests = Counter("nlt_requests", "Requests answered", ["route", "status"], registry=own)
-        self.seconds = Histogram("nlt_request_seconds", "Time to answer, with queueing", ["route"], registry=own)
-        self.waiting = Gauge("nlt_requests_in_progress", "Requests running or queued", registry=own)
-        self.sources = Counter("nlt_selections", "Selections, by who answered", ["source"], registry=own)
-        self.tools = Counter("nlt_tools_selected", "Times that a tool was selected", ["tool"], registry=own)
-
-
 class _Refusal(Exception):
     def __init__(self, status: int, text: str, **headers: str) -> None:
-        self.response = JSONResponse({"detail": text}, status, {k.replace("_", "-"): v for k, v in headers.items()})
+        self.status, self.text, self.headers = status, text, {k.replace("_", "-"): v for k, v in headers.items()}
 
 
 class Guard:
@@ -63,8 +53,8 @@ class Guard:
             await (
                 self._admit(scope, headers, receive, counted) if route in _WORK else self._app(scope, receive, counted)
             )
-        except _Refusal as refusal:
-            await refusal.response(scope, receive, counted)
+        except _Refusal as error:
+            await refusal(scope["path"], error.status, error.text, error.headers)(scope, receive, counted)
 
     def _authorize(self, headers: Headers) -> None:
         if self._token is None:
@@ -72,7 +62,9 @@ class Guard:
             if "origin" in headers and not _is_local_page(headers["origin"]):
                 raise _Refusal(403, "Requests from other sites' pages need a token. Set NLT_TOKEN.")
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
+        # A caller that brings its own key for the upstream has no room for the token in `Authorization`.
+        own = headers.get("x-nlt-token")
+        scheme, _, given = (f"Bearer {own}" if own else headers.get("authorization", "")).partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), self._token.encode()):
             raise _Refusal(401, "Send the header Authorization: Bearer TOKEN.", www_authenticate="Bearer")
 
@@ -81,28 +73,40 @@ class Guard:
             raise _Refusal(503, "The queue is full. Try again shortly.", retry_after="1")
         self._inside += 1
         try:
-            pending: list[Any] = [{"type": "http.request", "body": await _body(headers, receive)}]
-
-            async def replay() -> Message:
-                return pending.pop() if pending else await receive()
-
+            body = await _body(headers, receive, _WORK[scope["path"]])
             # The body is JSON whatever it is labelled, since `curl -d` calls it a form.
             kept = [(name, value) for name, value in scope["headers"] if name != b"content-type"]
-            await self._app({**scope, "headers": [*kept, (b"content-type", b"application/json")]}, replay, send)
+            await self._while_wanted(
+                {**scope, "headers": [*kept, (b"content-type", b"application/json")]}, body, receive, send
+            )
         finally:
             self._inside -= 1
 
+    async def _while_wanted(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """The work is cancelled if its client hangs up."""
+        replayed: asyncio.Queue[Message] = asyncio.Queue()
+        replayed.put_nowait({"type": "http.request", "body": body})
+        work = asyncio.ensure_future(self._app(scope, replayed.get, send))
+        gone = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            gone.cancel()
 
-async def _body(headers: Headers, receive: Receive) -> bytes:
+
+async def _body(headers: Headers, receive: Receive, limit: int) -> bytes:
     body, more, announced = bytearray(), True, int(headers.get("content-length", 0))
     try:
         async with asyncio.timeout(_BODY_SECONDS):
-            while more and max(announced, len(body)) <= limits.BODY_BYTES:
+            while more and max(announced, len(body)) <= limit:
                 message = await receive()
                 body += message.get("body", b"")
                 more = message.get("more_body", False)
     except TimeoutError:
         raise _Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
-    if max(announced, len(body)) > limits.BODY_BYTES:
-        raise _Refusal(413, f"The body is over the limit of {limits.BODY_BYTES:,} bytes. Send less history.")
+    if max(announced, len(body)) > limit:
+        raise _Refusal(413, f"The body is over the limit of {limit:,} bytes. Send less history.")
     return bytes(body)

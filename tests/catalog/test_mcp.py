@@ -1,4 +1,5 @@
 import asyncio
+import subprocess
 import sys
 from pathlib import Path
 
@@ -38,3 +39,16 @@ def test_an_error_inside_the_block_comes_out_as_it_is():
 def test_a_command_that_is_no_server_is_refused(command):
     with pytest.raises(nlt.InputError, match="speaks MCP"), nlt.mcp_tools(command):
         pass
+
+
+def test_headers_are_sent_and_resources_and_structured_content_are_read():
+    with subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("web_server.py")], stdout=subprocess.PIPE
+    ) as server:
+        try:
+            with nlt.mcp_tools(
+                f"http://127.0.0.1:{int(server.stdout.readline())}/mcp", headers={"X-Team": "red"}
+            ) as tools:
+                assert tools[0].function() == 'A note\n{"team": "red"}'
+        finally:
+            server.kill()

@@ -1,21 +1,22 @@
 """A real `nlt serve` on loopback, in front of a scripted model server."""
 
 import json
-import os
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import pytest
 from support import world
-from support.command import NLT, SHOP, at, nlt
+from support.command import SHOP, at, nlt
 from support.server import ChatServer, Fault
+from support.serving import serving
 
 from nlt_dspy import lab, limits
+
+pytestmark = pytest.mark.slow
 
 TOKEN = "a-token-for-tests"
 HISTORY = [{"role": "user", "content": "Earlier, in a café"}]
@@ -35,20 +36,6 @@ class Model:
         if "locked" in message:
             return Fault(401, "bad key \ud83d")
         return world.served(body) if system.startswith("You choose tools") else "It is on its way \ud83d"
-
-
-@contextmanager
-def serving(program, *arguments, token=""):
-    command = [NLT, "serve", *map(str, (program, "--port", 0, *arguments))]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"NLT_TOKEN": token}) as process:
-        try:
-            url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
-            headers = {"Authorization": f"Bearer {token}"} if token else {}
-            with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as client:
-                client.process = process
-                yield client
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")

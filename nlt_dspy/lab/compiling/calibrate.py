@@ -7,6 +7,7 @@ from nlt_dspy.lab.fitting import calibration
 from nlt_dspy.lab.fitting.cascade import fit_bound
 from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.demands import shortfall
+from nlt_dspy.lab.fitting.narrowing import fit_narrowing
 from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.scorer import Scored, parts_in_f1
 from nlt_dspy.program.decision import Decider, Route, features
@@ -25,7 +26,15 @@ class Fitted(NamedTuple):
 
 def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
     """From the LM's scores, the screen's, or both."""
-    task, program = program.task, program.but(calibration={}, sure=None)
+    fitted = _deciding(program.but(calibration={}, sure=None, narrow_cut=None), scored, screen, seed)
+    if screen is None or fitted.program.screen is None:
+        return fitted
+    cut, notes = fit_narrowing(program.task, screen.table)
+    return Fitted(fitted.program.but(narrow_cut=cut), fitted.table, [*fitted.notes, *notes])
+
+
+def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
+    task = program.task
     alone = screen and calibration.calibrate(
         task, screen.table.rows, features("screen", None, screen.table.scores, None), seed
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from nlt_dspy.catalog.tool import Call, name_key
+from nlt_dspy.catalog.tool import Call, NameIndex, name_key
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.lab.data.reading import LABEL_SEPARATOR, ReadExample, read_data
 from nlt_dspy.program.row import Row
@@ -45,7 +45,7 @@ def _examples(data: Any) -> list[dspy.Example]:
 
 class _Labels:
     def __init__(self, task: Task) -> None:
-        self._names = task.names
+        self._names, self._index = task.names, NameIndex(task.names)
         self._by_key = {name_key(LABEL_SEPARATOR.sub("", name)): name for name in task.names}
         self._by_key |= {name_key(name): name for name in task.names}
 
@@ -57,7 +57,7 @@ class _Labels:
             ends = range(min(len(keys), start + _LONGEST_NAME), start, -1)
             end = next((end for end in ends if "".join(keys[start:end]) in self._by_key), None)
             if end is not None:
-                yield self._by_key["".join(keys[start:end])]
+                yield (end == start + 1 and self._index.get(pieces[start])) or self._by_key["".join(keys[start:end])]
             elif keys[start] not in _NO_TOOL:
                 label = pieces[start].strip()
                 raise InputError(f"{where}: the label {label[:80]!r} is no tool. {suggest(label, self._names)}")

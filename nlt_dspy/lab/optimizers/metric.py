@@ -5,7 +5,7 @@ from typing import Any
 
 import dspy
 
-from nlt_dspy.catalog.tool import name_key
+from nlt_dspy.catalog.tool import NameIndex
 
 
 def metric(example: Any, prediction: Any, trace: Any = None, pred_name: Any = None, pred_trace: Any = None) -> Any:
@@ -15,8 +15,8 @@ def metric(example: Any, prediction: Any, trace: Any = None, pred_name: Any = No
     """
     if prediction is None or "tools" not in prediction:
         return 0.0
-    names = {name_key(name): name for name in prediction.scores}
-    needed, chosen = {names.get(name_key(label), label) for label in example.tools}, set(prediction.tools)
+    names = NameIndex(prediction.scores)
+    needed, chosen = {names.get(label) or label for label in example.tools}, set(prediction.tools)
     score = credit(needed, chosen, prediction.scores)
     if pred_name is not None:
         tasks = [step[0].adopted.tuned_task for step in trace or () if hasattr(step[0], "adopted")]

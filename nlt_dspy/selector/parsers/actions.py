@@ -7,7 +7,7 @@ from typing import Any
 from nlt_dspy import limits
 from nlt_dspy.catalog.schema import Bare, conform
 from nlt_dspy.catalog.sources import read_tools
-from nlt_dspy.catalog.tool import Call, Tool, name_key
+from nlt_dspy.catalog.tool import Call, NameIndex, Tool
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.selector.parsers.reply import visible
 
@@ -54,10 +54,11 @@ class Catalog:
     """Tools by the names that a model may write for them."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self._tools = {name_key(tool.name): tool for tool in tools}
+        self._tools = {tool.name: tool for tool in tools}
+        self._names = NameIndex(self._tools)
 
     def get(self, name: str) -> Tool | None:
-        return self._tools.get(name_key(name))
+        return self._tools.get(self._names.get(name) or "")
 
     def __getitem__(self, name: str) -> Tool:
         if (tool := self.get(name)) is None:

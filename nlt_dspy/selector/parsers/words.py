@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 # A word keeps its accents and vowel signs; CJK has no spaces, so there each character is a word.
@@ -18,10 +19,13 @@ class Word(NamedTuple):
     text: str
     start: int
     end: int
+    typed: str
 
 
 def words(line: str, offset: int = 0) -> list[Word]:
-    return [Word(_fold(found[0]), offset + found.start(), offset + found.end()) for found in _TOKEN.finditer(line)]
+    return [
+        Word(_fold(found[0]), offset + found.start(), offset + found.end(), found[0]) for found in _TOKEN.finditer(line)
+    ]
 
 
 def _fold(text: str) -> str:
@@ -59,8 +63,11 @@ class NameTrie:
 
 
 def _as_spelled(alike: list[str], spelled: list[Word]) -> str:
-    texts = [word.text for word in spelled]
-    return alike[0] if len(alike) == 1 else next((n for n in alike if [w.text for w in words(n)] == texts), alike[0])
+    def likeness(name: str) -> tuple[bool, ...]:
+        own = words(name)
+        return tuple([key(w) for w in own] == [key(w) for w in spelled] for key in map(attrgetter, ("typed", "text")))
+
+    return alike[0] if len(alike) == 1 else max(alike, key=likeness)
 
 
 @lru_cache(maxsize=256)

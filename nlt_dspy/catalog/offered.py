@@ -1,0 +1,52 @@
+"""Tools as an agent offers them with a request. They are only looked at, so a fault in one refuses no other."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_FOR_OUTPUT = re.compile(r"final_?(result|answer|output|response)|structured_?(output|response)|json_tool_call", re.I)
+
+
+class Offered(NamedTuple):
+    """`name` is empty for a provider's built-in tool."""
+
+    name: str
+    description: str = ""
+    parameters: tuple[str, ...] = ()
+
+    @property
+    def is_for_output(self) -> bool:
+        return bool(_FOR_OUTPUT.match(self.name)) or self.description.startswith("The final response")
+
+
+def offered(tool: Any) -> Offered:
+    if not isinstance(tool, Mapping):
+        name = getattr(tool, "name", None) or getattr(tool, "__name__", "")
+        about = next((getattr(tool, key) for key in ("description", "desc") if hasattr(tool, key)), None)
+        schema = getattr(tool, "parameters_json_schema", None) or getattr(tool, "parameters", None)
+        return Offered(str(name), str(about or inspect.getdoc(tool) or ""), _names_in(schema))
+    if (kind := tool.get("type") or "function") not in ("function", "custom"):
+        return Offered("")
+    tool = tool[kind] if isinstance(tool.get(kind), Mapping) else tool
+    schema = tool.get("parameters") or tool.get("input_schema") or tool.get("inputSchema")
+    return Offered(str(tool.get("name") or ""), str(tool.get("description") or ""), _names_in(schema))
+
+
+def chosen_names(tool_choice: Any) -> list[str]:
+    """The tools that a `tool_choice` names, in the forms of OpenAI's two APIs."""
+    if not isinstance(tool_choice, Mapping):
+        return []
+    allowed = tool_choice.get("allowed_tools", tool_choice).get("tools", [tool_choice])
+    return [name for tool in allowed if (name := offered(tool).name)]
+
+
+def requires_a_call(tool_choice: Any) -> bool:
+    if isinstance(tool_choice, Mapping):
+        return tool_choice.get("allowed_tools", tool_choice).get("mode", "required") == "required"
+    return tool_choice in ("required", "any")
+
+
+def _names_in(schema: Any) -> tuple[str, ...]:
+    properties = schema.get("properties") if isinstance(schema, Mapping) else None
+    return tuple(properties) if isinstance(properties, Mapping) else ()

@@ -1,0 +1,1 @@
+"""Narrowing inside other agent frameworks."""

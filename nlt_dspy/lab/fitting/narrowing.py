@@ -1,0 +1,31 @@
+"""The cut for narrowing: the highest at which held-out rows keep `narrow_recall` of the tools that they need."""
+
+import numpy as np
+
+from nlt_dspy.lab.data.scores import ScoreTable
+from nlt_dspy.program.row import LOGGED
+from nlt_dspy.program.task import Task
+
+
+def fit_narrowing(task: Task, table: ScoreTable) -> tuple[float | None, list[str]]:
+    """No cut where the rows are too few to show such a recall."""
+    scores = _so_far(table := table.of_user)
+    distinct = list({row.key: index for index, row in enumerate(table.rows)}.values())
+    needed = np.sort(scores[distinct][table.truth[distinct]])
+    if (spared := int((1 - task.narrow_recall) * (len(needed) + 1))) < 1:
+        return None, []
+    cut = float(needed[spared - 1])
+    return cut, [
+        f"Narrowing keeps {(needed >= cut).mean():.1%} of the needed tools on held-out rows, and sends "
+        f"{(scores >= cut).sum(axis=1).mean():.1f} of {len(task.tools)} tools on average."
+    ]
+
+
+def _so_far(table: ScoreTable) -> np.ndarray:
+    """In a conversation, a tool stays in the list once it has passed or been called."""
+    scores, best = table.scores.copy(), dict[str, np.ndarray]()
+    for index, row in enumerate(table.rows):
+        if row.group and row.group.startswith(LOGGED):
+            scores[index] = np.maximum(scores[index], best.get(row.group, 0))
+            best[row.group] = np.maximum(scores[index], table.truth[index])
+    return scores

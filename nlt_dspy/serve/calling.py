@@ -1,0 +1,178 @@
+"""NLT as the tool calling: the calls, or else the answer, for a request that brings its own tools."""
+
+import json
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import dspy
+from pydantic import PositiveInt
+
+from nlt_dspy import limits
+from nlt_dspy.agent.agent import Agent
+from nlt_dspy.agent.execution import Result
+from nlt_dspy.agent.planning import Planner
+from nlt_dspy.agent.responder import Host
+from nlt_dspy.agent.work import Work
+from nlt_dspy.catalog.offered import chosen_names, offered, requires_a_call
+from nlt_dspy.catalog.sources import tools_from
+from nlt_dspy.catalog.tool import Call, Tool, match_names
+from nlt_dspy.concurrency import off_loop
+from nlt_dspy.errors import InputError
+from nlt_dspy.models.names import with_options
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation, check_message
+from nlt_dspy.program.program import Program
+from nlt_dspy.program.task import Temperature
+from nlt_dspy.selector.narrowing import narrower_of
+from nlt_dspy.selector.selection import Selection
+from nlt_dspy.selector.selector import Selector
+from nlt_dspy.serve.wire import Inquiry
+from nlt_dspy.settings import Frozen
+
+_CACHED_CATALOGS, _SHORTLIST = 32, 12
+_CALLS_OF_A_TOOL = 3  # For one message. A small model can otherwise reword the same call for ever.
+
+
+@dataclass
+class Completion:
+    """Either calls, or text that comes in pieces. `usage` and `cut` are final once the pieces have ended."""
+
+    usage: Usage = field(default_factory=Usage)
+    calls: list[Call] = field(default_factory=list)
+    pieces: AsyncIterator[str] | None = None
+    cut: bool = False
+
+
+class _Sampling(Frozen):
+    max_tokens: PositiveInt | None
+    temperature: Temperature | None
+
+
+class Caller:
+    def __init__(self, selector: Selector, top: int | None) -> None:
+        self._program, self._lm, self._top = selector.program, selector.get_lm(), top
+        self._agent, self._selector_for = Agent(selector), lru_cache(_CACHED_CATALOGS)(self._selector)
+
+    async def complete(self, inquiry: Inquiry) -> Completion:
+        if self._lm is None:
+            raise InputError("This program has no model to answer with. Start the server with --model or --upstream.")
+        if inquiry.body.get("n") not in (None, 1):
+            raise InputError("n: only one choice is written. Leave it out.")
+        limits.at_most(len(inquiry.turns), limits.HISTORY_TURNS, "Turns in the conversation", "Send only the latest.")
+        if (conversation := Conversation.ending(inquiry.turns)) is None:
+            raise InputError("messages: there is no message from the user. Add one.")
+        check_message(conversation.message)
+        completion, notes = Completion(), list[Result]()
+        planner = Planner(self._program, self._agent.arguments, self._lm, completion.usage)
+        if inquiry.tools and inquiry.body.get("tool_choice") != "none":
+            calls, notes = await self._calls(inquiry, conversation, planner)
+            completion.calls = calls[: 1 if inquiry.body.get("parallel_tool_calls") is False else None]
+        if not completion.calls:
+            completion.pieces = self._answer(inquiry, conversation, planner, notes, completion)
+        return completion
+
+    async def _calls(
+        self, inquiry: Inquiry, conversation: Conversation, planner: Planner
+    ) -> tuple[list[Call], list[Result]]:
+        choice = inquiry.body.get("tool_choice")
+        named, forced = chosen_names(choice), requires_a_call(choice)
+        given = {
+            tool.name: raw
+            for raw in inquiry.tools
+            if (tool := offered(raw)).name and tool.name in (named or [tool.name])
+        }
+        if absent := set(named) - given.keys():
+            raise InputError(f"tool_choice: {min(absent)!r} is not among the tools.")
+        outputs = [name for name, raw in given.items() if offered(raw).is_for_output]
+        likeliest, notes = next(iter(given), None), list[Result]()
+        if (usable := [raw for name, raw in given.items() if name not in outputs]) and not (forced and len(given) == 1):
+            selector = await off_loop(lambda: self._selector_for(json.dumps(self._shortlist(usable, inquiry))))
+            selection = await selector.acall(**conversation.inputs)
+            planned = await _planned(selector, selection, conversation, planner)
+            notes = [item for item in planned if isinstance(item, Result)]
+            if calls := [item for item in planned if isinstance(item, Call)]:
+                return calls, notes
+            # After results, the call that is still required is the one for structured output: by name, or the last.
+            done = conversation.steps and list(given)[-1]
+            likeliest = next(iter(outputs), done or max(selection.scores, key=selection.scores.__getitem__))
+        if not forced or likeliest is None:
+            return [], notes
+        return [await planner.forced(tools_from([given[likeliest]], "tools")[0], conversation)], notes
+
+    def _shortlist(self, tools: list[Any], inquiry: Inquiry) -> list[Any]:
+        """A compiled screen shortlists its own tools."""
+        names = [offered(tool).name for tool in tools]
+        if (
+            self._top is None
+            and self._program.screen
+            and len(match_names(names, self._program.task.names)) == len(names)
+        ):
+            return tools
+        try:
+            top = self._top or (_SHORTLIST if len(tools) > 20 else None)
+            return (
+                [tools[i] for i in narrower_of(self._program).kept(tools, inquiry.turns, top, "required")]
+                if top
+                else tools
+            )
+        except InputError:
+            return tools
+
+    def _selector(self, catalog: str) -> Selector:
+        tools, program = tools_from(json.loads(catalog), "tools"), self._program
+        if not match_names([tool.name for tool in tools], program.task.names):  # Nothing learned applies to these.
+            program = Program(task=program.task.but(screen=program.task.screen.but(fallback=False)))
+        return Selector(program.with_tools(tools, "tools"), lm=self._lm)
+
+    async def _answer(
+        self,
+        inquiry: Inquiry,
+        conversation: Conversation,
+        planner: Planner,
+        notes: list[Result],
+        completion: Completion,
+    ) -> AsyncIterator[str]:
+        body, task = inquiry.body, self._program.task
+        form = body.get("response_format") or (body.get("text") or {}).get("format") or {}
+        if schema := form.get("json_schema", form).get("schema"):
+            tool = Tool.parse(
+                {"name": "answer", "description": "the answer to the message", "parameters": schema}, "schema"
+            )
+            yield json.dumps((await planner.forced(tool, conversation)).arguments, ensure_ascii=False)
+            return
+        most = body.get("max_completion_tokens") or body.get("max_output_tokens") or body.get("max_tokens")
+        asked = _Sampling.parse({"max_tokens": most, "temperature": body.get("temperature")}, "request")
+        system = inquiry.system + "\n\nReply with a JSON object." * (form.get("type") == "json_object")
+        host = Host(with_options(self._lm, dict(asked)), task.name, task.context, 2, system.strip())
+        with dspy.context(nlt_host=host, disable_history=True, trace=None):
+            pieces = self._agent.responder.astream(**conversation.inputs, results={n.name: n.result for n in notes})
+            piece = await anext(pieces)  # The writing starts here, and keeps this context.
+        try:
+            while isinstance(piece, str):
+                completion.cut = piece.endswith("[…]")
+                yield piece.removesuffix(" […]")
+                piece = await anext(pieces)
+        finally:
+            await pieces.aclose()  # type: ignore[attr-defined]
+        completion.usage.add(piece.usage)
+
+
+async def _planned(
+    selector: Selector, selection: Selection, conversation: Conversation, planner: Planner
+) -> list[Call | Result]:
+    """The client runs the calls. One that must wait for their results is selected again when those come back."""
+    made = Counter(
+        call.name for turn in conversation.steps if turn.calls for call in {c.name: c for c in turn.calls}.values()
+    )
+    selection.tools = [name for name in selection.tools if made[name] < _CALLS_OF_A_TOOL]
+    tools = {tool.name: tool.but(function=_run_by_the_client) for tool in selector.tools}
+    work = Work(conversation, Planner(selector.choice.adopted, planner.filler, planner.lm, planner.usage), tools, 1)
+    work.selected(selection)
+    return await work.next_calls()
+
+
+def _run_by_the_client() -> None:
+    """Marks a tool as available. The gateway never calls it."""

@@ -1,0 +1,44 @@
+"""The service's logs, which `nlt compile` can read."""
+
+import json
+import logging
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from nlt_dspy.catalog.offered import offered
+from nlt_dspy.errors import InputError
+from nlt_dspy.program.turns import Turn, write_turns
+
+
+class LineLog:
+    def __init__(self, path: Path, flag: str) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise InputError(f"{flag} {path}: {error.strerror}. Choose another path.") from None
+        self._path, self._lock, self._listed = path, threading.Lock(), 0
+
+    def append(self, row: dict[str, Any]) -> None:
+        line = json.dumps(row, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
+        try:
+            with self._lock:
+                self._file.write(b"\n" * self._is_torn() + line)
+        except OSError as error:  # A full disk must not cost the caller an answer.
+            logging.getLogger(__name__).error("%s cannot be written: %s", self._path, error)
+
+    def append_chat(self, turns: list[Turn], tools: list[Any]) -> None:
+        """Tools are large and seldom change, so a line lists them only when they differ from the last that did."""
+        functions = [tool for tool in tools if offered(tool).name]
+        key, before = hash(tuple(map(offered, functions))), self._listed
+        self._listed = key
+        self.append({"messages": write_turns(turns)} | ({"tools": functions} if key != before else {}))
+
+    def _is_torn(self) -> bool:
+        """Whether a crash or a full disk left the last line unfinished."""
+        if not self._file.seekable() or not self._file.seek(0, os.SEEK_END):
+            return False
+        self._file.seek(-1, os.SEEK_END)
+        return self._file.read(1) != b"\n"

@@ -1,0 +1,114 @@
+"""Requests and replies of OpenAI's two APIs, as far as they are read here."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from starlette.responses import Response
+
+from nlt_dspy import limits
+from nlt_dspy.catalog.offered import requires_a_call
+from nlt_dspy.errors import InputError
+from nlt_dspy.program.turns import Turn, turns_of_request
+
+CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+_CHOICES = ("auto", "none", "required")
+_ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error"}
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """A request to either API."""
+
+    route: str
+    body: dict[str, Any]
+
+    @classmethod
+    def parse(cls, route: str, data: bytes) -> Self:
+        try:
+            body = json.loads(data)
+        except (ValueError, RecursionError):
+            body = None
+        if not isinstance(body, dict):
+            raise InputError("The body is no JSON object. Send a request in OpenAI's form.")
+        return cls(route, body)
+
+    def check(self) -> None:
+        """For a request that is answered here, and so has no upstream to refuse it."""
+        if limits.too_deep(self.body):
+            raise InputError(f"The body nests deeper than {limits.NESTING} levels. Flatten it.")
+        for key in ("response_format", "text", "stream_options"):
+            if not isinstance(self.body.get(key) or {}, dict):
+                raise InputError(f"{key}: should be an object.")
+        if not isinstance(choice := self.body.get("tool_choice") or "auto", dict) and choice not in _CHOICES:
+            raise InputError(f"tool_choice: should name a tool, or be one of {', '.join(_CHOICES)}.")
+        if requires_a_call(choice) and not self.tools:
+            raise InputError("tool_choice: it requires a call, but there are no tools.")
+
+    @property
+    def tools(self) -> list[Any]:
+        if not isinstance(tools := self.body.get("tools") or [], list):
+            raise InputError("tools: should be a list.")
+        return tools
+
+    @property
+    def messages(self) -> Any:
+        return self.body.get("messages" if self.route == CHAT else "input")
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        for key in ("previous_response_id", "conversation"):
+            if self.body.get(key):
+                raise InputError(f"{key}: this server keeps no conversations. Send the whole of it as input.")
+        return turns_of_request(self.messages)
+
+    @property
+    def system(self) -> str:
+        messages = [m for m in self.messages if isinstance(m, dict) and m.get("role") in ("system", "developer")]
+        told = [turn.content for turn in turns_of_request([message | {"role": "user"} for message in messages])]
+        return "\n\n".join(filter(None, [str(self.body.get("instructions") or ""), *told]))
+
+    def with_tools(self, tools: list[Any]) -> bytes:
+        """Providers refuse the options about tools in a request that has none."""
+        dropped = () if tools else ("tools", "tool_choice", "parallel_tool_calls")
+        body = {key: value for key, value in (self.body | {"tools": tools}).items() if key not in dropped}
+        return json.dumps(body, separators=(",", ":")).encode()
+
+
+def turns_in_reply(data: bytes) -> list[Turn]:
+    """What the assistant said and called, from a whole body or a stream of events. Empty for an unfinished stream."""
+    if data.lstrip().startswith(b"{"):
+        body = json.loads(data)
+        return turns_of_request(body["output"] if "output" in body else [body["choices"][0]["message"]])
+    events = [json.loads(line[5:]) for line in data.splitlines() if line.startswith(b"data:") and b"{" in line[:7]]
+    kinds = {event.get("type"): event for event in events}
+    if completed := kinds.get("response.completed"):
+        items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+        return turns_of_request(completed["response"].get("output") or items)
+    choices = [choice for event in events for choice in event.get("choices") or () if not choice.get("index")]
+    deltas = [choice.get("delta") or {} for choice in choices]
+    calls: dict[Any, dict[str, str]] = defaultdict(lambda: {"id": "", "name": "", "arguments": ""})
+    for part in (part for delta in deltas for part in delta.get("tool_calls") or ()):
+        call, function = calls[part.get("index", part.get("id"))], part.get("function") or {}
+        call["id"], call["name"] = part.get("id") or call["id"], function.get("name") or call["name"]
+        call["arguments"] += function.get("arguments") or ""
+    text = "".join(delta.get("content") or "" for delta in deltas)
+    finished = any(choice.get("finish_reason") for choice in choices)
+    return turns_of_request([{"role": "assistant", "content": text, "tool_calls": list(calls.values())}] * finished)
+
+
+def error_body(status: int, text: str) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": text, "type": kind, "param": None, "code": None}}
+
+
+def json_reply(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # As ASCII, because a model or a tool can return half of a surrogate pair.
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def refusal(path: str, status: int, text: str, headers: dict[str, str] | None = None) -> Response:
+    """In OpenAI's shape on its routes, and in FastAPI's on the others."""
+    return json_reply(error_body(status, text) if path.startswith("/v1/") else {"detail": text}, status, headers)
