@@ -56,7 +56,7 @@ def called(tool, **arguments):
 )
 def test_every_providers_json_gives_the_same_tool_with_its_whole_schema(body):
     Path("tools.json").write_text(json.dumps(body))
-    assert nlt.read_tools("tools.json") == [nlt.Tool(**ABOUT, parameters=SCHEMA)]
+    assert nlt.read_tools("tools.json") == [nlt.Tool(**ABOUT, parameters=SCHEMA, strict="strict" in str(body) or None)]
 
 
 def test_a_function_is_described_by_its_types_and_docstring():

@@ -8,10 +8,12 @@ import numpy as np
 
 from nlt_dspy.models.encoder import Encoder, open_encoder
 from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.program.decision import sigmoid
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, ScreenWeights
 from nlt_dspy.selector.screen.dialogue import Dialogue, answered_in, moment_of
+from nlt_dspy.selector.screen.prior import clauses_in, described, unfitted
 from nlt_dspy.selector.screen.signals import (
     DEFAULT_BLEND,
     Probes,
@@ -20,6 +22,7 @@ from nlt_dspy.selector.screen.signals import (
     terms_about,
     texts_about,
     vectors_about,
+    with_context,
 )
 from nlt_dspy.selector.screen.terms import Vocabulary
 from nlt_dspy.selector.screen.views import Views, look_at
@@ -36,7 +39,8 @@ class Screen:
     ) -> None:
         self._version = version = weights.version if weights else version
         self.encoder = open_encoder(weights.embedder if weights else task.screen.embedder, version)
-        self._warned = False
+        self._warned, self._unfitted = False, weights is None and version > 1
+        task = task.but(tools=tuple(map(described, task.tools))) if self._unfitted else task
         self._blend = weights.blend if weights else DEFAULT_BLEND
         saved = {name: index for index, name in enumerate(weights.tools if weights else ())}
         kept = [index for index, name in enumerate(task.names) if name in saved]
@@ -91,8 +95,17 @@ class Screen:
         if coverage < 0.5 and not self._warned and self.encoder.cannot_read(views.whole.text):
             self._warned = True
             warnings.warn(unreadable("A message is", self.encoder), stacklevel=2)
+        if self._unfitted:
+            return self._by_descriptions(views)
         signals = np.array([self.probes.signals(view) for view in views.all])
         return join_views(own_logits(signals, self._blend, self._bias, self._rows, coverage), views, self._blend)
+
+    def _by_descriptions(self, views: Views) -> np.ndarray:
+        clauses = look_at(self.encoder, list(map(Conversation, clauses_in(views.whole.text))))
+        signals = np.array([self.probes.signals(view) for view in [*views.all, *(own.whole for own in clauses)]])
+        logits, context = own_logits(signals, self._blend, self._bias, self._rows), len(views.all) - 1
+        alone = np.delete(logits, context, axis=0) if views.context else logits
+        return with_context(sigmoid(unfitted(alone)), sigmoid(unfitted(logits[[context]])), views)
 
     def _followed(self, dialogue: Dialogue, conversation: Conversation, views: Views) -> np.ndarray:
         """A tool that was added later keeps the score of the message alone."""

@@ -21,9 +21,13 @@ _FOREIGN_COVERAGE = 0.3  # Words count fully from twice this.
 DEFAULT_BLEND = Blend(prior=(12.0, 3.8, 6.5, -3.9, -12.2, 2.1, 4.5, -1.8, -4.4), full=(0.0,) * (2 * SIGNALS + 1))
 
 
+def in_words(name: str) -> str:
+    return _WORD_BREAK.sub(" ", name)
+
+
 def texts_about(tool: Tool) -> list[str]:
     """The tool's description, its name, and then its examples."""
-    name = _WORD_BREAK.sub(" ", tool.name)
+    name = in_words(tool.name)
     return [f"{name}: {tool.description}" if tool.description else name, name, *tool.examples]
 
 
@@ -128,7 +132,9 @@ def join_views(logits: np.ndarray, views: Views, blend: Blend) -> np.ndarray:
     best = logits[0]
     if views.sentences:
         best = np.maximum(best, logits[1 : 1 + len(views.sentences)].max(axis=0) - blend.sentence_penalty)
-    scores = sigmoid(best)
-    if views.context:  # It counts as far as the message alone says nothing.
-        scores = np.maximum(scores, views.carry * (1 - scores.max()) * sigmoid(logits[-1]))
-    return scores
+    return with_context(sigmoid(best), sigmoid(logits[-1]), views)
+
+
+def with_context(scores: np.ndarray, in_context: np.ndarray, views: Views) -> np.ndarray:
+    """The turns before a message count as far as the message alone says nothing."""
+    return np.maximum(scores, views.carry * (1 - scores.max()) * in_context) if views.context else scores
