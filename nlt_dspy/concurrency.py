@@ -5,11 +5,12 @@ import contextvars
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_LEFT: contextvars.ContextVar[Future[None] | None] = contextvars.ContextVar("left", default=None)
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
@@ -30,12 +31,34 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
 
 
 async def off_loop(work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(in_thread(work))
+    """A thread cannot be cancelled, so it is told that nobody waits for it any more."""
+    left: Future[None] = Future()
+
+    def watched() -> T:
+        _LEFT.set(left)
+        return work()
+
+    try:
+        return await asyncio.wrap_future(in_thread(watched))
+    except asyncio.CancelledError:
+        left.set_result(None)
+        raise
+
+
+def stop_if_abandoned() -> None:
+    if (left := _LEFT.get()) and left.done():
+        raise CancelledError
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Calls to a model share one event loop, and so its connections."""
+    return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
 
 
 def blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for calls to a model. They share one event loop, and so its connections."""
-    future = asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
+    future = in_background(work)
+    if left := _LEFT.get():
+        left.add_done_callback(lambda _: future.cancel())
     try:
         return future.result()
     finally:

@@ -30,9 +30,9 @@ class StaleWarning(UserWarning):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the known word nearest to a mistyped one."""
+    """A sentence that names the known word that a mistyped one is near to, if there is one."""
     folded = {name.casefold(): name for name in known}
-    nearest = get_close_matches(word[:200].casefold(), folded, n=1, cutoff=0)
+    nearest = get_close_matches(word[:200].casefold(), folded, n=1, cutoff=0.6)
     return f"Did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 

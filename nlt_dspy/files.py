@@ -12,6 +12,7 @@ import yaml
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 
+_TORN_LETTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}$", re.M)  # No whole line of JSON ends in one.
 _FENCED = re.compile(r"\s*```\w*(\r?\n.*\n)```\s*", re.DOTALL)  # As copied from a chat or a README.
 
 
@@ -33,11 +34,20 @@ def decode(data: bytes, where: str) -> str:
     # Its guess at any other encoding may be garbage.
     if "\0" in text or (text and not str(read.original_encoding).startswith(("utf-", "windows-1252"))):
         raise InputError(f"{where}: this is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    # A file that is UTF-8 in part would be garbled as Windows-1252.
+    lines = data.splitlines() if read.original_encoding == "windows-1252" else []
+    valid = {
+        n: line.decode("utf-8", "ignore").encode() == line for n, line in enumerate(lines, 1) if not line.isascii()
+    }
+    if any(valid.values()):
+        odd = min(valid, key=valid.__getitem__)
+        raise InputError(f"{where}, line {odd}: this line is not UTF-8, and others are. Retype it, and save as UTF-8.")
     return text
 
 
 def read_text(path: Path, limit: int = limits.FILE_BYTES) -> str:
-    text = decode(read_bytes(path, limit), str(path))
+    data = read_bytes(path, limit)
+    text = decode(_TORN_LETTER.sub(b"", data) if data.startswith(b'{"') else data, str(path))
     return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
 
 
@@ -118,15 +128,20 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path}: {error}. Correct the file.") from None
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | bytes) -> None:
     """Replace the file in one step, so that a crash leaves the old one whole."""
     scratch = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+            scratch.write_bytes(text.encode("utf-8", "backslashreplace") if isinstance(text, str) else text)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another path.") from None
+
+
+def check_writable(path: Path) -> None:
+    write_text(probe := path.with_name(f".{path.name}.probe"), "")
+    probe.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ MESSAGE_CHARS = 100_000
 HISTORY_TURNS = 1_000
 HISTORY_CHARS = 400_000
 REPLY_CHARS = 1_000_000
+REPLY_BYTES = 32 * 2**20  # Token probabilities make a reply far larger than its text.
 TOOLS = 5_000
 NAME_CHARS = 200
 NESTING = 64

@@ -23,7 +23,8 @@ class Frozen(BaseModel):
         for given, value in data.items():
             key = str(given).strip().lower().replace("-", "_").replace(" ", "_")
             if key not in fields:
-                raise ValueError(f"unknown key {given!r}. {suggest(key, fields)}")
+                known = f"The keys are {', '.join(name for name, field in fields.items() if not field.exclude)}."
+                raise ValueError(f"unknown key {given!r}. {suggest(key, fields) or known}")
             if key in tidy:
                 raise ValueError(f"the key {key!r} appears twice. Keep one.")
             kind = fields[key].annotation

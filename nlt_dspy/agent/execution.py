@@ -4,17 +4,19 @@ import asyncio
 import inspect
 import json
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from nlt_dspy.catalog.tool import Call, Tool
 from nlt_dspy.concurrency import in_thread, off_loop, together
 from nlt_dspy.errors import InputError
 
 Status = Literal["ok", "failed", "timeout", "denied", "missing", "invalid", "unavailable"]
+_MOST_HUNG = 4
 Approve = Callable[[Call], bool | Awaitable[bool]]
 
 
@@ -33,6 +35,9 @@ class Executor:
     approve: Approve | None
     timeout: float
     max_result_chars: int
+    _running: dict[object, tuple[str, float]] = field(
+        default_factory=dict, compare=False
+    )  # Tools, and when they began.
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout < math.inf or self.max_result_chars < 1:
@@ -66,7 +71,9 @@ class Executor:
         if isinstance(item, Result):
             return item
         try:
-            return self._result(item, "ok", as_text(_invoke(tools[item.name].function, **item.arguments)))
+            value = self._watched(item, tools)
+            value = asyncio.run(asyncio.wait_for(value, self.timeout + 0.1)) if inspect.isawaitable(value) else value
+            return self._result(item, "ok", as_text(value))
         except (Exception, SystemExit) as error:
             return self._result(item, "failed", f"Failed: {type(error).__name__}: {error}")
 
@@ -74,9 +81,29 @@ class Executor:
         if isinstance(item, Result):
             return item
         try:
-            return self._result(item, "ok", as_text(await _ainvoke(tools[item.name].function, **item.arguments)))
+            return self._result(item, "ok", as_text(await _ainvoke(*self._awaited(item, tools))))
         except (Exception, SystemExit) as error:
             return self._result(item, "failed", f"Failed: {type(error).__name__}: {error}")
+
+    def _awaited(self, call: Call, tools: Mapping[str, Tool]) -> tuple[Any, ...]:
+        function: Any = tools[call.name].function
+        return (
+            (partial(function, **call.arguments),)
+            if inspect.iscoroutinefunction(function)
+            else (self._watched, call, tools)
+        )
+
+    def _watched(self, call: Call, tools: Mapping[str, Tool]) -> Any:
+        """A thread cannot be stopped, so a tool with many hung calls gets no more until one returns."""
+        now, own, function = time.monotonic(), object(), cast(Any, tools[call.name].function)
+        hung = sum(name == call.name and now - began > self.timeout for name, began in list(self._running.values()))
+        if hung >= _MOST_HUNG:
+            raise TimeoutError(f"{hung} earlier calls have not returned, so this one was not made.")
+        self._running[own] = call.name, now
+        try:
+            return function(**call.arguments)
+        finally:
+            del self._running[own]
 
     def _late(self, item: Call | Result) -> Result:
         late = f"No result after {self.timeout:g} s. It may or may not have been done."

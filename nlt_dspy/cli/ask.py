@@ -26,6 +26,7 @@ def ask(
     temperature: options.Temperature = None,
     reply_tokens: options.ReplyTokens = None,
     reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
     trace: options.Trace = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -41,7 +42,7 @@ def ask(
 
     if tools is None:
         raise InputError("Name the file that holds the tools' functions, as in: --tools shop/tools.py")
-    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline)
     selector, turns = load(program, model, api_base=api_base, **settings), options.read_history(history)
     with redirect_stdout(sys.stderr):  # What the user's own code prints is no result.
         agent = Agent(selector, tools, approve=_confirmed if approve else None, timeout=timeout, max_steps=max_steps)

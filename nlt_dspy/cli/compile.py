@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 from nlt_dspy.cli import options, results
 from nlt_dspy.cli.printing import show, show_json, tell
-from nlt_dspy.errors import InputError, ModelError
+from nlt_dspy.cli.resuming import resumable
+from nlt_dspy.cli.rows import labelled
+from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 
 if TYPE_CHECKING:
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from nlt_dspy.program.program import Program
     from nlt_dspy.program.row import Row
 
-_STATE = Path(".nlt")
 _OPTIMIZERS = "auto, none, labeled, bootstrap, random-search, knn, describe, copro, mipro, simba or gepa"
 
 
@@ -34,6 +35,7 @@ def compile(
     temperature: options.Temperature = None,
     reply_tokens: options.ReplyTokens = None,
     reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
     teacher: Annotated[str | None, Option(help="A stronger model, to propose, reflect and bootstrap.")] = None,
     teacher_api_base: Annotated[str | None, Option(help="The teacher's server.")] = None,
     style: Annotated[
@@ -43,14 +45,15 @@ def compile(
     steps: Annotated[str, Option(help="What to compile: any of select,arguments,respond.")] = "select",
     demos: Annotated[int | None, Option(help="How many demos a prompt holds.")] = None,
     seed: Annotated[int, Option(help="Decides the splits and the demos.")] = 0,
-    max_calls: Annotated[int | None, Option(help="Cap on model calls, with retries and the teacher's.")] = None,
-    max_tokens: Annotated[int | None, Option(help="Cap on tokens read and written.")] = None,
-    max_cost: Annotated[float | None, Option(help="Cap in US dollars.")] = None,
-    max_time: Annotated[float | None, Option(help="Cap in seconds.")] = None,
+    max_calls: options.MaxCalls = None,
+    max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
+    max_time: options.MaxTime = None,
     dry_run: options.DryRun = False,
     threads: options.Threads = None,
     message_column: options.MessageColumn = None,
     label_column: options.LabelColumn = None,
+    none_label: options.NoneLabel = None,
     run: options.RunFolder = None,
     track: options.Track = True,
     as_json: options.AsJson = False,
@@ -71,9 +74,11 @@ def compile(
     settings = {"steps": steps, "seed": seed, "demos": demos, "threads": threads, "keep_style": style is not None}
     recipe = Recipe.parse({"optimizer": ",".join(optimizer or ["auto"]), **settings, **caps}, "nlt compile")
     program = _opened(task, style, screen)
-    program = program.with_settings(options.lm_settings(temperature, reply_tokens, reasoning_effort), "nlt compile")
+    program = program.with_settings(
+        options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline), "nlt compile"
+    )
     out = _checked_out(out, task, program)
-    columns = {"message_column": message_column, "label_column": label_column}
+    columns = {"message_column": message_column, "label_column": label_column, "none_label": none_label}
     train, held, set_aside = _rows(task, program, data or [], test, columns, seed)
     lm, guide = (
         ModelChoice(model, api_base).resolve(program.task.model, program.task.lm_options),
@@ -107,7 +112,7 @@ def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
 
 def _checked_out(out: Path | None, source: str, program: "Program") -> Path:
     """Checked now, since finding out after the compile would waste it."""
-    from nlt_dspy.files import read_json, write_text
+    from nlt_dspy.files import check_writable, read_json
 
     path = Path(source).resolve()
     named = path.name if path.is_dir() else path.parent.name if path.stem.lower() == "task" else path.stem
@@ -120,8 +125,7 @@ def _checked_out(out: Path | None, source: str, program: "Program") -> Path:
         there = None
     if isinstance(there, list) or (isinstance(there, dict) and {"tools", "message"} & there.keys()):
         raise InputError(f"{out} holds a task, tools or rows, and would be overwritten. Name another file with --out.")
-    write_text(probe := out.with_name(f".{out.name}.probe"), "")
-    probe.unlink(missing_ok=True)
+    check_writable(out)
     return out
 
 
@@ -131,18 +135,20 @@ def _rows(
     """Training rows, test rows, and whether those were set aside from the training rows."""
     from nlt_dspy.lab.data.folders import data_beside
     from nlt_dspy.lab.data.labels import rows_for
-    from nlt_dspy.lab.data.reading import read_data
+    from nlt_dspy.lab.data.reading import NoRowsError
     from nlt_dspy.lab.data.splits import hold_out_test
 
     files: list[Any] = [*data] or [data_beside(source, "train")]
+    fix = f"Put some in train.csv beside the task, give --data, or have a model write them: nlt teach {source}"
     if files == [None]:
-        raise InputError(
-            f"{source}: there are no labelled rows. Put train.csv or train.jsonl beside the task, or give --data."
-        )
-    train = rows_for(program.task, [example for file in files for example in read_data(file, **columns)])
+        raise InputError(f"{source}: there are no labelled rows. {fix}")
+    try:
+        train = rows_for(program.task, [example for file in files for example in labelled(file, **columns)])
+    except NoRowsError as error:
+        raise InputError(f"{error.where}: it has no rows. {fix}") from None
     if (tested := test or data_beside(source, "test")) is None:
         return *hold_out_test(train, seed), True
-    return train, rows_for(program.task, read_data(tested, **columns)), False
+    return train, rows_for(program.task, labelled(tested, **columns)), False
 
 
 def _previous(out: Path, program: "Program") -> "Program | None":
@@ -165,18 +171,10 @@ def _previous(out: Path, program: "Program") -> "Program | None":
 def _saved(inputs: "Inputs", out: Path) -> "Compiled":
     from nlt_dspy.lab.compiling.pipeline import compile_program
     from nlt_dspy.lab.progress import Progress
-    from nlt_dspy.lab.spending.journal import Journal
 
-    journal = Journal(_STATE / f"{inputs.key}.sqlite" if inputs.lm else None)
-    try:
-        with Progress(True) as progress:
-            compiled = compile_program(inputs, progress, journal)
-    except (ModelError, KeyboardInterrupt):
-        if kept := len(journal):
-            tell(f"Stopped. The same command resumes, and does not pay again for {kept} finished calls.")
-        raise
-    compiled.program.save(out)
-    journal.discard()
+    with resumable(inputs.key if inputs.lm else None) as journal, Progress(True) as progress:
+        compiled = compile_program(inputs, progress, journal)
+        compiled.program.save(out)
     return compiled
 
 

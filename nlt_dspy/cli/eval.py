@@ -7,6 +7,7 @@ from typer import Exit, Option
 
 from nlt_dspy.cli import options, results
 from nlt_dspy.cli.printing import show, show_json, tell
+from nlt_dspy.cli.rows import labelled
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 
@@ -29,9 +30,11 @@ def eval(
     temperature: options.Temperature = None,
     reply_tokens: options.ReplyTokens = None,
     reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
     threads: options.Threads = None,
     message_column: options.MessageColumn = None,
     label_column: options.LabelColumn = None,
+    none_label: options.NoneLabel = None,
     run: options.RunFolder = None,
     track: options.Track = True,
     as_json: options.AsJson = False,
@@ -45,18 +48,20 @@ def eval(
     require("lab")
     from nlt_dspy.lab.data.folders import data_beside
     from nlt_dspy.lab.data.labels import rows_for
-    from nlt_dspy.lab.data.reading import read_data
     from nlt_dspy.lab.measuring.evaluation import measure
     from nlt_dspy.lab.measuring.metrics import difference_in_words
     from nlt_dspy.lab.tracking.runs import track_evaluation
     from nlt_dspy.selector.selector import load
 
-    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline)
     selector = load(program, model, api_base=api_base, **settings)
     rival, artifact = load(against, model, api_base=api_base, **settings) if against else None, selector.program
     if (source := data or (Path(program).is_dir() and data_beside(program, "test"))) in (None, False):
         raise InputError("There are no rows to score. Name a file with --data.")
-    rows = rows_for(artifact.task, read_data(source, message_column=message_column, label_column=label_column))
+    rows = rows_for(
+        artifact.task,
+        labelled(str(source), message_column=message_column, label_column=label_column, none_label=none_label),
+    )
     scored = measure(selector, rows, compare and artifact.screen is not None, threads, True)
     other = measure(rival, rows, False, threads, True).but(name=against) if rival else None
     compared, missed = _gates(scored, other, min_f1, tolerance)

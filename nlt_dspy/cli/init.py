@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from nlt_dspy.cli.printing import show
+from nlt_dspy.cli import options
+from nlt_dspy.cli.printing import show, tell
 from nlt_dspy.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -24,26 +25,34 @@ def init(
             "--from", help="Chat logs, labelled rows, a file of tools (JSON, YAML or Python), or an MCP command or URL."
         ),
     ] = None,
+    message_column: options.MessageColumn = None,
+    label_column: options.LabelColumn = None,
+    none_label: options.NoneLabel = None,
 ) -> None:
     """Start a task from a sample, from existing tools, or by answering a few questions.
 
     \b
     nlt init shop --sample shop
     nlt init desk --from tools.json
+    nlt init desk --from tickets.csv --none-label other
     nlt init repo --from "python my_mcp_server.py"
     """
     from nlt_dspy.files import write_text
+    from nlt_dspy.lab.data.columns import Columns
 
     if sample and source:
         raise InputError("Give --sample or --from, not both.")
     _refuse_existing(folder, ["task.yaml"])
-    files = _sample(sample) if sample else _from(source, folder) if source else _task_files(_asked(folder))
+    columns = Columns(message_column, label_column, none_label)
+    files = _sample(sample) if sample else _from(source, folder, columns) if source else _task_files(_asked(folder))
     _refuse_existing(folder, list(files))
     for name, text in files.items():
         write_text(folder / name, text)
     show(f"Wrote {', '.join(files)} in {folder}.")
-    first = "" if files.get("train.csv") != _NO_ROWS else f"add labelled messages to {folder / 'train.csv'}, then "
-    show(f"Next: {first}nlt compile {shlex.quote(str(folder))}")
+    task, rows = shlex.quote(str(folder)), folder / "train.csv"
+    if files.get("train.csv") == _NO_ROWS:
+        show(f"Next: add labelled messages to {rows}, or have a model write them: nlt teach {task} --out {rows}")
+    show(f"{'Then' if files.get('train.csv') == _NO_ROWS else 'Next'}: nlt compile {task}")
 
 
 def _refuse_existing(folder: Path, names: list[str]) -> None:
@@ -61,14 +70,15 @@ def _sample(name: str) -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in sorted(samples[name.lower()].iterdir()) if path.is_file()}
 
 
-def _from(source: str, folder: Path) -> dict[str, str]:
+def _from(source: str, folder: Path, columns: Any) -> dict[str, Any]:
     from nlt_dspy.catalog.mcp import mcp_tools
     from nlt_dspy.catalog.sources import read_tools
     from nlt_dspy.lab.data.starting import task_from_rows
 
     name = folder.resolve().name
-    if Path(source).is_file() and (found := task_from_rows(Path(source))):
-        return {"task.yaml": _task_files({"name": name, "tools": found.tools})["task.yaml"], found.file: found.text}
+    if "://" not in source and (found := task_from_rows(source, columns)):
+        tell(found.summary)
+        return {"task.yaml": _task_files({"name": name, "tools": found.tools})["task.yaml"], found.file: found.content}
     if Path(source).is_file() or (Path(source).suffix.lower() in _FILES and not {" ", ":"} & set(source)):
         return _task_files({"name": name, "tools": read_tools(source)})
     with mcp_tools(source) as tools:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nlt_dspy.cli import ask, compile, eval, init, registry, report, select, serve, sweep
+from nlt_dspy.cli import ask, compile, eval, init, registry, report, select, serve, sweep, teach
 from nlt_dspy.cli.printing import tell
 from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.telemetry import NO_TELEMETRY
@@ -30,7 +30,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _verb in (init.init, select.select, ask.ask, compile.compile, eval.eval, sweep.sweep, report.report, serve.serve):
+for _verb in (
+    init.init,
+    teach.teach,
+    select.select,
+    ask.ask,
+    compile.compile,
+    eval.eval,
+    sweep.sweep,
+    report.report,
+    serve.serve,
+):
     app.command()(_verb)
 app.add_typer(registry.app, name="registry")
 

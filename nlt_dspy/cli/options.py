@@ -21,6 +21,12 @@ History = Annotated[
 ]
 MessageColumn = Annotated[str | None, Option(help="The column that holds messages, if it has an unusual name.")]
 LabelColumn = Annotated[str | None, Option(help="The column that holds labels, if it has an unusual name.")]
+NoneLabel = Annotated[str | None, Option(help="The label that means no tool, such as other or out_of_scope.")]
+Deadline = Annotated[float | None, Option(help="The most seconds for one selection, with its retries.")]
+MaxCalls = Annotated[int | None, Option(help="Cap on model calls, with retries and the teacher's.")]
+MaxTokens = Annotated[int | None, Option(help="Cap on tokens read and written.")]
+MaxCost = Annotated[float | None, Option(help="Cap in US dollars.")]
+MaxTime = Annotated[float | None, Option(help="Cap in seconds.")]
 Threads = Annotated[
     int | None, Option(min=1, help="Calls at once. By default 8. A local/ model works on them in one batch.")
 ]
@@ -31,8 +37,15 @@ Fallback = Annotated[bool, Option("--fallback", help="Let the screen answer when
 Trace = Annotated[bool, Option("--trace", help="Send traces, which hold the messages' text, to MLflow.")]
 
 
-def lm_settings(temperature: float | None, reply_tokens: int | None, effort: str | None) -> dict[str, Any]:
-    return {"temperature": temperature, "reply_tokens": reply_tokens, "reasoning_effort": effort and effort.lower()}
+def lm_settings(
+    temperature: float | None, reply_tokens: int | None, effort: str | None, deadline: float | None
+) -> dict[str, Any]:
+    return {
+        "temperature": temperature,
+        "reply_tokens": reply_tokens,
+        "reasoning_effort": effort and effort.lower(),
+        "deadline": deadline,
+    }
 
 
 def read_history(path: Path | None) -> list[dict[str, Any]]:

@@ -1,23 +1,19 @@
 """nlt select"""
 
 import json
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from nlt_dspy import limits
 from nlt_dspy.cli import options
 from nlt_dspy.cli.printing import show, show_json, tell
+from nlt_dspy.cli.resuming import resumable
+from nlt_dspy.cli.rows import unlabelled
 from nlt_dspy.errors import InputError, ReplyError
 
 if TYPE_CHECKING:
     from nlt_dspy.selector.selector import Selector
-
-Asked = tuple[str, list[Any], str]  # A message, its history, and where it is from.
-_BATCH = 32
 
 
 def select(
@@ -33,6 +29,7 @@ def select(
     temperature: options.Temperature = None,
     reply_tokens: options.ReplyTokens = None,
     reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
     fallback: options.Fallback = False,
     threads: options.Threads = None,
     message_column: options.MessageColumn = None,
@@ -45,6 +42,7 @@ def select(
     nlt select shop.json "Where is my parcel?"
     nlt select shop --model none --input inbox.txt --uncertain-first --out to-correct.csv
     """
+    from nlt_dspy.lab.measuring.answers import answers, answers_key
     from nlt_dspy.selector.selector import load
 
     if message is not None and input:
@@ -53,66 +51,30 @@ def select(
         raise InputError("--history goes with one message. In a data file, give each row a history of its own.")
     if out and (out.suffix.lower() not in (".jsonl", ".csv") or (input and out.resolve() == Path(input).resolve())):
         raise InputError(f"--out {out}: name a .jsonl or .csv file other than the input.")
-    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline)
     selector = load(program, model, api_base=api_base, fallback=fallback, **settings)
-    asked = _read(input, message_column) if message is None else [(message, options.read_history(history), "")]
+    if message is None:
+        asked = [(own.message, own.get("history", []), f"{own.place}: ") for own in unlabelled(input, message_column)]
+    else:
+        asked = [(message, options.read_history(history), "")]
     if show_prompt:
         return _show_prompts(selector, asked, as_json)
     if trace:
         options.trace_to_mlflow(selector)
-    failures: list[str] = []
-    rows = _rows(selector, asked, threads, failures)
-    if uncertain_first:
-        cuts = selector.thresholds
-        rows = iter(sorted(rows, key=lambda row: min(abs(row["scores"][name] - cut) for name, cut in cuts.items())))
-    if out:
-        _write(out, list(rows))
-    for row in rows:
-        show_json(row) if as_json or message is None else _show_selection(row)
-    if failures:
-        raise ReplyError(
-            "\n".join(failures[:20]) + (f"\nMessages left out: {len(failures)}." if message is None else "")
-        )
+    with resumable(answers_key(selector, asked) if out else None, "messages") as journal:
+        failures: list[str] = []
+        rows = answers(selector, asked, threads, journal if out else None, failures, batched=not trace)
+        if uncertain_first:
+            cuts = selector.thresholds
+            rows = iter(sorted(rows, key=lambda row: min(abs(row["scores"][name] - cut) for name, cut in cuts.items())))
+        if out:
+            _write(out, list(rows))
+        for row in rows:
+            show_json(row) if as_json or message is None else _show_selection(row)
+        if failures:
+            left_out = f"\nMessages left out: {len(failures)}." * (message is None)
+            raise ReplyError("\n".join(failures[:20]) + left_out)
     return None
-
-
-def _read(source: str | None, column: str | None) -> list[Asked]:
-    from nlt_dspy.files import decode
-    from nlt_dspy.lab.data import tables
-    from nlt_dspy.lab.data.columns import Columns
-    from nlt_dspy.lab.data.reading import examples_from
-
-    columns = Columns(column)
-    if source not in (None, "-"):
-        records = tables.from_path(str(source), columns)
-    elif sys.stdin.isatty():
-        raise InputError("There is no message. Give one, or --input FILE.")
-    else:
-        source, data = "stdin", sys.stdin.buffer.read(limits.FILE_BYTES + 1)
-        limits.at_most(len(data), limits.FILE_BYTES, "stdin: size in bytes", "Send less.")
-        records = tables.from_text(decode(data, source), source, columns)
-    examples = examples_from(records, str(source), columns, labelled=False)
-    return [(own.message, own.get("history", []), f"{own.place}: ") for own in examples]
-
-
-def _rows(
-    selector: "Selector", asked: list[Asked], threads: int | None, failures: list[str]
-) -> Iterator[dict[str, Any]]:
-    from nlt_dspy.lab.measuring.workers import each, threads_for
-    from nlt_dspy.program.conversation import Conversation
-    from nlt_dspy.selector.selection import as_row
-
-    def row(item: Asked) -> dict[str, Any] | None:
-        message, history, where = item
-        try:
-            return as_row(Conversation.of(message, history), selector(message=message, history=history))
-        except ReplyError as error:  # A row with no tools would read as "needs none".
-            failures.append(f"{where}{error}")
-            return None
-
-    threads = threads_for(selector.get_lm(), threads)
-    for start in range(0, len(asked), _BATCH * threads):
-        yield from filter(None, each(row, asked[start : start + _BATCH * threads], threads))
 
 
 def _write(path: Path, rows: list[dict[str, Any]]) -> None:
@@ -132,7 +94,7 @@ def _write(path: Path, rows: list[dict[str, Any]]) -> None:
     tell(f"Wrote {len(rows)} rows to {path}.")
 
 
-def _show_prompts(selector: "Selector", asked: list[Asked], as_json: bool) -> None:
+def _show_prompts(selector: "Selector", asked: list[Any], as_json: bool) -> None:
     from nlt_dspy.program.conversation import chat_text
 
     for message, history, _ in asked:

@@ -41,6 +41,7 @@ def serve(
     temperature: options.Temperature = None,
     reply_tokens: options.ReplyTokens = None,
     reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
     fallback: options.Fallback = False,
     trace: options.Trace = False,
 ) -> None:
@@ -65,7 +66,7 @@ def serve(
     token = os.environ.get("NLT_TOKEN", "").strip() or None
     if token is None and not is_loopback(host):
         raise InputError(f"--host {host} can be reached from other machines. Set NLT_TOKEN to a long, random token.")
-    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort)
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline)
     if (shadow or chat_log) and not upstream:
         raise InputError("--shadow and --chat-log watch another server's calls. Name it with --upstream.")
     if program:

@@ -1,6 +1,7 @@
 """nlt sweep"""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from nlt_dspy.cli import options, results
 from nlt_dspy.cli.printing import show, show_json, show_table
+from nlt_dspy.cli.rows import labelled
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 
@@ -26,6 +28,8 @@ def sweep(
     temperature: options.Temperature = None,
     reply_tokens: options.ReplyTokens = None,
     reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
+    none_label: options.NoneLabel = None,
     workers: Annotated[int | None, Option(min=1, help="Trials at once on this machine.")] = None,
     threads: options.Threads = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
@@ -46,9 +50,9 @@ def sweep(
     from nlt_dspy.lab.sweep.spec import plan_trials, read_sweep
     from nlt_dspy.lab.tracking.tracker import Tracker
 
-    spec = read_sweep(file, model, **options.lm_settings(temperature, reply_tokens, reasoning_effort))
+    spec = read_sweep(file, model, **options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline))
     spec = spec.but(threads=threads or spec.threads)
-    planned, name = plan_trials(spec, file, api_base), str(spec.name)
+    planned, name = plan_trials(spec, file, api_base, partial(labelled, none_label=none_label)), str(spec.name)
     if api_base and not any(own.trial.api_base for own in planned):
         raise InputError("--api-base: none of this sweep's models uses a server. Name the server's with --model.")
     if dry_run:

@@ -1,6 +1,7 @@
 """Compile and evaluate, as functions."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.compiling.steps import Metric, StepTuner
 from nlt_dspy.lab.data.labels import rows_for, rows_of
+from nlt_dspy.lab.data.reading import read_messages
 from nlt_dspy.lab.measuring.evaluation import measure, selector_of, subclassed
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.workers import threads_for
@@ -21,8 +23,9 @@ from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
+from nlt_dspy.lab.teaching.lesson import Lesson, Syllabus, teacher_for
 from nlt_dspy.lab.tracking.runs import track_compile, track_evaluation, track_responder
-from nlt_dspy.models.names import open_lm
+from nlt_dspy.models.names import DEFAULT_MODEL, open_lm
 from nlt_dspy.selector.selector import Selector
 
 Module = TypeVar("Module", Selector, Agent, Responder)
@@ -63,8 +66,7 @@ def compile(
     inputs = Inputs(
         start, selector.get_lm(), train, held, recipe, teacher, writer, metric, subclassed=subclassed(program)
     )
-    journal = Journal(Path(resume, f"{inputs.key}.sqlite") if resume else None)
-    with Progress(progress) as shown:
+    with Journal(Path(resume, f"{inputs.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
         compiled = compile_program(inputs, shown, journal)
         for note in compiled.notes:
             shown.say(note)
@@ -95,6 +97,38 @@ def evaluate(
     if track:
         track_evaluation(run, program.program)
     return run
+
+
+def teach(
+    selector: Selector | Agent,
+    teacher: str | dspy.BaseLM | None = None,
+    *,
+    messages: Any = None,
+    languages: str | Sequence[str] = (),
+    resume: str | Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> list[dspy.Example]:
+    """Rows for `compile`, which the teacher writes from the tools' descriptions or, given `messages`, labels.
+
+    `messages` is a list of texts, or anything that `read_data` takes. A doubtful row has a `doubt`. The `settings`
+    are `per_tool`, `threads`, `max_calls`, `max_tokens`, `max_cost` (dollars) and `max_time` (seconds).
+    """
+    syllabus = Syllabus.parse(
+        {"languages": [languages] if isinstance(languages, str) else languages, **settings}, "teach"
+    )
+    program, lm = selector_of(selector).program, selector_of(selector).get_lm()
+    own = lm if lm and lm.model != DEFAULT_MODEL else None
+    asked = None if messages is None else rows_of(read_messages(messages))
+    lesson = Lesson(program, teacher_for(program.task, teacher or own), syllabus, asked)
+    with Journal(Path(resume, f"{lesson.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
+        taught = lesson.run(shown, journal)
+        shown.say("\n".join(taught.notes))
+    if taught.capped:
+        warnings.warn("Teaching reached its cap, and gives the rows that it had finished.", stacklevel=2)
+    else:
+        journal.discard()
+    return taught.examples
 
 
 def _compile_responder(

@@ -5,6 +5,8 @@ from weakref import WeakKeyDictionary
 
 import dspy
 
+from nlt_dspy.models.outages import Health
+
 
 @dataclass
 class Capabilities:
@@ -12,6 +14,7 @@ class Capabilities:
     honours_tools: bool = False  # It has been seen to pass `tools=` on to the model.
     marks_cache: bool = False  # It caches a prompt only up to a mark.
     refused: set[str] = field(default_factory=set)  # Features that requests leave out.
+    health: Health = field(default_factory=Health)
 
 
 _FOUND: WeakKeyDictionary[dspy.BaseLM, Capabilities] = WeakKeyDictionary()

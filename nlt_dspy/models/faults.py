@@ -8,6 +8,7 @@ import dspy
 from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError, without_passwords
 
 LONGEST_WAIT_SECONDS = 60
+TIMEOUT_SECONDS = 120  # For one request.
 _SPENT = re.compile(r"insufficient.quota|spend(ing)?.(cap|limit)", re.I)
 _QUOTA = re.compile(r"current quota|billing|credit|quota.exhausted", re.I)
 _FOR_NOW = re.compile(r"rate_limit_exceeded|per.?min|this minute|\b[TR]PM\b", re.I)
@@ -19,12 +20,17 @@ _MODERATED = re.compile(
 _ADVICE = {
     dspy.LMAuthError: "The key was refused. Check that it is set and not revoked.",
     dspy.LMTransportError: "Check that the server is up, and the API base.",
+    dspy.LMTimeoutError: f"If the server is only slow, give a --deadline above {TIMEOUT_SECONDS}, or fewer --threads.",
     dspy.LMUnsupportedModelError: "Check the model's name.",
 }
 
 
 class RejectedError(ModelError):
     """The server refused the request as it was written."""
+
+
+class LateError(ReplyError):
+    """A selection passed its deadline."""
 
 
 def servers_words(error: Exception) -> str:

@@ -9,11 +9,11 @@ import dspy
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.models.addresses import api_address, warn_if_exposed
+from nlt_dspy.models.faults import TIMEOUT_SECONDS
 from nlt_dspy.models.local.engine import AsyncLocalEngine, LocalEngine
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_MODEL = "none"
-_TIMEOUT_SECONDS = 120
 
 
 @cache
@@ -23,7 +23,7 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
             raise InputError(f"{name} runs in this process, so it has no API base. Name the server's model as well.")
         engine = LocalEngine(name.removeprefix("local/"))
         return dspy.LM(name, engine=engine, async_engine=AsyncLocalEngine(engine), cache=False)
-    options: dict[str, Any] = {"cache": False, "timeout": _TIMEOUT_SECONDS}
+    options: dict[str, Any] = {"cache": False, "timeout": TIMEOUT_SECONDS}
     if api_base:
         provider = name.partition("/")[0] if "/" in name else "openai"
         options["api_base"] = api_address(api_base, provider)
@@ -36,6 +36,9 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
 
 def with_options(lm: dspy.BaseLM, options: Mapping[str, Any]) -> dspy.BaseLM:
     """The same copy each time, so that what is found out about its server is kept."""
+    # A deadline may lengthen a request's timeout. It does not shorten it, since it has a clock of its own.
+    longer = isinstance(lm.engine, str) and (options.get("timeout") or 0) > TIMEOUT_SECONDS
+    options = {key: value for key, value in options.items() if key != "timeout" or longer}
     changes = tuple((key, value) for key, value in options.items() if value not in (None, lm.kwargs.get(key)))
     return _copied(lm, changes) if changes else lm
 

@@ -10,7 +10,9 @@ import dspy
 from dspy.lm15 import Request, Response
 
 from nlt_dspy.concurrency import off_loop
+from nlt_dspy.errors import NltError
 from nlt_dspy.models import faults
+from nlt_dspy.models.bounded import bounded_replies
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.features import STRICT, blamed, not_strict, without
 from nlt_dspy.models.strict import send_strictly
@@ -41,8 +43,13 @@ class Usage:
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
 
 
-async def send(lm: dspy.BaseLM, request: Request, before_retry: Callable[[], None] = lambda: None) -> Response:
-    """The reply. A feature counts as refused once the request has worked without it."""
+async def send(
+    lm: dspy.BaseLM,
+    request: Request,
+    before_retry: Callable[[], None] = lambda: None,
+    before_wait: Callable[[float, NltError], None] = lambda *_: None,
+) -> Response:
+    """The reply. A feature counts as refused once the request has worked without it. Either callback may raise."""
     refused, dropped, failures = capabilities(lm).refused, set[str](), 0
     unexplained = None  # A rejection that named no feature.
     for attempt in count():
@@ -58,6 +65,7 @@ async def send(lm: dspy.BaseLM, request: Request, before_retry: Callable[[], Non
                 dropped, unexplained = dropped | {"logprobs"}, sent
             elif (delay := _delay(error, failures)) is not None and failures < lm.num_retries:
                 failures += 1
+                before_wait(delay, faults.explained(error, lm, failures))
                 await asyncio.sleep(delay)
             else:
                 raise faults.explained(error, lm, failures + 1) from None
@@ -85,7 +93,18 @@ def _delay(error: Exception, failures: int) -> float | None:
 
 
 async def _once(lm: dspy.BaseLM, request: Request) -> Response:
-    """Never cached: DSPy's cache ignores the endpoint, and would keep unreadable replies."""
+    """The library's timeout is for each read, so a server that trickles bytes would never meet it."""
+    seconds = lm.kwargs.get("timeout")
+    timed = isinstance(lm.engine, str) and isinstance(seconds, int | float) and not dspy.settings.send_stream
+    try:
+        with bounded_replies():
+            return await asyncio.wait_for(_uncached(lm, request), seconds if timed else None)
+    except TimeoutError:
+        raise dspy.LMTimeoutError(f"No whole reply came within {seconds} s", model=lm.model) from None
+
+
+async def _uncached(lm: dspy.BaseLM, request: Request) -> Response:
+    """DSPy's cache ignores the endpoint, and would keep unreadable replies."""
     once = copy.copy(lm)
     once.num_retries = 0  # DSPy would retry an exhausted quota, and sleep through a day's Retry-After.
     if isinstance(lm.engine, str) and (strict := (request.config.extensions or {}).get(STRICT)):

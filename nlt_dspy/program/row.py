@@ -11,6 +11,7 @@ from nlt_dspy.program.turns import Turn, read_turns, write_turns
 from nlt_dspy.settings import Frozen, digest
 
 BUILT_IN = "built-in"  # The origin of the small talk that a compile adds. No figure counts it.
+WRITTEN, TEACHER = "written", "teacher"  # The origins of a row that a model wrote, and of one that it labelled.
 LOGGED = "log:"  # Begins the group of a chat log's rows.
 
 
@@ -40,6 +41,10 @@ class Row(Frozen):
     @field_serializer("calls")
     def _calls_as_objects(self, calls: tuple[Call, ...] | None) -> list[dict[str, Any]] | None:
         return None if calls is None else [call._asdict() for call in calls]
+
+    @property
+    def by_model(self) -> bool:
+        return self.origin in (WRITTEN, TEACHER)
 
     @property
     def conversation(self) -> Conversation:

@@ -139,6 +139,7 @@ class Task(Frozen):
             "temperature": self.temperature,
             "max_tokens": self.reply_tokens,
             "reasoning_effort": self.reasoning_effort,
+            "timeout": self.deadline,
         }
 
     @property

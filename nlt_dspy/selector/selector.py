@@ -1,8 +1,9 @@
 """The Selector: screen, LM and decision, joined as one DSPy module."""
 
+import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,9 @@ from nlt_dspy.catalog.sources import read_tools
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.concurrency import blocking, off_loop
 from nlt_dspy.errors import InputError, ModelError, ReplyError
+from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.encoder import open_encoder
+from nlt_dspy.models.faults import LateError
 from nlt_dspy.models.names import ModelChoice
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation
@@ -24,11 +27,10 @@ from nlt_dspy.program.turns import turns_of_request
 from nlt_dspy.selector.bridge import Part, Step
 from nlt_dspy.selector.choice import Choice
 from nlt_dspy.selector.narrowing import narrower_of
+from nlt_dspy.selector.reading import read
 from nlt_dspy.selector.screen.screen import screen_of
 from nlt_dspy.selector.selection import Selection, by_lm, by_screen
 from nlt_dspy.selector.staleness import trusted_basis, warn_if_stale
-from nlt_dspy.selector.styles.base import Reading
-from nlt_dspy.selector.styles.gate import ANY_TOOL, Gate
 
 T = TypeVar("T")
 
@@ -67,13 +69,13 @@ class Selector(Part):
 
     def forward(self, message: str, history: Any = None) -> Selection:
         conversation = Conversation.of(message, history)
-        screen = self._screen(conversation)
-        return self._by_screen(conversation, screen) or blocking(self._by_lm(conversation, screen))
+        screen, spent = self._timed_screen(conversation)
+        return self._by_screen(conversation, screen) or blocking(self._by_lm(conversation, screen, spent))
 
     async def aforward(self, message: str, history: Any = None) -> Selection:
         conversation = Conversation.of(message, history)
-        screen = await off_loop(lambda: self._screen(conversation))
-        return self._by_screen(conversation, screen) or await self._by_lm(conversation, screen)
+        screen, spent = await off_loop(lambda: self._timed_screen(conversation))
+        return self._by_screen(conversation, screen) or await self._by_lm(conversation, screen, spent)
 
     def messages(self, message: str, history: Any = None) -> list[dict[str, Any]]:
         """The prompt as OpenAI-style chat messages, for those who call the model themselves."""
@@ -124,6 +126,13 @@ class Selector(Part):
         program = self.choice.adopted
         return screen_of(program).scores(conversation) if program.screen or self.get_lm() is None else None
 
+    def _timed_screen(self, conversation: Conversation) -> tuple[np.ndarray | None, float]:
+        """With the seconds that it took, loading aside."""
+        if self.choice.adopted.screen:
+            screen_of(self.choice.adopted)
+        started = time.monotonic()
+        return self._screen(conversation), time.monotonic() - started
+
     def _by_screen(self, conversation: Conversation, screen: np.ndarray | None) -> Selection | None:
         if (program := self.choice.adopted) is not self._checked:  # A parent module has loaded another.
             self.check("saved state")
@@ -132,32 +141,23 @@ class Selector(Part):
         )
         return by_screen(program, screen, "screen", Usage()) if alone and screen is not None else None
 
-    async def _by_lm(self, conversation: Conversation, screen: np.ndarray | None) -> Selection:
+    async def _by_lm(self, conversation: Conversation, screen: np.ndarray | None, spent: float) -> Selection:
         program, lm, usage = self.choice.adopted, self.get_lm(), Usage()
+        ask, health = partial(read, self.choice, lm, conversation, program.shown(screen)), capabilities(lm).health
+        spare = screen if program.task.screen.fallback else None
+        if spare is not None and health.is_down(lambda: ask(Usage())):
+            return by_screen(program, spare, "fallback", usage)
         try:
-            reading = await read(self.choice, lm, conversation, program.shown(screen), usage)
+            reading = await ask(usage, spent)
+            health.note(None)
             basis = trusted_basis(program, getattr(lm, "model", ""), reading.basis)
         except ModelError as error:
             error.usage = usage  # type: ignore[attr-defined]
-            if screen is None or isinstance(error, ReplyError) or not program.task.screen.fallback:
+            if spare is None or (isinstance(error, ReplyError) and not isinstance(error, LateError)):
                 raise
-            return by_screen(program, screen, "fallback", usage)
+            health.note(error)
+            return by_screen(program, spare, "fallback", usage)
         return by_lm(program, program.decide(reading.scores, basis, screen), reading, usage)
-
-
-async def read(choice: Choice, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> Reading:
-    """What the LM says of these tools, before calibration."""
-    setting, message = choice.setting(conversation, tools), conversation.message
-    demos = await off_loop(lambda: choice.demos_for(message)) if choice.nearest else choice.shown
-    arguments = {"lm": lm, "usage": usage, "demos": demos, **conversation.inputs}
-    if choice.gate and not setting.task.min_tools:
-        first = (await choice.gate.acall(exchange=Gate(setting), **arguments)).result
-        if first.scores[ANY_TOOL.name] < 0.5:
-            return Reading({tool.name: 0.0 for tool in tools}, None, thinking=first.thinking)
-        setting, arguments["notes"] = replace(setting, notes=first.thinking), first.thinking
-    reading = (await choice.acall(exchange=choice.style(setting), **arguments)).result
-    usage.short += reading.short
-    return reading
 
 
 def warm_up(selector: Selector, narrows: bool = False) -> None:

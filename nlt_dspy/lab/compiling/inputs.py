@@ -50,9 +50,19 @@ class Inputs:
 
     @property
     def key(self) -> str:
-        """Equal for compiles that may share finished calls."""
+        """Equal for compiles of which one resumes the other. A cap may be raised in between."""
         endpoints = [(lm.model, lm.kwargs.get("api_base")) for lm in (self.lm, self.teacher) if lm]
-        return digest([self.program.task, self.train, self.test, endpoints])
+        return digest(
+            [
+                self.program.task,
+                self.train,
+                self.test,
+                endpoints,
+                self.recipe.optimizer_names,
+                self.recipe.steps,
+                self.recipe.seed,
+            ]
+        )
 
     @property
     def notes(self) -> list[str]:

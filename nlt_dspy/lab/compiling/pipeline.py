@@ -68,7 +68,10 @@ def compile_program(inputs: Inputs, progress: Progress, journal: Journal | None 
     meter.after_call = progress.step
     progress.expect(inputs.estimate().calls - len(meter.journal))
     with outages_as_errors():
-        return _Pipeline(inputs, meter, progress).run()
+        try:
+            return _Pipeline(inputs, meter, progress).run()
+        finally:
+            meter.check_outage()
 
 
 class _Pipeline:
@@ -189,6 +192,7 @@ class _Pipeline:
         with suppress(CapReached):
             race.scorer.ask(winner.program, rows)
         scored = race.scorer.known(winner.program, rows)
+        self.meter.check_outage()
         if not scored.answered.table.rows:
             self.meter.journal.clear()  # Or a resume would replay these replies after the cause is fixed.
             cause = next(iter(scored.errors.values()), "")

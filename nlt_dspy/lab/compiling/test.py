@@ -9,7 +9,7 @@ from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.data.scores import DecisionTable
 from nlt_dspy.lab.measuring.evaluation import all_lines
 from nlt_dspy.lab.measuring.outcome import Outcome, kept_scores
-from nlt_dspy.lab.measuring.run import Run
+from nlt_dspy.lab.measuring.run import Run, origin_notes
 from nlt_dspy.lab.measuring.runner import Runner, other_lines
 from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.lab.progress import Progress
@@ -60,4 +60,10 @@ def out_of_fold(fitted: Fitted, scored: Scored | None, stand_ins: Sequence[Decis
     if not (outcomes := (*failed, *answered)):
         return None
     thresholds = fitted.program.thresholds(scored is not None)
-    return Run(name=HELD_OUT, thresholds=thresholds, outcomes=outcomes, demands=tuple(task.demands))
+    return Run(
+        name=HELD_OUT,
+        thresholds=thresholds,
+        outcomes=outcomes,
+        demands=tuple(task.demands),
+        notes=tuple(origin_notes(table.rows)),
+    )

@@ -1,5 +1,6 @@
 """Which column of a table means what."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +9,13 @@ from nlt_dspy.errors import InputError
 
 # Earlier names are surer: a file with both `message` and `text` means the first.
 _MESSAGE = "message text query utterance messages queries utterances usermessage question sentence input prompt request"
-_LABELS = "tools tool labels label intents intent toolnames toolname expected categories category classes class"
+_MESSAGE += " body"
+_LABELS = "tools tool labeltext labelname labels label intents intent toolnames toolname expected"
+_LABELS += " categories category classes class"
+# What numbers a column of a family: "Label 1", "Tool.1", "Label (2)", "Label B" or "Second intent".
+_NUMBERING = re.compile(
+    r"^(first|second|third|primary|secondary|other)[\s_-]+|[\s_.#(-]{0,4}\d{1,9}\)?$|[\s_.-][a-e]$", re.IGNORECASE
+)
 _OTHERS = {
     "history": "history",
     "calls": "calls",
@@ -20,21 +27,22 @@ _OTHERS = {
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that the user gave, if any, for the message and label columns."""
+    """The names that the user gave, if any, for the message and label columns, and the label that means no tool."""
 
     message: str | None = None
     labels: str | None = None
+    none: str | None = None
 
     def message_in(self, header: Iterable[str]) -> str | None:
         return _first([self.message] if self.message else _MESSAGE.split(), header)
 
     def labels_in(self, header: Iterable[str]) -> list[str]:
         """One column, or a numbered family such as "Label 1" and "Label 2"."""
-        stems = {name: name_key(name).rstrip("0123456789") for name in header}
+        stems = {name: name_key(_NUMBERING.sub("", name.strip())) for name in header}
         if self.labels:
             return [name for name in stems if name_key(self.labels) in (name_key(name), stems[name])]
         first = _first(_LABELS.split(), stems.values())
-        return [name for name, stem in stems.items() if stem == first]
+        return [name for name, stem in stems.items() if first and stem.removesuffix("s") == first.removesuffix("s")]
 
     def fields_in(self, header: list[str], where: str) -> dict[str, str]:
         """A row's field for each column that has one."""

@@ -8,11 +8,10 @@ import dspy
 
 from nlt_dspy.catalog.tool import Call, NameIndex, name_key
 from nlt_dspy.errors import InputError, suggest
-from nlt_dspy.lab.data.reading import LABEL_SEPARATOR, ReadExample, read_data
+from nlt_dspy.lab.data.reading import LABEL_SEPARATOR, NO_TOOL, ReadExample, read_data
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 
-_NO_TOOL = {"", "none", "notool", "notools", "null"}
 _LONGEST_NAME = 8  # In pieces, for a name that holds separators.
 
 
@@ -25,8 +24,10 @@ def rows_for(task: Task, data: Any) -> list[Row]:
         tools = sorted(set(names.of(row.tools, example.place)), key=order.__getitem__)
         calls = row.calls and tuple(Call(n, c.arguments) for c in row.calls for n in names.of([c.name], example.place))
         rows.append(row.but(tools=tuple(tools), calls=calls))
-    names.refuse_unread(examples[0].unread, examples[0].place.rpartition(",")[0], rows)
-    _warn_of_conflicts(rows, [example.place for example in examples])
+    names.refuse_unread(examples[0].layout.unread, examples[0].place.rpartition(",")[0], rows)
+    own = {row.key for row in rows if not row.by_model}
+    rows = [row for row in rows if not (row.by_model and row.key in own)]  # The user's own label is trusted first.
+    _warn_of_conflicts(rows, [row.place for row in rows])
     return rows
 
 
@@ -58,9 +59,12 @@ class _Labels:
             end = next((end for end in ends if "".join(keys[start:end]) in self._by_key), None)
             if end is not None:
                 yield (end == start + 1 and self._index.get(pieces[start])) or self._by_key["".join(keys[start:end])]
-            elif keys[start] not in _NO_TOOL:
+            elif keys[start] not in NO_TOOL:
                 label = pieces[start].strip()
-                raise InputError(f"{where}: the label {label[:80]!r} is no tool. {suggest(label, self._names)}")
+                fix = suggest(label, self._names) or "Add it to the task or, if it means no tool, give --none-label."
+                if label.lstrip("-").replace(".", "").isdigit():
+                    fix = "The labels are numbers. Write the tools' names, or give each tool a column of 1 and 0."
+                raise InputError(f"{where}: the label {label[:80]!r} is no tool. {fix}")
             start = end or start + 1
 
     def refuse_unread(self, columns: Sequence[str], where: str, rows: list[Row]) -> None:

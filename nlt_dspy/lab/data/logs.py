@@ -9,7 +9,7 @@ from nlt_dspy.catalog.sources import tools_from
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
-from nlt_dspy.lab.data.tables import Record
+from nlt_dspy.lab.data.records import Record
 from nlt_dspy.program.conversation import KEPT_TURNS
 from nlt_dspy.program.row import LOGGED, Row
 from nlt_dspy.program.turns import Turn, turns_in

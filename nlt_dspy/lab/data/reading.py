@@ -4,36 +4,55 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from os import PathLike
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import dspy
 
 from nlt_dspy import limits
+from nlt_dspy.catalog.tool import name_key
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data import logs, tables
 from nlt_dspy.lab.data.columns import Columns
-from nlt_dspy.lab.data.tables import Record
-from nlt_dspy.program.row import Row
+from nlt_dspy.lab.data.records import Record, from_objects
+from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.program.turns import write_turns
 
 LABEL_SEPARATOR = re.compile(r"[|;,\n]")
+NO_TOOL = {"", "none", "notool", "notools", "null"}
+# The items of a list, as JSON, Python or a person prints it.
+_LISTED = re.compile(
+    r"""(?:'(.{0,400}?)'|"(.{0,400}?)")(?=\s*(?:,|$)|\s+['"])|([^,\s][^,]*)"""
+)  # As JSON, Python or a person prints.
 _YES = {"1", "1.0", "1,0", "yes", "y", "true", "x", "✓", "✔"}
 _NO = {"", "0", "0.0", "0,0", "no", "n", "false", "-"}
 _IMPLY_LABELS = {"calls", "results"}
 _NOT_TOOLS = {"id", "index", "row", "#", "no.", "fold", "split"}
 
 
+class NoRowsError(InputError):
+    def __init__(self, where: str) -> None:
+        super().__init__(f"{where}: it has no rows. Add some messages.")
+        self.where = where
+
+
+class Layout(NamedTuple):
+    """How a table was read."""
+
+    used: str = "chat logs"
+    unread: Sequence[str] = ()  # The columns that were not understood.
+
+
 class ReadExample(dspy.Example):
     """An example that knows where it was read, outside its fields."""
 
     _place = ""
-    _unread: Sequence[str] = ()
+    _layout = Layout()
 
     @classmethod
-    def of(cls, row: Row, unread: Sequence[str]) -> Self:
+    def of(cls, row: Row, layout: Layout) -> Self:
         example = cls(as_example(row).toDict()).with_inputs("message", "history")
-        example._place, example._unread = row.place, unread  # noqa: SLF001
+        example._place, example._layout = row.place, layout  # noqa: SLF001
         return example
 
     @property
@@ -41,25 +60,35 @@ class ReadExample(dspy.Example):
         return self._place or "data"
 
     @property
-    def unread(self) -> Sequence[str]:
-        """The columns of its table that were not understood."""
-        return self._unread
+    def layout(self) -> Layout:
+        return self._layout
 
 
-def read_data(source: Any, *, message_column: str | None = None, label_column: str | None = None) -> list[dspy.Example]:
+def read_data(
+    source: Any, *, message_column: str | None = None, label_column: str | None = None, none_label: str | None = None
+) -> list[dspy.Example]:
     """Labelled rows as DSPy examples, with `message` and `history` as their inputs.
 
-    `source` is a CSV, TSV, xlsx, JSON, JSONL or Parquet file, a `datasets.Dataset`, its saved folder,
-    "hf:NAME:SPLIT", or a list of dicts or examples.
+    `source` is a CSV, TSV, xlsx, JSON, JSONL or Parquet file, a chat log, Rasa's nlu.yml, a `datasets.Dataset`, its
+    saved folder, "hf:NAME[:CONFIGURATION]:SPLIT", or a list of dicts or examples. `none_label` means no tool.
     """
-    columns, where = Columns(message_column, label_column), name_of(source)
+    return _read(source, Columns(message_column, label_column, none_label), True)
+
+
+def read_messages(source: Any) -> list[dspy.Example]:
+    """As `read_data`, with no need for labels."""
+    return _read(source, Columns(), False)
+
+
+def _read(source: Any, columns: Columns, labelled: bool) -> list[dspy.Example]:
+    where = name_of(source)
     if isinstance(source, str | PathLike):
-        return examples_from(tables.from_path(str(source), columns), where, columns)
+        return examples_from(tables.from_path(str(source), columns), where, columns, labelled)
     if hasattr(source, "to_dict") and hasattr(source, "iloc"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if not isinstance(source, Iterable) or isinstance(source, dict):
         raise InputError("data: give a file's path, one split of a dataset, or a list of rows.")
-    return examples_from(tables.from_objects(source, where), where, columns)
+    return examples_from(from_objects(source, where), where, columns, labelled)
 
 
 def name_of(source: Any) -> str:
@@ -71,36 +100,65 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
     if len(records) > limits.ROWS:
         raise InputError(f"{where}: it has over {limits.ROWS:,} rows, which is the limit. Use a sample.")
     if not records:
-        raise InputError(f"{where}: it has no rows. Add some messages.")
+        raise NoRowsError(where)
     if all("role" in record.cells and "content" in record.cells for record in records[:1]):  # One conversation.
         records = [Record(where, {"messages": [record.cells for record in records]})]
     logged = [record for record in records if logs.messages_of(record)]
     if logged:
         records = [record for record in records if not logs.messages_of(record) and record.cells.get("messages") != []]
-        found_rows = [ReadExample.of(row, ()) for row in logs.rows_in(logged, labelled)]
+        found_rows = [ReadExample.of(row, Layout()) for row in logs.rows_in(logged, labelled)]
         limits.at_most(len(found_rows), limits.ROWS, f"{where}: number of rows", "Use a sample.")
         if not found_rows and not records:
             raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
         return found_rows + (examples_from(records, where, columns, labelled) if records else [])
+    return _from_table(records, where, columns, labelled)
+
+
+def summary(examples: Sequence[Any], where: str, labelled: bool = True) -> str:
+    """One line on what was read, in which a misreading shows."""
+    quiet = sum(all(name_key(label) in NO_TOOL for label in example.tools) for example in examples)
+    used = " and ".join(list(dict.fromkeys(example.layout.used for example in examples))[:2])
+    rows = f"{len(examples):,} row{'s' * (len(examples) != 1)}"
+    return f"Read {rows} from {where} ({used})" + (
+        f"; {quiet:,} need{'s' * (quiet == 1)} no tool." if labelled else "."
+    )
+
+
+def _from_table(records: list[Record], where: str, columns: Columns, labelled: bool) -> list[dspy.Example]:
     headers = {tuple(record.cells): record.where for record in reversed(records)}
     fields = {header: columns.fields_in(list(header), place) for header, place in reversed(headers.items())}
-    listed = any("tools" in own.values() for own in fields.values())
-    others = list(dict.fromkeys(name for header, own in fields.items() for name in header if name not in own))
-    marked = [] if listed or not labelled else _tool_columns(records, others)
-    if labelled and not listed and not marked and not any(_IMPLY_LABELS & set(own.values()) for own in fields.values()):
+    named = {name: field for own in fields.values() for name, field in own.items()}
+    listed = [name for name, field in named.items() if field == "tools"]
+    others = list(dict.fromkeys(name for header in fields for name in header if name not in named))
+    marked = _tool_columns(records, others) if labelled and not _hold_names(records, listed, columns) else []
+    if labelled and not listed and not marked and not _IMPLY_LABELS & set(named.values()):
         raise InputError(
             f"{where}: no column holds labels. Call it 'tools', name it with --label-column, "
             "or give each tool a column of 1 and 0."
         )
-    examples, unread = [], [] if listed else [name for name in others if name not in marked]
+    labels = (marked or listed or [name for name in named if named[name] in _IMPLY_LABELS]) * labelled
+    used = f"messages in {columns.message_in(named)!r}"
+    used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' * (len(labels) > 4)}" * labelled
+    layout, examples = Layout(used, [] if listed else [name for name in others if name not in marked]), []
     for record in records:
         values = _values(record, fields[tuple(record.cells)])
         if marked:
             values["tools"] = [name for name in marked if _mark(record.cells.get(name)) in _YES]
         elif labelled and not {"tools", *_IMPLY_LABELS} & values.keys():
             raise InputError(f'{record.where}: it has no labels. Write "tools": [] if it needs no tool.')
-        examples.append(ReadExample.of(_row(values if labelled else values | {"tools": []}, record.where), unread))
+        row = _row(values if labelled else values | {"tools": []}, record.where)
+        if columns.none:
+            row = row.but(tools=tuple(name for name in row.tools if name_key(name) != name_key(columns.none)))
+        examples.append(ReadExample.of(row, layout))
     return examples
+
+
+def _hold_names(records: list[Record], listed: list[str], columns: Columns) -> bool:
+    """Whether the label columns count. An empty one, or one of vectors of 1 and 0, yields to a column for each tool."""
+    if columns.labels or any(name_key(name) in ("tool", "tools") for name in listed):
+        return True
+    cells = (record.cells.get(name) for record in records for name in listed)
+    return not all(_blank(cell) or re.fullmatch(r"\[[01.,\s]+\]", str(cell)) for cell in cells)
 
 
 def as_example(row: Row) -> dspy.Example:
@@ -113,7 +171,8 @@ def _values(record: Record, fields: dict[str, str]) -> dict[str, Any]:
     values = {field: record.cells[name] for name, field in fields.items()}
     if len(labels := [record.cells[name] for name, field in fields.items() if field == "tools"]) > 1:
         values["tools"] = [item for cell in labels for item in _items(cell, LABEL_SEPARATOR, record.where)]
-    return values
+    origin = next((_mark(cell) for name, cell in record.cells.items() if name.strip().lower() == "origin"), None)
+    return values | ({"origin": origin} if origin in (WRITTEN, TEACHER) else {})
 
 
 def _row(values: dict[str, Any], where: str) -> Row:
@@ -133,10 +192,9 @@ def _row(values: dict[str, Any], where: str) -> Row:
 
 def _items(cell: Any, separator: re.Pattern[str], where: str) -> list[str]:
     if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
-        quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", cell)  # A list as JSON or Python prints it.
         if "\\" in cell and "'" not in cell:
             return _items(parse_json(cell, where), separator, where)
-        cell = [single or double for single, double in quoted] or cell.strip()[1:-1]
+        cell = ["".join(parts) for parts in _LISTED.findall(cell.strip()[1:-1])]
     if isinstance(cell, dict):
         cell = [name for name, mark in cell.items() if _mark(mark) not in _NO]
     items = separator.split(cell) if isinstance(cell, str) else cell if isinstance(cell, Iterable) else [cell]

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from nlt_dspy.program.row import LOGGED, Row
 
 AnyRow = TypeVar("AnyRow", bound=Row)
+_FEW_ROWS = 30
 _NO_TOOL, _STOCK_OPENER = "", 5
 
 
@@ -36,7 +37,12 @@ class Splits:
 
 
 def hold_out_test(rows: Sequence[Row], seed: int) -> tuple[list[Row], list[Row]]:
-    """Training rows and a fifth for the test, at most 300."""
+    """Training rows and a fifth for the test, at most 300. Where the user has rows of their own, it is of those."""
+    own = [row for row in rows if not row.by_model]
+    if 0 < len(own) < len(rows):
+        # Rows from a model carry the training, so more of the user's can be spared.
+        test = split(own, min(300, max(round(len(own) / 5), min(_FEW_ROWS, (len(own) + 1) // 2))), seed)[0]
+        return apart_from(rows, test), test
     if clusters(rows).max() < 4:
         return list(rows), []
     test, train = split(rows, min(300, round(len(rows) / 5)), seed)

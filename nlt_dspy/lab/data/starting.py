@@ -1,27 +1,65 @@
-"""A task's tools and training file, from chat logs."""
+"""A task's tools and training file, from chat logs or labelled rows."""
 
+import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nlt_dspy.catalog.tool import Tool
+from nlt_dspy.catalog.tool import Tool, name_key
 from nlt_dspy.errors import InputError
-from nlt_dspy.files import read_text
-from nlt_dspy.lab.data import logs, tables
+from nlt_dspy.files import read_bytes
+from nlt_dspy.lab.data import logs, rasa, tables
 from nlt_dspy.lab.data.columns import Columns
+from nlt_dspy.lab.data.reading import LABEL_SEPARATOR, NO_TOOL, examples_from, summary
+
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 class Start(NamedTuple):
     tools: list[Tool]
     file: str
-    text: str
+    content: str | bytes
+    summary: str
 
 
-def task_from_rows(path: Path) -> Start | None:
-    """None for a file that lists tools."""
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+def task_from_rows(source: str, columns: Columns) -> Start | None:
+    """None for a source that lists tools."""
+    path, suffix = Path(source), Path(source).suffix.lower()
+    if not _holds_rows(source, columns):
         return None
+    records = list(tables.from_path(source, columns))
+    examples = examples_from(records, source, columns)
+    tools = logs.tools_in([record for record in records if logs.messages_of(record)])
+    names = {name_key(tool.name): tool for tool in tools}
+    for label in (piece.strip() for own in examples for name in own.tools for piece in _pieces(name, names)):
+        if label.lstrip("-").isdigit():
+            raise InputError(f"{source}: the labels are numbers, such as {label}. Write names, or give --label-column.")
+        if name_key(label) not in NO_TOOL and name_key(label) not in names:
+            names[name_key(label)] = Tool.parse({"name": label}, source)
+    if not names:
+        raise InputError(f"{source}: no row names a tool. Label some rows, or start from a file of tools.")
+    if path.is_file() and columns == Columns() and suffix in (*tables.SUFFIXES, *rasa.SUFFIXES):
+        return Start(list(names.values()), f"train{suffix}", read_bytes(path), summary(examples, source))
+    # Written anew, so that a compile needs none of the flags.
+    text = "".join(json.dumps(own.toDict(), ensure_ascii=False) + "\n" for own in examples)
+    return Start(list(names.values()), "train.jsonl", text, summary(examples, source))
+
+
+def _pieces(label: str, known: dict[str, Any]) -> list[str]:
+    return [label] if name_key(label) in known else LABEL_SEPARATOR.split(label)
+
+
+def _holds_rows(source: str, columns: Columns) -> bool:
+    path, suffix = Path(source), Path(source).suffix.lower()
+    if source.startswith(tables.HUB) or suffix in (*_TABLES, ".jsonl", ".ndjson", ".txt") or columns != Columns():
+        return " " not in source or path.exists()  # Otherwise it is an MCP server's command.
+    if not path.is_file() or suffix != ".json":
+        return path.is_dir() or (path.is_file() and rasa.is_rasa(path))
     try:
-        records = [record for record in tables.from_path(path, Columns()) if logs.messages_of(record)]
-    except InputError:
-        return None
-    return Start(logs.tools_in(records), f"train{path.suffix.lower()}", read_text(path)) if records else None
+        first = next(tables.from_path(path, columns), None)
+    except InputError as error:
+        return "not supported" in str(error)
+    return (
+        first is not None
+        and "name" not in first.cells
+        and isinstance(first.cells.get(columns.message_in(first.cells) or ""), str | list)
+    )

@@ -13,9 +13,12 @@ FORMULA = re.compile(r"'*\s*[=+\-@]")
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([map(_inert, row) for row in (header, *rows)])
-    # Without the mark, Excel misreads UTF-8. With a NUL, no reader takes the file for text.
-    return "\ufeff" + text.getvalue().replace("\0", "")
+    # Without the mark, Excel misreads UTF-8.
+    return "\ufeff" + text.getvalue()
 
 
 def _inert(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    cell = cell.replace("\0", "")  # With a NUL, no reader takes the file for text.
+    return f"'{cell}" if FORMULA.match(cell) else cell

@@ -1,6 +1,8 @@
 """A run: one table of outcomes, with what produced it. Saved as `run.json` in a run folder."""
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,11 +17,23 @@ from nlt_dspy.lab.measuring.metrics import HEADLINES, Table, argument_figures, c
 from nlt_dspy.lab.measuring.outcome import Outcome
 from nlt_dspy.program.opening import without_format
 from nlt_dspy.program.program import FORMAT
+from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.program.task import Demand
 from nlt_dspy.settings import Frozen
 
 RUN_FILE = "run.json"
 BARE_VERDICTS = "The model gave bare verdicts with no token probabilities, so its answers have no threshold to tune."
+
+
+def origin_notes(rows: Sequence[Row]) -> list[str]:
+    origins = Counter(row.origin for row in rows)
+    notes = {
+        WRITTEN: "were written by a model. Such rows are easier than real messages, so expect lower figures in use.",
+        TEACHER: "were labelled by a model, so the figures show agreement with that model.",
+    }
+    return [
+        f"{origins[kind]} of the {len(rows)} rows behind these figures {notes[kind]}" for kind in notes if origins[kind]
+    ]
 
 
 class Run(Frozen):

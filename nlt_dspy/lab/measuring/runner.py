@@ -12,7 +12,7 @@ from nlt_dspy.errors import ReplyError
 from nlt_dspy.lab.data.splits import clusters
 from nlt_dspy.lab.measuring.calls import check_calls
 from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, kept_scores
-from nlt_dspy.lab.measuring.run import BARE_VERDICTS, Run
+from nlt_dspy.lab.measuring.run import BARE_VERDICTS, Run, origin_notes
 from nlt_dspy.lab.measuring.workers import each
 from nlt_dspy.lab.spending.meter import CapReached
 from nlt_dspy.models.names import NO_MODEL
@@ -53,7 +53,9 @@ class Runner:
         # An older program may lack a tool that the rows need, and then misses it.
         lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in task.by_name}
         thresholds, demands = selector.thresholds | lacking, tuple(task.demands)
-        return Run(name=name, thresholds=thresholds, outcomes=outcomes, demands=demands, notes=tuple(notes))
+        return Run(
+            name=name, thresholds=thresholds, outcomes=outcomes, demands=demands, notes=(*notes, *origin_notes(rows))
+        )
 
 
 def main_line(program: Program, has_lm: bool) -> str:

@@ -1,9 +1,13 @@
-"""Finished model calls, kept so that an interrupted job does not pay for them again."""
+"""Finished work, kept so that an interrupted job does not pay for it again."""
 
+import glob
 import json
 import sqlite3
 import threading
+import uuid
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, Self
 
 from dspy._vendor.lm15 import serde
 from dspy.lm15 import Request, Response
@@ -13,18 +17,25 @@ from nlt_dspy.settings import digest
 
 
 class Journal:
-    """Holds replies under hashes of their requests. Without a path it lasts as long as the object."""
+    """Holds replies under hashes of their requests. Without a path it lasts as long as the object.
+
+    A file serves one job at a time, since the first to end deletes it. A second job gets a file beside it.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._lock = threading.Lock()
+        self.wanted = False  # The job ended early, and may be taken further.
         try:
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            self._store = sqlite3.connect(path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False)
-            self._store.execute("PRAGMA synchronous = OFF")  # It must outlive the process, not the machine.
-            self._store.execute("CREATE TABLE IF NOT EXISTS calls (key TEXT PRIMARY KEY, reply TEXT, seconds REAL)")
+            self._path, self._store = _claimed(path) if path else (None, _opened(":memory:"))
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"{path}: finished calls cannot be kept here ({error}). Delete it and retry.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._store.close()
 
     def __len__(self) -> int:
         with self._lock:
@@ -35,22 +46,51 @@ class Journal:
         return digest([endpoint, serde.request_to_dict(request)])
 
     def get(self, key: str) -> tuple[Response, float] | None:
-        with self._lock:
-            found = self._store.execute("SELECT reply, seconds FROM calls WHERE key = ?", (key,)).fetchone()
-        return (serde.response_from_dict(json.loads(found[0])), found[1]) if found else None
+        return (serde.response_from_dict(json.loads(found[0])), found[1]) if (found := self.recall(key)) else None
 
     def put(self, key: str, response: Response, seconds: float) -> None:
-        reply = json.dumps(serde.response_to_dict(response, include_provider_data=True), default=str)
+        self.keep(
+            [(key, json.dumps(serde.response_to_dict(response, include_provider_data=True), default=str))], seconds
+        )
+
+    def recall(self, key: str) -> tuple[str, float] | None:
         with self._lock:
-            self._store.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", (key, reply, seconds))
+            return self._store.execute("SELECT reply, seconds FROM calls WHERE key = ?", (key,)).fetchone()
+
+    def keep(self, texts: Iterable[tuple[str, str]], seconds: float = 0) -> None:
+        with self._lock, self._store:
+            self._store.executemany("INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", ((*p, seconds) for p in texts))
 
     def clear(self) -> None:
-        with self._lock:
+        with self._lock, self._store:
             self._store.execute("DELETE FROM calls")
 
     def discard(self) -> None:
         """Once the job's result is safe."""
-        with self._lock:
-            self._store.close()
-        if self._path:
+        self.__exit__()
+        if self._path and not self.wanted:
             self._path.unlink(missing_ok=True)
+
+
+def _claimed(path: Path) -> tuple[Path, sqlite3.Connection]:
+    """The fullest file that no running job holds, or else a new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    left = [*path.parent.glob(glob.escape(path.name)), *path.parent.glob(f"{glob.escape(path.stem)}.*{path.suffix}")]
+    for file in sorted(left, key=lambda file: -file.stat().st_size) or [path]:
+        try:
+            return file, _opened(file)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+    file = path.with_suffix(f".{uuid.uuid4().hex[:8]}{path.suffix}")
+    return file, _opened(file)
+
+
+def _opened(path: Path | str) -> sqlite3.Connection:
+    store = sqlite3.connect(path, timeout=0, check_same_thread=False)
+    # The work must outlive the process, not the machine.
+    store.executescript(
+        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; BEGIN EXCLUSIVE;"
+        "CREATE TABLE IF NOT EXISTS calls (key TEXT PRIMARY KEY, reply TEXT, seconds REAL); COMMIT;"
+    )
+    return store

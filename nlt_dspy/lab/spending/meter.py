@@ -1,10 +1,13 @@
 """The one door through which the lab calls a model: it counts, caps, retries and remembers."""
 
+import asyncio
 import copy
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -22,6 +25,7 @@ from nlt_dspy.models.faults import RejectedError
 from nlt_dspy.models.sending import send
 
 _PATIENT_RETRIES = 7  # About half a minute, once a server has shown that it works.
+_HUNG_TIMES, _LATE_IN_A_ROW = 5, 32  # A call is hung when it takes that many times as long as any before it.
 _REFUSALS_IN_A_ROW = 10  # Fewer are put down to the messages, as with a content filter.
 
 
@@ -54,6 +58,7 @@ class Meter:
         self.resumed, self.capped = Spend(), False
         self.after_call: Callable[[], None] = lambda: None
         self.failure: NltError | None = None
+        self.trouble: NltError | None = None  # Why calls fail now, until one works again.
         self._spent, self._started, self._lock = Spend(), time.monotonic(), threading.RLock()
         self._asked: Counter[str] = Counter()
 
@@ -81,6 +86,14 @@ class Meter:
                 self.capped = True
                 raise CapReached(cap)
             self._spent += expected
+
+    def seconds_left(self, reserved: bool) -> float:
+        return (self.budget.max_time or math.inf) - self.spent.seconds - self.reserve.seconds * reserved
+
+    def check_outage(self) -> None:
+        """A cap that was used up by a failing server has found nothing worth saving."""
+        if self.capped and self.trouble:
+            raise ModelError(f"The cap was reached while the server was failing. {self.trouble}")
 
     def resume(self, paid: Spend, seconds: float) -> None:
         with self._lock:
@@ -113,7 +126,7 @@ class _Engine:
             capabilities(lm).in_process,
         )
         self._endpoint = str([lm.model, lm.kwargs.get("api_base"), lm.kwargs.get("base_url")])
-        self._refusals_left = 0
+        self._refusals_left, self._proposes, self._slowest, self._late = 0, proposes, 0.0, 0
         self._tokens_a_char, self._longest_reply = 1 / CHARS_A_TOKEN, 0.0
 
     @property
@@ -144,7 +157,7 @@ class _Engine:
         expected = one_call(self.price, _chars(request) * self._tokens_a_char, self._longest_reply or 256)
         self.meter.admit(expected)
         try:
-            response = blocking(send(self.lm, request, before_retry=lambda: self.meter.admit(Spend(calls=1))))
+            response = self._in_time(request)
         except NltError as error:
             self.meter.adjust(replace(expected * -1, calls=0))
             if isinstance(error, ReplyError):  # One unusable message is that row's result.
@@ -157,6 +170,33 @@ class _Engine:
         self._refusals_left = _REFUSALS_IN_A_ROW
         self.lm.num_retries = self.lm.num_retries and max(self.lm.num_retries, _PATIENT_RETRIES)
         self.meter.adjust(self._settled(request, response) + expected * -1)
+        return response
+
+    def _in_time(self, request: Request) -> Response:
+        """A proposer's call must leave the time that is kept back for calibration and the test."""
+        meter, started, left = self.meter, time.monotonic(), self.meter.seconds_left(self._proposes)
+
+        def before_wait(seconds: float, error: NltError) -> None:
+            meter.trouble = error
+            if seconds > meter.seconds_left(True):
+                raise TimeoutError
+
+        sending = send(self.lm, request, lambda: meter.admit(Spend(calls=1)), before_wait)
+        try:
+            response = blocking(asyncio.wait_for(sending, left if left < math.inf else None))
+        except TimeoutError:
+            waited, meter.capped = time.monotonic() - started, True
+            if not (self._proposes or self.in_process) and waited > max(_HUNG_TIMES * self._slowest, 1):
+                meter.trouble = meter.trouble or ModelError(f"{self.lm.model} gave no answer in {waited:.0f} s.")
+            raise CapReached("max_time") from None
+        except CancelledError:  # By the selection's deadline.
+            self._late += 1
+            if self._late >= _LATE_IN_A_ROW:
+                meter.failure = ModelError(
+                    f"{self.lm.model} missed the deadline {self._late} times in a row. Check the server, or raise --deadline."
+                )
+            raise
+        meter.trouble, self._late, self._slowest = None, 0, max(self._slowest, time.monotonic() - started)
         return response
 
     def _settled(self, request: Request, response: Response) -> Spend:

@@ -53,18 +53,20 @@ class Driver:
     def run(self, planned: list[Planned], workers: int | None, ray: str | None) -> Swept:
         parent = self.tracker.start(f"sweep {self.name}")
         try:
-            return self._run(planned, workers, ray, parent)
+            with Journal(self.folder.path / "calls.sqlite") as journal:
+                return self._run(planned, workers, ray, parent, journal)
         except BaseException:
             self.tracker.finish(parent, Entry(self.name, note="Stopped. Running it again resumes.", failed=True))
             raise
 
-    def _run(self, planned: list[Planned], workers: int | None, ray: str | None, parent: str | None) -> Swept:
+    def _run(
+        self, planned: list[Planned], workers: int | None, ray: str | None, parent: str | None, journal: Journal
+    ) -> Swept:
         swept = Swept(notes=_caveats(planned))
         listed = {own.trial.key: _listed(own) for own in planned if can_run(own)}
         self.folder.write_index(Index(name=self.name, trials=tuple(listed.values())))
         swept.reused = sum(self._collect(own, swept, parent) for own in listed.values())
         trials = [own.trial for own in planned if can_run(own) and own.trial.key not in swept.runs]
-        journal = Journal(self.folder.path / "calls.sqlite")
         # A trial that computes here takes every core, and a second one would only distort its latency.
         busy = any(trial.model.startswith("local/") or trial.model == "none" for trial in trials)
         results = (

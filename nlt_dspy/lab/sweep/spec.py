@@ -1,19 +1,20 @@
 """A sweep file, and the trials that it asks for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_yaml
 from nlt_dspy.lab.data.folders import data_beside
 from nlt_dspy.lab.data.labels import rows_for
+from nlt_dspy.lab.data.reading import read_data
 from nlt_dspy.lab.data.splits import apart_from, hold_out_test, sample, split
 from nlt_dspy.lab.recipe import OPTIMIZERS, optimizer_name
 from nlt_dspy.lab.spending.budget import Budget
@@ -57,6 +58,7 @@ class Sweep(Budget):
     temperature: Annotated[tuple[Temperature | None, ...], _Many] = Field(default=(None,), min_length=1)
     reply_tokens: Annotated[tuple[PositiveInt | None, ...], _Many] = Field(default=(None,), min_length=1)
     reasoning_effort: Annotated[tuple[Effort | None, ...], _Many] = Field(default=(None,), min_length=1)
+    deadline: PositiveFloat | None = None
     teacher: str | None = None
     threads: PositiveInt | None = None
     demos: PositiveInt | None = None
@@ -133,7 +135,9 @@ def read_sweep(path: Path, model: str | None, **options: Any) -> Sweep:
     return sweep.but(name=sweep.name or path.stem, models=models)
 
 
-def plan_trials(sweep: Sweep, path: Path, api_base: str | None) -> list[Planned]:
+def plan_trials(
+    sweep: Sweep, path: Path, api_base: str | None, read: Callable[[Path], Any] = read_data
+) -> list[Planned]:
     """Points that come to the same trial, such as two sizes past the number of rows, are planned once."""
     count = len(sweep.tasks) * prod(map(len, sweep.axes.values()))
     limits.at_most(count, limits.TRIALS, f"{path}: number of trials", "Shorten a list.")
@@ -142,7 +146,7 @@ def plan_trials(sweep: Sweep, path: Path, api_base: str | None) -> list[Planned]
         folder = path.parent / place
         original = open_program(folder).task
         worded = {wording: _worded(folder, original, wording) for wording in sweep.wordings}
-        data = _data(sweep, folder, original)
+        data = _data(sweep, folder, original, read)
         # Two tasks of one name must not share a leaderboard.
         taken = any(own.labels["task"] == original.name for own in planned.values())
         name = f"{original.name} ({place})" if taken else original.name
@@ -168,7 +172,13 @@ def _trial(sweep: Sweep, point: _Point, task: Task, data: _Data, api_base: str |
     options = {key: getattr(point, key) for key in _LM_AXES if getattr(point, key) is not None}
     caps = {name: getattr(sweep, name) for name in Budget.model_fields}
     return Trial.model_construct(
-        task=task.but(model=None, style=style, screen=sweep.screen or task.screen, **options),
+        task=task.but(
+            model=None,
+            style=style,
+            screen=sweep.screen or task.screen,
+            deadline=sweep.deadline or task.deadline,
+            **options,
+        ),
         model=point.model,
         api_base=api_base if served else None,
         teacher=sweep.teacher,
@@ -216,12 +226,12 @@ def _worded(folder: Path, original: Task, wording: str) -> Task:
     return task
 
 
-def _data(sweep: Sweep, folder: Path, task: Task) -> _Data:
+def _data(sweep: Sweep, folder: Path, task: Task, read: Callable[[Path], Any]) -> _Data:
     """The same validation and test rows serve all of a task's trials, so that comparisons are paired."""
     files = {name: data_beside(folder, name) for name in ("train", "dev", "test")}
     if files["train"] is None:
         raise InputError(f"{folder}: there is no train file beside the task. Add train.jsonl or train.csv.")
-    train, validation, test = (rows_for(task, file) if file else [] for file in files.values())
+    train, validation, test = (rows_for(task, read(file)) if file else [] for file in files.values())
     train, test = (apart_from(train, test), test) if test else hold_out_test(train, 0)
     if not (validation := apart_from(validation, test)):
         validation, train = split(train, min(sweep.validation_rows, len(train) // 5), 0)

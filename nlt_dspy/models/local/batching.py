@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from nlt_dspy.concurrency import stop_if_abandoned
 from nlt_dspy.models.local.state import State
 
 PACKED = "nlt_packed"
@@ -51,6 +52,7 @@ class Batcher:
             self._count(-1)
 
     def logits(self, job: Job) -> torch.Tensor:
+        stop_if_abandoned()
         with self._changed:
             self._waiting.append(job)
             self._changed.notify_all()

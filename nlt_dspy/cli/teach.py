@@ -1,0 +1,105 @@
+"""nlt teach"""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from nlt_dspy.cli import options
+from nlt_dspy.cli.printing import show, show_json
+from nlt_dspy.cli.resuming import resumable
+from nlt_dspy.cli.rows import unlabelled
+from nlt_dspy.errors import InputError
+from nlt_dspy.extras import require
+
+if TYPE_CHECKING:
+    from nlt_dspy.lab.teaching.lesson import Taught
+
+
+def teach(
+    task: Annotated[str, Argument(help="A task folder or file, or a compiled program.")],
+    out: Annotated[Path | None, Option(help="A new .csv or .jsonl file for the rows.")] = None,
+    teacher: Annotated[str | None, Option(help="By default the task's model, or else SmolLM3-3B in process.")] = None,
+    teacher_api_base: Annotated[
+        str | None, Option("--teacher-api-base", "--api-base", help="The teacher's server.")
+    ] = None,
+    input: Annotated[str | None, Option(help="Label these messages, and write none.")] = None,
+    language: Annotated[list[str] | None, Option(metavar="CODE", help="Such as de; may be repeated.")] = None,
+    per_tool: Annotated[int, Option(help="About how many messages to write for each tool and language.")] = 14,
+    temperature: options.Temperature = None,
+    reply_tokens: options.ReplyTokens = None,
+    reasoning_effort: options.Effort = None,
+    deadline: options.Deadline = None,
+    max_calls: options.MaxCalls = None,
+    max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
+    max_time: options.MaxTime = None,
+    dry_run: options.DryRun = False,
+    threads: options.Threads = None,
+    message_column: options.MessageColumn = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Have a teacher model write labelled messages, or label yours.
+
+    \b
+    nlt teach desk --out desk/train.csv
+    nlt teach desk --teacher openai/gpt-5.4-mini --input inbox.txt --out labelled.csv
+    """
+    require("lab")
+    from nlt_dspy.files import write_text
+    from nlt_dspy.lab.data.labels import rows_of
+    from nlt_dspy.lab.progress import Progress
+    from nlt_dspy.lab.teaching.lesson import Lesson, Syllabus, teacher_for
+    from nlt_dspy.program.opening import open_program
+
+    caps = {"max_calls": max_calls, "max_tokens": max_tokens, "max_cost": max_cost, "max_time": max_time}
+    syllabus = Syllabus.parse({"languages": language, "per_tool": per_tool, "threads": threads, **caps}, "nlt teach")
+    settings = options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline)
+    program = open_program(task).with_settings(settings, "nlt teach")
+    messages = None if input is None else rows_of(unlabelled(input, message_column))
+    lesson = Lesson(program, teacher_for(program.task, teacher, teacher_api_base), syllabus, messages)
+    if dry_run:
+        return show_json(asdict(lesson.estimate())) if as_json else show(f"This would take {lesson.estimate()}.")
+    out = _checked(out)
+    with resumable(lesson.key) as journal, Progress(True) as progress:
+        taught = lesson.run(progress, journal)
+        write_text(out, _text(taught, out.suffix.lower()))
+        journal.wanted = taught.capped
+    notes = taught.notes + ["It reached its cap. With a higher cap and another --out, it resumes."] * taught.capped
+    if as_json:
+        return show_json({"out": str(out), "rows": len(taught.rows), "capped": taught.capped, "notes": notes})
+    show("\n".join([*notes, f"Wrote {len(taught.rows)} model-labelled rows to {out}. Correct any that are wrong."]))
+    return show(f"Next: {shlex.join(['nlt', 'compile', task, '--data', str(out)])}")
+
+
+def _checked(out: Path | None) -> Path:
+    """Checked now, since finding out afterwards would waste the work."""
+    from nlt_dspy.files import check_writable, read_text
+
+    if out is None or out.suffix.lower() not in (".csv", ".jsonl"):
+        raise InputError("--out: name a .csv or .jsonl file for the rows.")
+    if out.exists() and read_text(out).strip() not in ("", "message,tools"):
+        raise InputError(f"{out} already has rows, which may have been corrected. Name another file with --out.")
+    check_writable(out)
+    return out
+
+
+def _text(taught: "Taught", suffix: str) -> str:
+    from nlt_dspy.lab.data.writing import csv_text
+
+    rows = [example.toDict() for example in taught.examples]
+    if suffix == ".jsonl":
+        return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    header = [
+        "message",
+        "tools",
+        "origin",
+        *(n for n in ("doubt", "history", "group") if any(n in row for row in rows)),
+    ]
+    for row in rows:
+        row["tools"] = " | ".join(row["tools"])
+        row["history"] = json.dumps(row["history"], ensure_ascii=False) if "history" in row else ""
+    return csv_text(header, ([row.get(name, "") for name in header] for row in rows))

@@ -1,0 +1,196 @@
+"""One run of the teacher, from a task to labelled rows."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import dspy
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from nlt_dspy.concurrency import blocking
+from nlt_dspy.errors import InputError, ModelError, ReplyError
+from nlt_dspy.lab.compiling.estimate import Estimate, selection_cost
+from nlt_dspy.lab.data.reading import as_example
+from nlt_dspy.lab.measuring.workers import each, threads_for
+from nlt_dspy.lab.progress import Progress
+from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
+from nlt_dspy.lab.spending.journal import Journal
+from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
+from nlt_dspy.lab.teaching.labelling import Label, Labeller
+from nlt_dspy.lab.teaching.orders import PER_TOOL, TOKENS_A_MESSAGE, Order, orders_for
+from nlt_dspy.models.capabilities import capabilities
+from nlt_dspy.models.names import DEFAULT_MODEL, NO_MODEL, ModelChoice
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.program import Program
+from nlt_dspy.program.row import TEACHER, WRITTEN, Row
+from nlt_dspy.program.task import Style, Task
+from nlt_dspy.settings import digest
+
+T = TypeVar("T")
+DEFAULT_TEACHER = "local/HuggingFaceTB/SmolLM3-3B"
+_TEMPERATURE = 0.8
+_ALIKE = 0.7  # The share of their three-letter pieces that near-duplicates have in common.
+_IN_A_BATCH = 64
+
+
+class Syllabus(Budget):
+    languages: tuple[str, ...] = ()
+    per_tool: int = Field(default=PER_TOOL, ge=1, le=1000)
+    seed: NonNegativeInt = 0
+    threads: PositiveInt | None = None
+
+
+class Taught(NamedTuple):
+    rows: list[tuple[Row, str]]  # Each with the reason to doubt it, if there is one.
+    notes: list[str]
+    capped: bool
+
+    @property
+    def examples(self) -> list[dspy.Example]:
+        return [
+            as_example(row).copy(**{"doubt": doubt} if doubt else {}).with_inputs("message", "history")
+            for row, doubt in self.rows
+        ]
+
+
+def teacher_for(task: Task, given: str | dspy.BaseLM | None, api_base: str | None = None) -> dspy.BaseLM:
+    """The selector's default model is too small to teach."""
+    choice = ModelChoice(given, api_base)
+    if given is None and choice.name(task.model).lower() in (NO_MODEL, DEFAULT_MODEL.lower()):
+        choice = ModelChoice(DEFAULT_TEACHER, api_base)
+    if (teacher := choice.resolve(task.model, task.lm_options)) is None:
+        raise InputError("Teaching needs a model. Name one with --teacher.")
+    return teacher
+
+
+@dataclass(frozen=True)
+class Lesson:
+    program: Program
+    teacher: dspy.BaseLM
+    syllabus: Syllabus
+    messages: list[Row] | None = None  # To label. Without any, the teacher writes its own.
+
+    def __post_init__(self) -> None:
+        if self.messages is not None and self.syllabus.languages:
+            raise InputError("A language is for messages that the teacher writes. Leave it out to label your own.")
+        Meter(self.syllabus).wrap(self.teacher)  # Refuses a cap on a price that is not known.
+
+    @property
+    def key(self) -> str:
+        endpoint = self.teacher.model, self.teacher.kwargs.get("api_base")
+        return digest([self.program.task, endpoint, self._orders and [o.request for o in self._orders], self.messages])
+
+    def estimate(self) -> Estimate:
+        return Estimate.of(sum(self._costs(), Spend()), self.teacher)
+
+    def run(self, progress: Progress, journal: Journal) -> Taught:
+        meter = Meter(self.syllabus, journal)
+        meter.after_call = progress.step
+        progress.expect(self.estimate().calls - len(journal))
+        with outages_as_errors():
+            taught = (
+                self._write(meter, progress) if self.messages is None else self._label(self.messages, meter, progress)
+            )
+        meter.check_outage()
+        if not taught.rows and meter.capped:
+            raise InputError("The cap is too small for a single row. Raise it: a dry run gives the full cost.")
+        if not taught.rows:
+            journal.clear()
+            raise ModelError(f"{self.teacher.model} gave no usable row. {taught.notes[0]} Try a stronger teacher.")
+        return taught
+
+    @cached_property
+    def _orders(self) -> list[Order]:
+        own = self.syllabus
+        return orders_for(self.program.task, own.languages, own.per_tool, own.seed) if self.messages is None else []
+
+    @property
+    def _style(self) -> Style:
+        """In process, a verdict for each tool costs several times as much as naming those that apply."""
+        if not capabilities(self.teacher).in_process:
+            return Style()
+        return Style(kind="names", generate=True) if self.messages is None else Style(kind="ask")
+
+    def _costs(self) -> tuple[Spend, Spend]:
+        """Of the writing, and of the labelling."""
+        price, rows = price_of(self.teacher), self.messages or [Row(message="word " * 15)]
+        sizes = ((len(o.system + o.request) / CHARS_A_TOKEN, o.count * TOKENS_A_MESSAGE * 0.7) for o in self._orders)
+        look = selection_cost(Program(task=self.program.task.but(style=self._style)), rows, self.teacher)
+        count = len(self.messages or ()) + sum(order.count for order in self._orders)
+        return sum((one_call(price, *size) for size in sizes), Spend()), look * count
+
+    def _each(self, work: Callable[[Any], T], items: list[Any]) -> list[T | None]:
+        """None for an item that a cap or an unusable reply stopped."""
+
+        def attempt(item: Any) -> T | None:
+            try:
+                return work(item)
+            except (CapReached, ReplyError):
+                return None
+
+        batch = _IN_A_BATCH if capabilities(self.teacher).in_process else None
+        return each(attempt, items, threads_for(self.teacher, self.syllabus.threads or batch))
+
+    def _labels(self, rows: list[Row], meter: Meter) -> list[Label | None]:
+        return self._each(Labeller(self.program, self._style, meter.wrap(self.teacher)).label, rows)
+
+    def _write(self, meter: Meter, progress: Progress) -> Taught:
+        lm, caps, (writing, looking) = meter.wrap(self.teacher, proposes=True), self.syllabus, self._costs()
+        options = {"temperature": self.program.task.temperature or _TEMPERATURE}
+        # A row counts only after its second look, so that keeps its share of each cap.
+        calls, tokens = looking.calls / (writing + looking).calls, looking.tokens / (writing + looking).tokens
+        meter.reserve = Spend(
+            calls * (caps.max_calls or 0),
+            tokens * (caps.max_tokens or 0),
+            tokens * (caps.max_cost or 0),
+            (caps.max_time or 0) / 2,
+        )
+        progress.stage("Writing messages")
+        replies = self._each(lambda order: blocking(order.run(lm, "", [], options, Usage())), self._orders)
+        names, meter.reserve = self.program.task.names, Spend()
+        written = [
+            Row(message=text, tools=tuple(sorted(order.tools, key=names.index)), origin=WRITTEN)
+            for order, texts in zip(self._orders, replies, strict=True)
+            for text in texts or ()
+        ]
+        progress.expect(len(rows := _distinct(written)))
+        progress.stage("Taking a second look")
+        labels = self._labels(rows, meter)
+        kept = [row for row, label in zip(rows, labels, strict=True) if label and label.tools == row.tools]
+        notes = [
+            f"The teacher wrote {len(written)} messages. Dropped: {len(written) - len(rows)} near-duplicates, and "
+            f"{len(rows) - len(kept) - labels.count(None)} that it labelled otherwise on a second look."
+        ]
+        notes += [f"{labels.count(None)} got no second look, and are left out."] * (None in labels)
+        counts = Counter(name for row in kept for name in row.tools)
+        if thin := [name for name in names if counts[name] < 3]:
+            notes.append(f"Under 3 rows are left for {', '.join(thin[:10])}. Make the descriptions tell tools apart.")
+        return Taught([(row, "") for row in sorted(kept, key=lambda row: row.tools)], notes, meter.capped)
+
+    def _label(self, rows: list[Row], meter: Meter, progress: Progress) -> Taught:
+        progress.stage("Labelling")
+        rows = [row.but(tools=(), calls=None, origin=None) for row in rows]
+        labels = self._labels(rows, meter)
+        pairs = zip(rows, labels, strict=True)
+        kept = [(row.but(tools=label.tools, origin=TEACHER), label.doubt) for row, label in pairs if label]
+        notes = [
+            f"The teacher labelled {len(kept)} messages, and {sum(bool(d) for _, d in kept)} are marked as doubtful."
+        ]
+        if lost := [row.place for row, label in zip(rows, labels, strict=True) if label is None]:
+            notes.append(f"{len(lost)} got no label, and are left out. The first is {lost[0]}.")
+        return Taught(kept, notes, meter.capped)
+
+
+def _distinct(rows: list[Row]) -> list[Row]:
+    """Letters are compared, which works in any language."""
+    kept, earlier = {}, defaultdict[tuple[str, ...], list[set[str]]](list)
+    for row in rows:
+        text = re.sub(r"\W+", " ", f" {row.message.casefold()} ")
+        pieces = {text[start : start + 3] for start in range(len(text) - 2)}
+        if text not in kept and all(len(pieces & seen) < _ALIKE * len(pieces | seen) for seen in earlier[row.tools]):
+            kept[text] = row
+            earlier[row.tools].append(pieces)
+    return list(kept.values())
