@@ -31,7 +31,7 @@ class Planner:
         """For a caller that demands a call, even if a value has to be guessed."""
         return Call(
             *(await self.filler.fill(tool, conversation, self.lm, self.usage, self.program.layout, forced=True))[0]
-        )  # type: ignore[arg-type]
+        )
 
     async def _calls_of(self, tool: Tool, conversation: Conversation, written: Any) -> list[Call | Result]:
         # A style's own calls were checked against the task's schema, so they serve only if that is the function's.

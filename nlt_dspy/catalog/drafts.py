@@ -47,7 +47,7 @@ def _validator(text: str) -> Any:
     from referencing import Registry
 
     schema, formats, errors = json.loads(text), FormatChecker(()), []
-    formats.checks("regex", regress.RegressError)(lambda pattern: not isinstance(pattern, str) or _finder(pattern))
+    formats.checks("regex", regress.RegressError)(lambda text: not isinstance(text, str) or bool(_finder(text)))
     declared = (
         validators.validator_for(schema, Draft202012Validator) if isinstance(schema.get("$schema"), str) else None
     )
@@ -56,7 +56,7 @@ def _validator(text: str) -> Any:
         [declared or Draft202012Validator, Draft202012Validator, Draft7Validator, Draft4Validator]
     ):
         try:
-            draft.check_schema(schema, format_checker=formats)
+            draft.check_schema(schema, format_checker=formats)  # type: ignore[attr-defined]
         except SchemaError as error:
             errors.append(error)
         else:

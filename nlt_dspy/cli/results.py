@@ -53,12 +53,15 @@ def show_run(run: "Run", wrong: bool = False) -> None:
             for own in side_by_side(run)
         ),
     )
-    tools = list(run.per_tool.items())
+    tools = sorted((pair for pair in run.per_tool.items() if pair[1]["support"]), key=lambda pair: pair[1]["f1"])
     if many := len(tools) > _TOOLS_SHOWN:
-        tools = sorted(tools, key=lambda pair: (not pair[1]["support"], pair[1]["f1"]))[: _TOOLS_SHOWN // 2]
+        tools = tools[: _TOOLS_SHOWN // 2]
     columns = ("precision", "recall", "f1", "support", "threshold")
     show_table(["Weakest tools" if many else "Tool", *columns], ([name, *map(own.get, columns)] for name, own in tools))
-    shares = {"calibration_error": "Calibration error", "false_call_rate": "False calls where no tool is needed"}
+    if untested := [name for name, own in run.per_tool.items() if not own["support"]]:
+        show(f"No test row needs {', '.join(untested[:10])}{f' and {len(untested) - 10} more' * (len(untested) > 10)}.")
+    shares = {"contested_calibration_error": "Calibration error, sure NOs aside"}
+    shares |= {"false_call_rate": "False calls where no tool is needed"}
     shares |= {"argument_accuracy": "Argument accuracy", "full_success": "Full success"}
     show(" ".join(f"{title}: {figures[key]:.1%}." for key, title in shares.items() if figures.get(key) is not None))
     counts = f"{figures['malformed']} malformed, {figures['retried']} retried"

@@ -83,7 +83,7 @@ def serve(
     if trace:
         options.trace_to_mlflow(selector)
     warm_up(selector, narrows=bool(upstream))
-    decisions, chats = log and LineLog(log, "--log"), chat_log and LineLog(chat_log, "--chat-log")
+    decisions, chats = LineLog(log, "--log") if log else None, LineLog(chat_log, "--chat-log") if chat_log else None
     gateway: Any = {
         "upstream": behind,
         "top": top,

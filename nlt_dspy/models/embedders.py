@@ -65,8 +65,8 @@ def _settings(name: str) -> dict[str, Any]:
     if (kept := _own_folder(name) / "settings.json").exists():
         return json.loads(kept.read_text("utf-8"))
     files = ("1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-    paths = (_optional(name, file) for file in files)
-    pooling, sizes, usage = (json.loads(path.read_text("utf-8")) if path else {} for path in paths)
+    found: list[Any] = [json.loads(path.read_text("utf-8")) if (path := _optional(name, f)) else {} for f in files]
+    pooling, sizes, usage = found
     modes = [mode for mode in ("cls", "lasttoken") if any(mode in f"{k} {v}" and v for k, v in pooling.items())]
     prompts = usage.get("prompts") or {}
     # The E5 models state their prefix only in their descriptions.

@@ -156,7 +156,7 @@ class Caller:
                 yield piece.removesuffix(" […]")
                 piece = await anext(pieces)
         finally:
-            await pieces.aclose()  # type: ignore[attr-defined]
+            await pieces.aclose()  # type: ignore[union-attr]
         completion.usage.add(piece.usage)
 
 

@@ -99,10 +99,8 @@ class _ResponsesForm(_Form):
         for kind in ("created", "in_progress"):
             yield event(kind, response=self.whole() | {"status": "in_progress", "output": [], "usage": None})
         for index, item in enumerate(self._items()):
-            place, empty = (
-                {"item_id": item["id"], "output_index": index},
-                {"arguments": ""} if self.calls else {"content": []},
-            )
+            place = {"item_id": item["id"], "output_index": index}
+            empty: dict[str, Any] = {"arguments": ""} if self.calls else {"content": []}
             yield event("output_item.added", output_index=index, item=item | empty | {"status": "in_progress"})
             if self.calls:
                 yield event("function_call_arguments.delta", **place, delta=item["arguments"])

@@ -1,6 +1,7 @@
 """One compile, from rows to a tested program."""
 
 import random
+from collections import Counter
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from nlt_dspy.lab.fitting.demands import demand_notes, promise
 from nlt_dspy.lab.fitting.screen import FittedScreen, fit_screen, learning_curve, small_talk_for
 from nlt_dspy.lab.measuring.evaluation import described
 from nlt_dspy.lab.measuring.metrics import HEADLINES
+from nlt_dspy.lab.measuring.outcome import suspects
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.runner import Runner
 from nlt_dspy.lab.measuring.scorer import Scored, Scorer
@@ -260,6 +262,11 @@ class _Pipeline:
             run = run.but(curve=learning_curve(program.task, tuned.screen, self.seed))
         settings = described(program, self.lm.model if self.lm else NO_MODEL, inputs.test) | self._settings()
         validation = held_out and held_out.table.headlines()[0, 0].item()
+        counts = Counter(name for row in inputs.train for name in row.tools)
+        run = run.but(
+            training_rows={name: counts[name] for name in program.task.names},
+            suspects=tuple(suspects(held_out.outcomes if held_out else ())),
+        )
         return run.but(settings=settings, validation=validation, notes=(*run.notes, *run.demand_notes))
 
     def _settings(self) -> dict[str, Any]:

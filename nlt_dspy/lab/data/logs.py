@@ -56,7 +56,7 @@ def tools_in(records: Sequence[Record]) -> list[Tool]:
 def _cell(record: Record, name: str) -> Any:
     found = next((cell for key, cell in record.cells.items() if key.strip().lower() == name), None)
     is_json = isinstance(found, str) and "".join(found[:40].split()).startswith('[{"')
-    return parse_json(found, record.where) if is_json else found
+    return parse_json(str(found), record.where) if is_json else found
 
 
 def _then(before: str, turn: Turn) -> str:

@@ -21,9 +21,7 @@ from nlt_dspy.program.turns import write_turns
 LABEL_SEPARATOR = re.compile(r"[|;,\n]")
 NO_TOOL = {"", "none", "notool", "notools", "null"}
 # The items of a list, as JSON, Python or a person prints it.
-_LISTED = re.compile(
-    r"""(?:'(.{0,400}?)'|"(.{0,400}?)")(?=\s*(?:,|$)|\s+['"])|([^,\s][^,]*)"""
-)  # As JSON, Python or a person prints.
+_LISTED = re.compile(r"""(?:'(.{0,400}?)'|"(.{0,400}?)")(?=\s*(?:,|$)|\s+['"])|([^,\s][^,]*)""")
 _YES = {"1", "1.0", "1,0", "yes", "y", "true", "x", "✓", "✔"}
 _NO = {"", "0", "0.0", "0,0", "no", "n", "false", "-"}
 _IMPLY_LABELS = {"calls", "results"}

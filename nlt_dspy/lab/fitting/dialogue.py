@@ -33,7 +33,7 @@ def fit_dialogue(
     offered: np.ndarray,
 ) -> tuple[DialogueWeights, np.ndarray] | None:
     """The weights, and out-of-fold scores for the `scored` rows. `alone` and `offered` are the screen's, for those."""
-    due, texts = truth.any(axis=1), [moment.texts for moment in moments]
+    due, texts = np.asarray(truth.any(axis=1)), [moment.texts for moment in moments]
     vocabulary = Vocabulary.of(
         (text for pair in texts for text in pair), 3000 if len(texts) < 4000 else 800, pieces=False
     )

@@ -85,7 +85,12 @@ def fit_screen(
     offered = np.array([joined(*offers[i]) if i in offers else np.zeros(len(counts)) for i in scored])
     dialogue, scores = (follows and fit_dialogue(moments, truth, fold, scored, alone, offered)) or (None, alone.scores)
     probes = table.probes(taught)
-    arrays = {"idf": probes.vocabulary.idf, "centre": probes.centre, "about": probes.about, "bias": bias}
+    arrays: dict[str, Any] = {
+        "idf": probes.vocabulary.idf,
+        "centre": probes.centre,
+        "about": probes.about,
+        "bias": bias,
+    }
     arrays |= {"centroids": probes.centroids, "heads": probes.heads.T, "anchors": probes.anchors}
     weights = ScreenWeights(
         version=2,
@@ -107,7 +112,11 @@ def _moments(
     """Each row's moment, and the views of what the scored rows answer. No text is embedded twice."""
     known = {row.message: table.vector(index) for index, row in enumerate(rows)}
     said = [answered_in(row.conversation) for row in rows]
-    texts, wanted, views = sorted(set(said) - {""}, key=lambda text: (len(text), text)), {said[i] for i in scored}, {}
+    texts, wanted, views = (
+        sorted(set(said) - {""}, key=lambda text: (len(text), text)),
+        {said[i] for i in scored},
+        dict[str, Views](),
+    )
     for start in range(0, len(texts), _CHUNK):
         chunk = texts[start : start + _CHUNK]
         for text, seen in zip(chunk, look_at(encoder, list(map(Conversation, chunk))), strict=True):

@@ -41,6 +41,9 @@ def measure(module: Selector | Agent, rows: Sequence[Row], compare: bool, thread
     notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] * bool(seen)
     if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
+    if program.screen:
+        counts = dict(zip(program.screen.tools, program.screen.rows, strict=True))
+        run = run.but(training_rows={name: counts.get(scored, 0) for name, scored in program.scored_names.items()})
     return run.but(
         settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.demand_notes)
     )

@@ -10,6 +10,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from nlt_dspy.lab.measuring.outcome import Outcome
 
 HEADLINES = ("micro_f1", "macro_f1", "exact_match")
+CONTESTED = 0.05  # Lower scores are sure NOs. They are nearly all scores, and would hide the others.
 _RESAMPLES, _AT_ONCE, _BINS = 1000, 50, 10
 
 
@@ -50,20 +51,21 @@ class Table:
         rows = zip(self.names, *(column.tolist() for column in found), strict=True)
         return {name: {"precision": p, "recall": r, "f1": f, "support": int(n)} for name, p, r, f, n in rows}
 
-    def reliability(self) -> np.ndarray:
+    def reliability(self, least: float = 0) -> np.ndarray:
         """For each tenth of the score range that is in use: cells, mean score, and the share that were needed."""
-        scores = self.scores.tocoo()
+        scores = self.scores.multiply(self.scores >= least).tocoo() if least else self.scores.tocoo()
         bins = np.minimum(scores.data * _BINS, _BINS - 1).astype(int)
         needed = self.truth[scores.row, scores.col] if scores.nnz else np.zeros(0)
         counts, sums, hits = (np.bincount(bins, weights, _BINS) * 1.0 for weights in (None, scores.data, needed))
         answered = [outcome for outcome in self.outcomes if outcome.error is None]
-        counts[0] += len(answered) * len(self.names) - scores.nnz
-        hits[0] += sum(len(outcome.expected) for outcome in answered) - hits.sum()
+        if not least:  # The table leaves out scores near zero.
+            counts[0] += len(answered) * len(self.names) - scores.nnz
+            hits[0] += sum(len(outcome.expected) for outcome in answered) - hits.sum()
         used = counts > 0
         return np.array([counts[used], sums[used] / counts[used], hits[used] / counts[used]])
 
-    def calibration_error(self) -> float | None:
-        counts, score, share = self.reliability()
+    def calibration_error(self, least: float = 0) -> float | None:
+        counts, score, share = self.reliability(least)
         return float(np.average(abs(score - share), weights=counts)) if len(counts) else None
 
 

@@ -1,6 +1,6 @@
 """One row of a run's table: what was expected of a message, and what happened."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.settings import Frozen
 
-_TURNS_KEPT = 8
+_TURNS_KEPT, _SURPRISING, _SUSPECTS = 8, 0.85, 5
 
 
 def kept_scores(scores: Iterable[tuple[str, float]]) -> dict[str, float]:
@@ -61,6 +61,18 @@ class Outcome(Frozen):
         return [name for name in self.tools if name not in self.expected]
 
     @property
+    def surprise(self) -> float:
+        """How sure the selector is of a tool that the label lacks, less its belief in those that it has instead."""
+        sure, believed = ([self.scores.get(name, 0) for name in names] for names in (self.extra, self.missed))
+        return max(sure, default=0) - max(believed, default=0)
+
+    @property
     def key(self) -> tuple[str, str]:
         """What pairs this row with the same one in another run."""
         return self.message, str(self.history[-_TURNS_KEPT:])
+
+
+def suspects(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The rows that look most mislabelled. A bare verdict is always sure, so it is no evidence."""
+    found = [own for own in outcomes if own.surprise >= _SURPRISING and (own.basis, own.source) != ("verdict", "lm")]
+    return sorted(found, key=lambda own: -own.surprise)[:_SUSPECTS]

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_json, write_text
 from nlt_dspy.lab.fitting.demands import MEASURES, as_success, cases
-from nlt_dspy.lab.measuring.metrics import HEADLINES, Table, argument_figures, costs
+from nlt_dspy.lab.measuring.metrics import CONTESTED, HEADLINES, Table, argument_figures, costs
 from nlt_dspy.lab.measuring.outcome import Outcome
 from nlt_dspy.program.opening import without_format
 from nlt_dspy.program.program import FORMAT
@@ -48,6 +48,8 @@ class Run(Frozen):
     validation: float | None = None  # Micro F1 on rows that were neither trained on nor tested.
     curve: tuple[tuple[int, float], ...] = ()  # The screen's out-of-fold micro F1, by number of rows.
     demands: tuple[Demand, ...] = ()
+    training_rows: dict[str, int] = Field(default_factory=dict)  # For each tool.
+    suspects: tuple[Outcome, ...] = Field(default=(), repr=False)  # Training rows that look mislabelled.
     notes: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -72,6 +74,7 @@ class Run(Frozen):
             **dict(zip(HEADLINES, table.headlines()[0].tolist(), strict=True)),
             "intervals": table.intervals(),
             "calibration_error": table.calibration_error(),
+            "contested_calibration_error": table.calibration_error(CONTESTED),
             **costs(self.outcomes),
             **argument_figures(self.outcomes),
             **({"repeat_variance": float(np.var(self.repeats, ddof=1))} if len(self.repeats) > 1 else {}),

@@ -1,11 +1,13 @@
 """Runs as one self-contained page."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 from sklearn.metrics import precision_recall_curve
 
 from nlt_dspy.catalog.tool import written_call
@@ -14,11 +16,14 @@ from nlt_dspy.lab.measuring.outcome import Outcome
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.runner import side_by_side
 from nlt_dspy.lab.report import plots
+from nlt_dspy.lab.report.advice import ENOUGH_ROWS, advice_for
 
 REPORT_FILE = "report.html"
-_MOST_ROWS, _MOST_TOOLS, _CURVE_POINTS = 1000, 60, 200
+_MOST_ROWS, _MOST_TOOLS, _CURVE_POINTS = 1000, 24, 200
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
 _PAGES.filters["written"] = lambda call: written_call(call["name"], call["arguments"])
+# A name such as get_order_status may break between its words.
+_PAGES.filters["name"] = lambda name: Markup("<wbr>").join(re.split(r"(?<=[_./])|(?<=[a-z])(?=[A-Z])", name))
 
 
 def report_of(runs: Sequence[Run], title: str | None = None, notes: Sequence[str] = (), ranked: bool = False) -> str:
@@ -34,7 +39,13 @@ def report_of(runs: Sequence[Run], title: str | None = None, notes: Sequence[str
         sections = [_section(task, own, own[0], own[0]) for task, own in groups.items()]
     else:
         sections = [_section(next(iter(tasks)), side_by_side(runs[0]), runs[0], runs[0])]
-    context = {"title": title or " and ".join(tasks), "notes": notes, "ranked": ranked, "most_rows": _MOST_ROWS}
+    context = {
+        "title": title or " and ".join(tasks),
+        "notes": notes,
+        "ranked": ranked,
+        "most_rows": _MOST_ROWS,
+        "enough_rows": ENOUGH_ROWS,
+    }
     return _PAGES.get_template("report.html.j2").render(sections=sections, **context)
 
 
@@ -70,7 +81,9 @@ def _section(task: str, runs: list[Run], focus: Run, reference: Run) -> dict[str
         "focus": focus,
         "plots": drawn,
         "details": details,
+        "advice": advice_for(focus),
         "tools": _tools(focus),
+        "untested": [name for name, own in focus.per_tool.items() if not own["support"]],
         "wrong": wrong,
         "mistaken": sorted({name for own, _ in wrong[:_MOST_ROWS] for name in (*own.missed, *own.extra)}),
     }
@@ -85,17 +98,20 @@ def _once_each(outcomes: Sequence[Outcome]) -> list[tuple[Outcome, int]]:
 
 
 def _tools(run: Run) -> list[dict[str, Any]]:
-    """In a large catalog, the weakest."""
-    names = list(run.per_tool)
-    if len(names) > _MOST_TOOLS:
-        names = sorted(names, key=lambda name: (not run.per_tool[name]["support"], run.per_tool[name]["f1"]))
-    return [{"name": name, "curve": _curve(run, name), **run.per_tool[name]} for name in names[:_MOST_TOOLS]]
+    """Those that some row needs, the worst first. In a large catalog only the worst get a curve."""
+    chosen = {name for outcome in run.outcomes for name in outcome.tools}
+    names = sorted((name for name, own in run.per_tool.items() if own["support"]), key=lambda n: run.per_tool[n]["f1"])
+    return [
+        {"name": name, "curve": _curve(run, name) if place < _MOST_TOOLS else None, **run.per_tool[name]}
+        | ({} if name in chosen else {"precision": None})
+        for place, name in enumerate(names)
+    ]
 
 
 def _curve(run: Run, name: str) -> str:
     """The points of a precision-recall curve, in a box 100 wide and high."""
     truth = [name in outcome.expected for outcome in run.outcomes]
-    if not any(truth):
+    if not any(name in outcome.scores for outcome in run.outcomes if name in outcome.expected):
         return ""
     precision, recall, _ = precision_recall_curve(truth, [own.scores.get(name, 0) for own in run.outcomes])
     kept = np.unique(np.linspace(0, len(recall) - 1, _CURVE_POINTS).astype(int))

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -13,10 +14,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from nlt_dspy.lab.measuring.metrics import CONTESTED
 from nlt_dspy.lab.measuring.run import Run
 
 _INK = "#2563a8"
-_MOST_CONFUSED = 12
+_MOST_CONFUSED = 14
 _LEAST_SPAN = 0.2
 # Names are drawn as typed: no `$` starts a formula, and the browser supplies the fonts.
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "nlt", "font.size": 9}
@@ -88,11 +90,12 @@ def learning(axes: Any, runs: Sequence[Run]) -> bool:
 
 @_plot
 def reliability(axes: Any, run: Run) -> bool:
-    counts, score, share = run.table.reliability()
+    counts, score, share = run.table.reliability(CONTESTED)
     axes.plot([0, 1], [0, 1], ":", color="grey")
     axes.scatter(score, share, s=12 + 25 * np.log2(counts), color=_INK, alpha=0.7, clip_on=False)
-    axes.set(title="Reliability", xlabel="score (larger dots hold more cases)", ylabel="share that needed the tool")
-    return len(counts) > 0
+    axes.set(title=f"Reliability of scores above {CONTESTED}", ylabel="share that needed the tool")
+    axes.set(xlabel="score (larger dots hold more cases)")
+    return len(counts) > 1
 
 
 @_plot
@@ -101,15 +104,18 @@ def confusions(axes: Any, run: Run) -> bool:
     pairs = Counter((a, b) for own in answered for a in own.missed or ["(none)"] for b in own.extra or ["(none)"])
     if not pairs:
         return False
-    missed, chosen = (_commonest(pairs, side) for side in (0, 1))
+    # The commonest pairs decide, so that no row or column is left empty.
+    missed, chosen = (
+        list(dict.fromkeys(pair[side] for pair, _ in pairs.most_common(_MOST_CONFUSED))) for side in (0, 1)
+    )
     counts = np.array([[pairs[a, b] for b in chosen] for a in missed])
     axes.imshow(counts, cmap="Blues", vmin=0, aspect="auto")
     for (row, column), count in np.ndenumerate(counts):
         if count:
             color = "white" if count > counts.max() / 2 else "black"
             axes.text(column, row, count, ha="center", va="center", color=color)
-    axes.set_xticks(range(len(chosen)), [_short(name, 20) for name in chosen], rotation=35, ha="right")
-    axes.set_yticks(range(len(missed)), [_short(name, 20) for name in missed])
+    axes.set_xticks(range(len(chosen)), [_short(name, 28) for name in chosen], rotation=35, ha="right")
+    axes.set_yticks(range(len(missed)), [_short(name, 28) for name in missed])
     axes.set(title="Which tools are confused", xlabel="wrongly chosen", ylabel="missed")
     return True
 
@@ -124,10 +130,7 @@ def _as_shares(axes: Any) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
-def _commonest(pairs: Counter[tuple[str, str]], side: int) -> list[str]:
-    return [name for name, _ in Counter(pair[side] for pair in pairs.elements()).most_common(_MOST_CONFUSED)]
-
-
 def _short(text: str, width: int = 44) -> str:
     text = "".join(filter(str.isprintable, text))
-    return text if len(text) <= width else f"{text[: width - 1]}…"
+    words = re.match(rf".{{{width // 3},{width - 1}}}(?=[\W_]|(?<=[a-z])[A-Z])", text)
+    return text if len(text) <= width else f"{words[0] if words else text[: width - 1]}…"

@@ -24,6 +24,7 @@ class Journal:
 
     def __init__(self, path: Path | None = None) -> None:
         self._lock = threading.Lock()
+        self._path: Path | None
         self.wanted = False  # The job ended early, and may be taken further.
         try:
             self._path, self._store = _claimed(path) if path else (None, _opened(":memory:"))

@@ -193,7 +193,7 @@ class _Engine:
             self._late += 1
             if self._late >= _LATE_IN_A_ROW:
                 meter.failure = ModelError(
-                    f"{self.lm.model} missed the deadline {self._late} times in a row. Check the server, or raise --deadline."
+                    f"{self.lm.model} missed the deadline {self._late} times in a row. Check the server."
                 )
             raise
         meter.trouble, self._late, self._slowest = None, 0, max(self._slowest, time.monotonic() - started)

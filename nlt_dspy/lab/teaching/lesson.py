@@ -81,7 +81,7 @@ class Lesson:
     @property
     def key(self) -> str:
         endpoint = self.teacher.model, self.teacher.kwargs.get("api_base")
-        return digest([self.program.task, endpoint, self._orders and [o.request for o in self._orders], self.messages])
+        return digest([self.program.task, endpoint, [order.request for order in self._orders], self.messages])
 
     def estimate(self) -> Estimate:
         return Estimate.of(sum(self._costs(), Spend()), self.teacher)

@@ -32,17 +32,27 @@ class Entry:
 
 
 def experiment_id(client: mlflow.MlflowClient, default: str) -> str:
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or default[:200]
-    found = client.get_experiment_by_name(name)
+    name, given = (
+        os.environ.get("MLFLOW_EXPERIMENT_NAME") or storable(default[:200]),
+        os.environ.get("MLFLOW_EXPERIMENT_ID"),
+    )
+    found = client.get_experiment(given) if given else client.get_experiment_by_name(name)
     if found and found.lifecycle_stage == "deleted":
-        raise NltError(f"The experiment {name} was deleted. Run: mlflow experiments restore -x {found.experiment_id}")
+        raise NltError(
+            f"The experiment {found.name} was deleted. Run: mlflow experiments restore -x {found.experiment_id}"
+        )
     return found.experiment_id if found else client.create_experiment(name, tags=_SHOW_RUNS)
+
+
+def storable(text: str) -> str:
+    """Half of a surrogate pair cannot be encoded, and PostgreSQL refuses a NUL."""
+    return text.replace("\0", "").encode("utf-8", "backslashreplace").decode()
 
 
 def metric_name(text: str) -> str:
     """One name that MLflow refuses loses the whole batch. The checksum keeps changed names apart."""
     plain = re.sub(r"[^\w\- ]+", "_", text)[:150]
-    return plain if plain == text else f"{plain}_{zlib.crc32(text.encode()):08x}"
+    return plain if plain == text else f"{plain}_{zlib.crc32(storable(text).encode()):08x}"
 
 
 class Tracker:
@@ -62,7 +72,7 @@ class Tracker:
                 check_store()  # A sweep can outlast its server.
                 tags = {"mlflow.parentRunId": parent} if parent else {}
                 began = int((time.time() - seconds_ago) * 1000)
-                return self._client.create_run(self._experiment, began, tags, name[:200]).info.run_id
+                return self._client.create_run(self._experiment, began, tags, storable(name)[:200]).info.run_id
         return None
 
     def finish(self, run: str | None, entry: Entry) -> str | None:
@@ -71,11 +81,13 @@ class Tracker:
                 check_store()
                 now, numbers = int(time.time() * 1000), entry.metrics.items()
                 metrics = [Metric(k, v, now, 0) for k, v in numbers if isinstance(v, int | float) and math.isfinite(v)]
-                self._client.log_batch(run, metrics, [Param(k, str(v)[:6000]) for k, v in entry.params.items()])
+                self._client.log_batch(
+                    run, metrics, [Param(k, storable(str(v))[:6000]) for k, v in entry.params.items()]
+                )
                 if entry.note:
-                    self._client.set_tag(run, "mlflow.note.content", entry.note[:5000])
+                    self._client.set_tag(run, "mlflow.note.content", storable(entry.note)[:5000])
                 for name, text in entry.files.items():
-                    self._client.log_text(run, text, name)
+                    self._client.log_text(run, storable(text), name)
                 self._client.set_terminated(run, "FAILED" if entry.failed else "FINISHED")
                 return run
         return None

@@ -84,7 +84,7 @@ class ChatTemplate:
     @cached_property
     def _shows_calls(self) -> bool:
         """SmolLM3's template, for one, expects earlier calls as text."""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [_PROBE]}]
+        turns: Any = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [_PROBE]}]
         try:
             return "nlt_probe" in self._render(Chat(turns))
         except TemplateError:

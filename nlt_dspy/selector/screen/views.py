@@ -96,7 +96,11 @@ def _recent(history: Sequence[Turn]) -> list[str]:
 
 
 def _view(encoder: Encoder, text: str, windows: list[np.ndarray]) -> View:
-    return View(text, unit(sum(map(encoder.pooled, windows))), unit(np.concatenate(list(map(encoder.words, windows)))))
+    return View(
+        text,
+        unit(np.add.reduce(list(map(encoder.pooled, windows)))),
+        unit(np.concatenate(list(map(encoder.words, windows)))),
+    )
 
 
 @cache
