@@ -59,7 +59,10 @@ def parse_json(text: str | bytes, where: str) -> Any:
     except RecursionError:
         raise InputError(f"{where}: nests deeper than {limits.NESTING} levels. Flatten it.") from None
     except ValueError as error:
-        raise InputError(f"{where}: not valid JSON ({error}). If it was cut short or edited, restore it.") from None
+        fix = "Correct it there, or restore the file if it was cut short."
+        if getattr(error, "msg", "") == "Extra data" or str(text[:200]).lstrip()[:1] not in "{[b":
+            fix = "It holds text of another kind, or several JSON values. One JSON value is needed here."
+        raise InputError(f"{where}: not valid JSON ({error}). {fix}") from None
 
 
 def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

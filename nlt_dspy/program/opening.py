@@ -14,6 +14,14 @@ from nlt_dspy.program.store import check_store
 from nlt_dspy.program.task import parse_task
 
 PROGRAM_FILE = "program.json"
+_PROGRAM = "a task or a compiled program"
+_KINDS = {
+    "task": _PROGRAM,
+    "tools": _PROGRAM,
+    "outcomes": "a run",
+    "trials": "a sweep's index",
+    "tasks": "a sweep file",
+}
 _TASK_FILES = ("task.yaml", "task.yml", "task.json", PROGRAM_FILE)
 
 
@@ -21,11 +29,28 @@ def open_program(source: str | Path) -> Program:
     if str(source).startswith("models:/"):
         return _from_registry(str(source))
     path = task_file(Path(source))
+    if path.suffix.lower() in (".jsonl", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".py", ".pkl"):
+        raise InputError(
+            f"{path}: a {path.suffix} file is not {_PROGRAM}. To make a task, use: nlt init DIR --from FILE"
+        )
     data = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
+    if (kind := _kind_of(data)) not in (None, _PROGRAM):
+        raise InputError(f"{path}: this is {kind}, not {_PROGRAM}. Name a task folder, or the file that compile saved.")
     compiled = isinstance(data, dict) and ("format" in data or "task" in data)
     program = parse_program(data, str(path)) if compiled else Program(task=parse_task(data, path))
     beside = path.parent / program.task.screen.embedder
     return program.with_embedder(str(beside.resolve())) if beside.is_dir() else program
+
+
+def _kind_of(data: Any) -> str | None:
+    keys = data.keys() if isinstance(data, dict) else ()
+    return next((kind for key, kind in _KINDS.items() if key in keys), None)
+
+
+def check_kind(data: Any, key: str, where: str) -> None:
+    """A stored file of the kind that has this key."""
+    if (kind := _kind_of(data)) != _KINDS[key] and (kind or not isinstance(data, dict) or "format" not in data):
+        raise InputError(f"{where}: this is {kind or 'some other kind of file'}, not {_KINDS[key]}. Check the path.")
 
 
 def parse_program(data: Any, where: str) -> Program:
@@ -39,7 +64,7 @@ def without_format(data: Any, where: str) -> tuple[int, dict[str, Any]]:
     """A stored file's format, if this release reads it, and the rest of the file."""
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        raise InputError(f"{where}: format: should be a whole number from 1. Restore the file.")
+        raise InputError(f"{where}: format: should be a whole number from 1. Check that nlt-dspy saved this file.")
     if version > FORMAT:
         raise InputError(
             f"{where}: its format, {version}, is newer than this release reads ({FORMAT}). Upgrade nlt-dspy."

@@ -19,6 +19,7 @@ from support.command import nlt
 from support.server import ChatServer
 
 import nlt_dspy
+from nlt_dspy.lab.tracking.registry import signature
 from nlt_dspy.lab.tracking.tracker import Entry, Tracker
 
 KEY = "sk-kept-out-of-the-registry"
@@ -102,13 +103,27 @@ def test_load_follows_the_alias(registry, server):
     assert nlt_dspy.load("models:/desk@challenger", api_base=server.url)(world.SLANG).tools == ["Refund"]
 
 
-def test_pyfunc_takes_messages_in_each_form(registry):
+def test_pyfunc_takes_messages_in_each_form(registry, server):
     model, messages = mlflow.pyfunc.load_model("models:/desk@champion"), ["a parcel", "lunch"]
     rows = [{"message": message} for message in messages]
     for given in (messages, rows, {"message": messages}, pd.DataFrame(rows)):
         assert [own["tools"] for own in model.predict(given)] == [["Parcel"], []]
+    for given in (pd.Series(messages), pd.DataFrame({"text": messages}), pd.Series(messages).to_numpy()):
+        assert [own["tools"] for own in model.predict(given)] == [["Parcel"], []]
+    history = [{"role": "user", "content": "said earlier"}, {"role": "assistant", "content": None}]
+    for given in ({"message": "a parcel", "history": history}, {"message": ["a parcel"], "history": [history]}):
+        assert model.predict(given)[0]["tools"] == ["Parcel"]
+        assert "said earlier" in str(server.requests[-1])
     [answer] = model.predict("a human")
     assert (answer["tools"], answer["source"], list(answer["scores"])) == (["Human"], "lm", list(world.TOOLS))
+
+
+def test_the_model_has_the_signature_that_unity_catalog_asks_for(registry):
+    from mlflow.store._unity_catalog.registry.rest_store import UcModelRegistryStore
+
+    UcModelRegistryStore._validate_model_signature(None, mlflow.artifacts.download_artifacts("models:/desk/1"))
+    assert "message" in mlflow.models.get_model_info("models:/desk/1").signature.inputs.input_names()
+    assert signature(strict=True).inputs.required_input_names() == ["message"]
 
 
 def test_mlflow_serves_the_model(registry, server, tmp_path):

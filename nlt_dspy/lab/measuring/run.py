@@ -15,7 +15,7 @@ from nlt_dspy.files import read_json, write_text
 from nlt_dspy.lab.fitting.demands import MEASURES, as_success, cases
 from nlt_dspy.lab.measuring.metrics import CONTESTED, HEADLINES, Table, argument_figures, costs
 from nlt_dspy.lab.measuring.outcome import Outcome
-from nlt_dspy.program.opening import without_format
+from nlt_dspy.program.opening import check_kind, without_format
 from nlt_dspy.program.program import FORMAT
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.program.task import Demand
@@ -150,4 +150,5 @@ def read_run(path: Path) -> Run:
     file = path / RUN_FILE if path.is_dir() else path
     if not file.exists():
         raise InputError(f"{path}: this is no run. Name a folder with a {RUN_FILE}, which compile and eval write.")
-    return Run.parse(without_format(read_json(file), str(file))[1], str(file))
+    check_kind(data := read_json(file) if file.suffix.lower() == ".json" else None, "outcomes", str(file))
+    return Run.parse(without_format(data, str(file))[1], str(file))

@@ -5,6 +5,9 @@ from importlib.metadata import requires
 from pathlib import Path
 
 import mlflow
+from mlflow.models import ModelSignature
+from mlflow.types import DataType
+from mlflow.types.schema import AnyType, Array, ColSpec, Map, Schema
 
 import nlt_dspy
 from nlt_dspy.errors import NltError, without_passwords
@@ -29,12 +32,25 @@ def push(program: Program, name: str, alias: str) -> int:
                     # The package travels with the model: a requirement on its name could fetch a stranger's.
                     code_paths=[str(Path(nlt_dspy.__file__).parent)],
                     pip_requirements=_requirements(program),
+                    signature=signature(mlflow.get_registry_uri().startswith("databricks-uc")),
                     registered_model_name=name,
                 )
         client.set_registered_model_alias(name, alias, logged.registered_model_version)
     except (mlflow.MlflowException, OSError) as error:
         raise NltError(f"MLflow did not take {name}@{alias}: {without_passwords(str(error))[:300]}") from None
     return int(logged.registered_model_version)
+
+
+def signature(strict: bool) -> ModelSignature:
+    """MLflow drops each column that a signature leaves out, and calls a list of messages column 0."""
+    message = [ColSpec(DataType.string, "message")]
+    if not strict:
+        message = [ColSpec(AnyType(), name, required=False) for name in (0, "message", "text", "query", "input")]
+    outputs = {"tools": Array(DataType.string), "scores": Map(DataType.double), "source": DataType.string}
+    return ModelSignature(
+        Schema([*message, ColSpec(AnyType(), "history", required=False)]),
+        Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
+    )
 
 
 def _requirements(program: Program) -> list[str]:

@@ -1,0 +1,213 @@
+"""Files as people really save them."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pytest
+from support import world
+from support.command import nlt
+
+from nlt_dspy import InputError, lab
+from nlt_dspy.errors import suggest
+from nlt_dspy.lab.data.writing import csv_text
+
+FILES = Path(__file__).parents[1] / "cases" / "files"
+STATUS, CODES = "Order status", "Discounts"
+
+
+def read(source, text=None, **options):
+    if text is not None:
+        Path(source).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return [(row.message, row.tools) for row in lab.read_data(source, **options)]
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("apostrophe-list.csv", [[STATUS, CODES]]),
+        ("label-a-b.csv", [[STATUS, CODES]]),
+        ("onehot-and-category.csv", [[STATUS], [CODES]]),
+    ],
+)
+def test_no_label_is_dropped(name, labels):
+    assert [tools for _, tools in read(FILES / name)] == labels
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("mixed-encoding.csv", "line 5: .* UTF-8"),
+        ("formula-uncached.xlsx", r"row \d.*Open the workbook"),
+        ("quotes.tsv", "line 3"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(name, said):
+    with pytest.raises(InputError, match=said):
+        read(FILES / name)
+
+
+def test_a_merged_label_holds_for_each_row():
+    assert all(tools for _, tools in read(FILES / "merged-labels.xlsx"))
+
+
+def test_an_escaped_line_break_is_one():
+    assert [message for message, _ in read(FILES / "x000d.xlsx") if "\n" in message and "_x" not in message]
+
+
+def test_only_a_formula_that_is_read_needs_its_value():
+    book = openpyxl.Workbook()
+    for row in (["message", "tools", "length"], ["Hi", "=Z9", "=LEN(A2)"]):
+        book.active.append(row)
+    book.save("unsaved.xlsx")
+    with zipfile.ZipFile("unsaved.xlsx") as source, zipfile.ZipFile("saved.xlsx", "w") as saved:
+        for name in source.namelist():  # As Excel saves a formula whose value is "".
+            saved.writestr(name, source.read(name).replace(b'<c r="B2">', b'<c r="B2" t="str">'))
+    assert read("saved.xlsx") == [("Hi", [])]
+
+
+def test_a_row_with_another_separator_is_named():
+    with pytest.warns(UserWarning, match="line 3, line 4"):
+        read(FILES / "short-row.csv")
+
+
+@pytest.mark.parametrize(
+    "header", ["Label A,Label B", "Label (1),Label (2)", "Primary intent,Secondary intent", "tools,Tool 2"]
+)
+def test_a_family_of_label_columns(header):
+    assert read("rows.csv", f"text,{header}\nHi,a,b\n") == [("Hi", ["a", "b"])]
+
+
+@pytest.mark.parametrize(
+    "cell", ["[Driver's licence, b]", """["Driver's licence", 'b']""", """["Driver's licence" 'b']"""]
+)
+def test_a_list_in_a_cell(cell):
+    assert read("rows.csv", csv_text(["message", "tools"], [["Hi", cell]])) == [("Hi", ["Driver's licence", "b"])]
+
+
+@pytest.mark.parametrize("mark", "\t,;")
+def test_quotation_marks_inside_a_cell_stay(mark):
+    text = f'message{mark}tools\n"Air Max" in a 9?{mark}a\n"say ""hi"""{mark}b\n"Hi,\nthere"{mark}b\n'
+    assert read("rows.csv", text) == [('"Air Max" in a 9?', ["a"]), ('say "hi"', ["b"]), ("Hi,\nthere", ["b"])]
+
+
+def test_a_quote_that_takes_in_rows_is_refused():
+    with pytest.raises(InputError, match="line 3"):
+        read("rows.csv", 'message,tools\nHi,a\n"Where,a\nthe monitor 27",b\n')
+
+
+def test_a_row_is_not_taken_for_the_header():
+    Path("inbox.csv").write_text((FILES / "unknown-header.csv").read_text().replace("Body", "Words"))
+    ran = nlt("select", world.task_folder(), "--input", "inbox.csv", "--show-prompt")
+    assert ran.code == 2
+    assert "'Ticket', 'Words', 'Type'" in ran.err
+    assert "--message-column" in ran.err
+    ran = nlt("select", "desk", "--input", FILES / "unknown-header.csv", "--show-prompt")
+    assert "Read 4 rows" in ran.err
+    assert "messages in 'Body'" in ran.err
+
+
+def test_a_log_may_be_torn_at_any_byte():
+    line = json.dumps({"message": 'Größe "9"\t', "tools": ["a"], "scores": {"a": 1e-7}, "x": None}, ensure_ascii=False)
+    whole = f"{line}\n".encode()
+    for end in range(2, len(whole) - 1):
+        for text in (whole + whole[:end] + b"\n" + whole, whole[:end] + b"\n" + whole * 2, whole * 2 + whole[:end]):
+            with pytest.warns(UserWarning, match="skipped line"):
+                assert len(read("log.jsonl", text)) == 2
+    with pytest.warns(UserWarning, match="line 2"):
+        assert len(read(FILES / "torn-log.jsonl")) == 2
+
+
+def test_a_nul_hides_no_formula():
+    assert csv_text(["message"], [["\0=1+1"]]).splitlines()[1] == "'=1+1"
+
+
+RASA = """version: "3.1"
+nlu:
+- intent: parcel
+  examples: |
+    - where is [order 5](order) now
+    - is it in [Rome]{"entity": "city"}?
+- synonym: x
+  examples: |
+    - y
+- intent: refund+human
+  examples:
+  - text: |
+      money and a person
+- intent: out_of_scope
+  examples: |
+    - lunch
+"""
+
+
+def test_rasa():
+    assert read("nlu.yml", RASA, none_label="Out of scope") == [
+        ("where is order 5 now", ["parcel"]),
+        ("is it in Rome?", ["parcel"]),
+        ("money and a person", ["refund", "human"]),
+        ("lunch", []),
+    ]
+
+
+@pytest.mark.parametrize("data", [{"rasa_nlu_data": {"common_examples": []}}, [{"data": [], "isTemplate": False}]])
+def test_other_tools_exports_are_said_to_be_unsupported(data):
+    with pytest.raises(InputError, match="not supported"):
+        read("rows.json", json.dumps(data))
+
+
+def test_names_win_over_numbers():
+    assert read([{"text": "Hi", "label": 3, "label_text": "a"}]) == [("Hi", ["a"])]
+    assert read([{"text": "Hi", "a": 0, "b": 1, "labels": [0, 1]}]) == [("Hi", ["b"])]
+    with pytest.raises(InputError, match="labels are numbers"):
+        lab.evaluate(world.selector(), [{"text": "Hi", "label": 3}])
+
+
+@pytest.mark.parametrize(
+    ("source", "asked"),
+    [("a/b", ("train",)), ("a/b:test", ("test",)), ("a/b:en:test", ("en", "test")), ("a/b:train[:5]", ("train[:5]",))],
+)
+def test_a_hub_configuration(source, asked, monkeypatch):
+    def load(name, *configuration, split):
+        assert (name, *configuration, split) == ("a/b", *asked)
+        return datasets.Dataset.from_list([{"text": "Hi", "label": "a"}])
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    assert read(f"hf:{source}") == [("Hi", ["a"])]
+
+
+def test_only_a_near_name_is_offered():
+    assert (suggest("refnd", world.TOOLS), suggest("lunch", world.TOOLS)) == ("Did you mean 'Refund'?", "")
+
+
+@pytest.mark.parametrize("flags", [[], ["--none-label", "out_of_scope"]])
+def test_init_from_labelled_rows(flags):
+    Path("nlu.yml").write_text(RASA)
+    ran = nlt("init", "desk", "--from", "nlu.yml", *flags)
+    assert f"Read 4 rows from nlu.yml (messages in 'message', labels in 'intent'); {len(flags) // 2} need" in ran.err
+    assert ("out_of_scope" in Path("desk/task.yaml").read_text()) != bool(flags)
+    assert nlt("compile", "desk", "--dry-run").code == 0
+
+
+def test_init_keeps_a_workbook_as_it_is():
+    shutil.copy(FILES / "merged-labels.xlsx", "rows.xlsx")
+    assert nlt("init", "desk", "--from", "rows.xlsx").code == 0
+    assert Path("desk/train.xlsx").read_bytes() == Path("rows.xlsx").read_bytes()
+
+
+def test_a_file_of_another_kind_is_not_called_damaged():
+    stored = Path(__file__).parents[1] / "formats" / "1"
+    for command in (
+        ("select", stored / "run" / "run.json", "Hi"),
+        ("select", stored / "train.jsonl", "Hi"),
+        ("select", stored / "sweep.yaml", "Hi"),
+        ("report", stored / "program.json"),
+        ("report", stored / "task.yaml"),
+    ):
+        ran = nlt(*command)
+        assert ran.code == 2
+        assert " not a " in ran.err
+        assert "estore" not in ran.err
