@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nlt_dspy import Tool
+from nlt_dspy import Tool, lab
 
 Rows = list[dict[str, Any]]
 _BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
@@ -25,6 +25,11 @@ def _apart(train: Rows, test: Rows) -> Rows:
 
 def read_jsonl(path: Path) -> Rows:
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def user_turns(log: Path) -> list[Any]:
+    """A chat log's rows, without those for the points after results."""
+    return [row for row in lab.read_data(log) if row.get("history", [{}])[-1].get("role") != "tool"]
 
 
 def nlupp(folder: Path, domain: str, size: int | None, split: str) -> Benchmark:

@@ -12,13 +12,15 @@ from nlt_dspy.models.encoder import open_encoder
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.selector.screen.signals import texts_about
 
+FULL_PRECISION = 1  # As semantic-router's own encoders run this model.
+
 
 class Encoder(DenseEncoder):
     name: str = DEFAULT_EMBEDDER
     known: dict[str, list[float]]  # Training rows only, so that tuning is quick and a test message is not.
 
     def __call__(self, docs):
-        return [self.known.get(doc) or open_encoder(self.name).embed([doc])[0].tolist() for doc in docs]
+        return [self.known.get(doc) or open_encoder(self.name, FULL_PRECISION).embed([doc])[0].tolist() for doc in docs]
 
 
 def _router(tools, rows, encoder, **settings):
@@ -31,7 +33,9 @@ def _router(tools, rows, encoder, **settings):
 def tuned_router(tools, rows):
     """A function from a message to its tools."""
     texts = [*(row["message"] for row in rows), *(texts_about(tool)[0] for tool in tools)]
-    encoder = Encoder(known=dict(zip(texts, open_encoder(DEFAULT_EMBEDDER).embed(texts).tolist(), strict=True)))
+    encoder = Encoder(
+        known=dict(zip(texts, open_encoder(DEFAULT_EMBEDDER, FULL_PRECISION).embed(texts).tolist(), strict=True))
+    )
     rows = random.Random(0).sample(rows, len(rows))
     held, rest = rows[: len(rows) // 5], rows[len(rows) // 5 :]
     truth, tried = np.array([[tool.name in row["tools"] for tool in tools] for row in held]), []

@@ -42,11 +42,30 @@ def measure(name, benchmarks):
     rows, ours, theirs = zip(*answers, strict=True)
     lists = [sorted(own.scores, key=own.scores.get, reverse=True)[:12] for own in ours]
     listed = np.mean([tool in own for own, row in zip(lists, rows, strict=True) for tool in row["tools"]])
-    times = " / ".join(f"{1000 * own:.2f}" for own in np.median(seconds, axis=0))
-    line(name, f1([own.tools for own in ours], rows), f1(theirs, rows), f"{listed:.1%}", times, f"{max(fits):.0f}")
+    medians = np.median(seconds, axis=0)
+    times = " / ".join(f"{1000 * own:.2f}" for own in medians)
+    line(
+        name,
+        f1([own.tools for own in ours], rows),
+        f1(theirs, rows),
+        f"{listed:.1%}",
+        times,
+        medians[0] / medians[1],
+        f"{max(fits):.0f}",
+    )
 
 
-header(["Data", "Screen", "semantic-router", "In a shortlist of 12", "ms: screen / router / embedder", "Fit, s"])
+header(
+    [
+        "Data",
+        "Screen",
+        "semantic-router",
+        "In a shortlist of 12",
+        "ms: screen / router / embedder",
+        "Time ratio",
+        "Fit, s",
+    ]
+)
 for size in (100, 500, None):
     domains = [nlupp(args.data / "nlupp", domain, size, args.split) for domain in ("banking", "hotels")]
     measure(f"NLU++, {size or 'all'} rows", domains)

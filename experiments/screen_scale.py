@@ -45,8 +45,19 @@ if __name__ == "__main__":
     tools, by_tool = metatool_rows(parser.parse_args().folder)
     rows = [row for own in by_tool.values() for row in own]
     random.Random(0).shuffle(rows)
-    cases = [(tools, rows[:size]) for size in (2000, 20_000)] + [copies(tools, by_tool, n) for n in (20, 1000)]
-    header(["Tools", "Rows", "Fit, s", "Peak memory, MB", "Program, MB", "Prompt, characters"])
+    cases = [copies(tools, by_tool, count) for count in (20, 1000)]
+    draw = random.Random(0).choice
+    short = [row | {"message": f"{row['message'][:150]} ({number})"} for number in range(3) for row in rows][:50_000]
+    long = [
+        row | {"message": " ".join(draw(by_tool[row["tools"][0]])["message"] for _ in range(40))[:2000]}
+        for row in rows[:5000]
+    ]
+    cases += [(tools, short), (tools, long)]
+    header(["Tools", "Rows", "Characters a row", "Fit, s", "Peak memory, MB", "Program, MB", "Prompt, characters"])
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # A process each, for its peak memory.
         for case in cases:
-            line(*map(len, case), *pool.submit(fitted, *case).result())
+            line(
+                *map(len, case),
+                sum(len(row["message"]) for row in case[1]) // len(case[1]),
+                *pool.submit(fitted, *case).result(),
+            )

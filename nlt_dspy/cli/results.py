@@ -67,6 +67,11 @@ def show_run(run: "Run", wrong: bool = False) -> None:
     counts = f"{figures['malformed']} malformed, {figures['retried']} retried"
     counts += f", {figures['short']} short (only YES lines)" * bool(figures["short"])
     show(f"Replies: {counts}. Failed rows: {figures['failed']}.")
+    if kept := run.narrowing:
+        show(
+            f"Narrowing would keep {kept['recall']:.1%} of the needed tools. It sends {kept['tools']:.1f} tools on "
+            f"average, and saves {kept['saved']:.0%} of their tokens."
+        )
     if figures["cached_tokens"]:
         show(f"Input tokens that were cached: {figures['cached_tokens'] / figures['input_tokens']:.0%}.")
     for own in run.wrong[: _WRONG_SHOWN * wrong]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.errors import InputError
+from nlt_dspy.lab.measuring.narrowing import narrowing_figures
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.runner import Runner, main_line, other_lines
 from nlt_dspy.lab.measuring.workers import threads_for
@@ -42,6 +43,7 @@ def measure(module: Selector | Agent, rows: Sequence[Row], compare: bool, thread
     if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
     if program.screen:
+        run = run.but(narrowing=narrowing_figures(selector_of(module).choice.adopted, rows))
         counts = dict(zip(program.screen.tools, program.screen.rows, strict=True))
         run = run.but(training_rows={name: counts.get(scored, 0) for name, scored in program.scored_names.items()})
     return run.but(

@@ -48,6 +48,7 @@ class Run(Frozen):
     validation: float | None = None  # Micro F1 on rows that were neither trained on nor tested.
     curve: tuple[tuple[int, float], ...] = ()  # The screen's out-of-fold micro F1, by number of rows.
     demands: tuple[Demand, ...] = ()
+    narrowing: dict[str, float] = Field(default_factory=dict)
     training_rows: dict[str, int] = Field(default_factory=dict)  # For each tool.
     suspects: tuple[Outcome, ...] = Field(default=(), repr=False)  # Training rows that look mislabelled.
     notes: tuple[str, ...] = ()
@@ -76,6 +77,7 @@ class Run(Frozen):
             "calibration_error": table.calibration_error(),
             "contested_calibration_error": table.calibration_error(CONTESTED),
             **costs(self.outcomes),
+            **{f"narrowing_{name}": value for name, value in self.narrowing.items()},
             **argument_figures(self.outcomes),
             **({"repeat_variance": float(np.var(self.repeats, ddof=1))} if len(self.repeats) > 1 else {}),
             "basis": ", ".join(bases) or None,
