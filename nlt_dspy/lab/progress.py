@@ -58,7 +58,7 @@ class Progress:
 
     def _show(self, left: str = "") -> None:
         now = time.monotonic()
-        if not left and 2 < self._done < self._total:
+        if not left and max(2, self._total / 10) < self._done < self._total:  # Earlier, a batch misleads.
             seconds = round((self._total - self._done) * (now - self._first) / (self._done - 1))
             left = f"about {seconds // 60}:{seconds % 60:02} left"
         self._bar.update(

@@ -118,3 +118,12 @@ def test_the_users_own_rows_come_first():
     assert [row.tools for row in rows if row.message == own[0]["message"]] == [("Refund",)]
     train, test = hold_out_test(rows, 0)
     assert (len(train) + len(test), len(test) in (10, 11), any(row.by_model for row in test)) == (100, True, False)
+
+
+def test_thresholds_from_written_rows_are_lowered_until_the_user_has_enough():
+    def threshold(rows):
+        return lab.compile(world.selector(), rows, optimizer="none", track=False).thresholds["Parcel"]
+
+    made = [row | {"origin": "written"} for row in world.rows(60)]
+    assert threshold(made) < threshold(world.rows(60)) - 0.1
+    assert threshold(made + world.rows(60, 100)) == pytest.approx(threshold(world.rows(60, 100)), abs=0.05)

@@ -8,6 +8,7 @@ from nlt_dspy.lab.fitting.cascade import fit_bound
 from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.demands import shortfall
 from nlt_dspy.lab.fitting.narrowing import fit_narrowing
+from nlt_dspy.lab.fitting.origins import written_share
 from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.scorer import Scored, parts_in_f1
 from nlt_dspy.program.decision import Decider, Route, features
@@ -27,6 +28,10 @@ class Fitted(NamedTuple):
 def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
     """From the LM's scores, the screen's, or both."""
     fitted = _deciding(program.but(calibration={}, sure=None, narrow_cut=None), scored, screen, seed)
+    if fitted.program.calibration and written_share(fitted.table.rows):
+        fitted = fitted._replace(
+            notes=[*fitted.notes, "Written rows are easier than real ones, so the thresholds were lowered."]
+        )
     if screen is None or fitted.program.screen is None:
         return fitted
     cut, notes = fit_narrowing(program.task, screen.table)

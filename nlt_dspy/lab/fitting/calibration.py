@@ -9,6 +9,7 @@ from nlt_dspy.lab.data.scores import DecisionTable, ScoreTable
 from nlt_dspy.lab.data.splits import folds, label_matrix
 from nlt_dspy.lab.fitting.demands import demanded_cuts
 from nlt_dspy.lab.fitting.logistic import Logistic, fit_pooled
+from nlt_dspy.lab.fitting.origins import for_real_messages, trusted
 from nlt_dspy.lab.fitting.thresholds import fit_thresholds
 from nlt_dspy.program.decision import Calibration, Decider, Fit, sigmoid
 from nlt_dspy.program.row import Row
@@ -27,6 +28,8 @@ class Calibrated(NamedTuple):
 
 def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) -> Calibrated | None:
     """None when the rows are too few to hold both classes in every fold."""
+    if len(kept := trusted(rows)) < len(rows):
+        rows, features = [rows[index] for index in kept], features[kept]
     truth, fold = label_matrix(rows, task.names), folds(rows, _FOLDS, seed)
     tried = [(spread, _out_of_fold(features, truth, fold, spread)) for spread in _SPREADS]
     usable = [(spread, scores) for spread, scores in tried if scores is not None]
@@ -40,7 +43,10 @@ def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) 
     )
     if (model := fit_pooled(features, truth, *spread)) is None:
         return None
-    table, cuts = ScoreTable(list(rows), task.names, scores), fit_thresholds(scores, truth, fold)
+    table, cuts = (
+        ScoreTable(list(rows), task.names, scores),
+        for_real_messages(fit_thresholds(scores, truth, fold), rows),
+    )
     if task.min_tools and task.max_tools == 1:
         cuts[:] = cuts[-1]  # A tool's own cut could only put it ahead of a likelier one.
     free, demanded = (_laid_out(task, model, found) for found in (cuts, demanded_cuts(task, table, cuts)))

@@ -3,13 +3,13 @@
 import numpy as np
 
 from nlt_dspy.lab.data.scores import ScoreTable
-from nlt_dspy.program.row import LOGGED
+from nlt_dspy.program.row import LOGGED, WRITTEN
 from nlt_dspy.program.task import Task
 
 
 def fit_narrowing(task: Task, table: ScoreTable) -> tuple[float | None, list[str]]:
-    """No cut where the rows are too few to show such a recall."""
-    scores = _so_far(table := table.of_user)
+    """No cut where the rows are too few to show such a recall. Written rows are too easy to show it."""
+    scores = _so_far(table := table.take([row for row in table.of_user.rows if row.origin != WRITTEN]))
     distinct = list({row.key: index for index, row in enumerate(table.rows)}.values())
     needed = np.sort(scores[distinct][table.truth[distinct]])
     if (spared := int((1 - task.narrow_recall) * (len(needed) + 1))) < 1:

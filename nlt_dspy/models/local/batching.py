@@ -5,14 +5,15 @@ one row. Attention is then computed for each reply apart, over its own cache, so
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from nlt_dspy.concurrency import stop_if_abandoned
 from nlt_dspy.models.local.state import State
@@ -41,6 +42,9 @@ class Batcher:
         self._run, self._room = run, _PASS_TOKENS * packs
         self._changed, self.replies, self._running = threading.Condition(), 0, False
         self._waiting: list[Job] = []
+        self._patience = _PATIENCE_SECONDS
+        # Each thread that computes keeps memory of its own, which came to gigabytes with many replies.
+        self._worker = ThreadPoolExecutor(1)
 
     @contextmanager
     def replying(self) -> Iterator[None]:
@@ -59,7 +63,9 @@ class Batcher:
         while jobs := self._next_pass(job):
             results: list[Any] = []
             try:
-                results = self._run(jobs)
+                started = time.monotonic()
+                results = self._worker.submit(self._run, jobs).result()
+                self._patience = max(_PATIENCE_SECONDS, min((time.monotonic() - started) / 4, 0.5))
             except BaseException as error:
                 results = [error] * len(jobs)
                 raise
@@ -85,7 +91,7 @@ class Batcher:
             if own.result is not None:
                 return []
             self._running = True
-            self._changed.wait_for(lambda: len(self._waiting) >= self.replies or not self._room, _PATIENCE_SECONDS)
+            self._changed.wait_for(lambda: len(self._waiting) >= self.replies or not self._room, self._patience)
             jobs = [self._waiting.pop(0)]
             while self._waiting and sum(len(job.positions) for job in [*jobs, self._waiting[0]]) <= self._room:
                 jobs.append(self._waiting.pop(0))
@@ -100,7 +106,16 @@ def _attend(module: Any, query: Any, key: Any, value: Any, _: Any, nlt_jobs: lis
         keys, values = (
             torch.cat(kind, dim=2) for kind in zip(*earlier, job.state.cache.update(*new, layer), strict=True)
         )
-        outputs.append(sdpa_attention_forward(module, queries, keys, values, job.sees, **options)[0])
+        # Heads that share their keys go in as further queries, so that the keys are not copied for each.
+        (_, heads, count, width), groups = queries.shape, queries.shape[1] // keys.shape[1]
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            queries.reshape(1, -1, groups * count, width),
+            keys,
+            values,
+            job.sees.repeat(1, 1, groups, 1),
+            scale=options.get("scaling"),
+        )
+        outputs.append(mixed.reshape(1, heads, count, -1).transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 
 

@@ -8,18 +8,25 @@ from typing import Any
 import torch
 
 _ROWS_WIDENED = 512  # So many stay in the processor's cache.
+_ROWS_PACKED = 8192
 _PAGE, _PAGE_OUT = 4096, 21
 
 
 class Head(torch.nn.Module):
     """An output layer that can compute just a few tokens' logits, in full precision."""
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Any, narrow: bool) -> None:
         super().__init__()
-        self.weight, self.bias = inner.weight, inner.bias
+        self.weight, self.bias, self._narrow = inner.weight, inner.bias, narrow
+        self._parts: list[_NarrowLinear] = []
         self.vocabulary: list[int] | None = None
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self.vocabulary is None and self._narrow:
+            # Packed on first use, since scoring never needs it, and in parts, since packing widens them.
+            self._parts = self._parts or [_NarrowLinear(rows, None) for rows in self.weight.data.split(_ROWS_PACKED)]
+            logits = torch.cat([part(hidden) for part in self._parts], dim=-1)
+            return logits if self.bias is None else logits + self.bias
         if self.vocabulary is None:
             return _linear(hidden, self.weight, self.bias)
         bias = None if self.bias is None else self.bias[self.vocabulary].float()
@@ -40,9 +47,9 @@ class _PackedLinear(torch.nn.Module):
 class _NarrowLinear(torch.nn.Module):
     """Keeps 16-bit weights, and computes in float32. FBGEMM does that at full speed, on processors that have it."""
 
-    def __init__(self, linear: Any) -> None:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
-        self._weight, self._bias = linear.weight.data, None if linear.bias is None else linear.bias.data.float()
+        self._weight, self._bias = weight.data, None if bias is None else bias.data.float()
         self._packed = None
         if "fbgemm" in torch.backends.quantized.supported_engines and hasattr(
             torch.ops.quantized, "linear_prepack_fp16"
@@ -69,7 +76,7 @@ def pack_for_cpu(model: Any) -> None:
 def keep_narrow(model: Any) -> None:
     """Make a 16-bit model compute in float32, without doubling its large matrices."""
     for parent, name in _projections(model):
-        setattr(parent, name, _NarrowLinear(getattr(parent, name)))
+        setattr(parent, name, _NarrowLinear(getattr(parent, name).weight, getattr(parent, name).bias))
     embedding = model.get_input_embeddings()
     embedding.register_forward_hook(lambda module, ids, vectors: vectors.float())
     for parameter in model.parameters():

@@ -29,7 +29,7 @@ def load_model(source: str, device: str | None, dtype: str | None) -> tuple[Any,
         keep_narrow(model)
     elif device == "cpu":
         pack_for_cpu(model)
-    model.set_output_embeddings(head := Head(model.get_output_embeddings()))
+    model.set_output_embeddings(head := Head(model.get_output_embeddings(), narrow))
     return model, head, device
 
 

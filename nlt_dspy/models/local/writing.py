@@ -1,11 +1,13 @@
 """Generating text a token at a time, optionally held to a JSON Schema."""
 
+import random
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import llguidance
 import llguidance.hf
+import numpy as np
 import torch
 from dspy import lm15
 
@@ -22,8 +24,7 @@ class Writer:
     def __init__(self, network: Network, state: State, config: lm15.Config, limit: int) -> None:
         self._network, self._state, self._config = network, state, config
         self._limit = min(limit, network.context - len(state))
-        self._random = torch.Generator()
-        self._random.manual_seed(self._random.seed() if config.seed is None else config.seed)
+        self._random = random.Random(config.seed)
         self._lookahead = Lookahead(network, state)
         self._matcher: Any = None
         self.tokens: list[int] = []
@@ -57,10 +58,12 @@ class Writer:
             allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
             logits = logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
         if self._config.temperature:
-            odds = (logits / self._config.temperature).softmax(0)
-            token = int(torch.multinomial(odds, 1, generator=self._random))
+            # torch.multinomial draws a number for every token, which would hold up the whole batch.
+            scaled = logits.numpy() / self._config.temperature
+            odds = np.exp(scaled - scaled.max()).cumsum(dtype=np.float64)
+            token = int(odds.searchsorted(self._random.random() * odds[-1], "right"))
         else:
-            token = int(logits.argmax())
+            token = int(logits.numpy().argmax())
         if self._config.logprobs is not None and token not in self._network.ends:
             self.logprobs.append(self._logprob(token, logits.log_softmax(0), self._config.logprobs))
         return token

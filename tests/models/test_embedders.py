@@ -1,0 +1,81 @@
+"""Embedders other than the default, and languages that one cannot read."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from support import world
+from support.command import nlt
+
+import nlt_dspy
+from nlt_dspy import lab
+from nlt_dspy.models.encoder import open_encoder
+from nlt_dspy.program.task import DEFAULT_EMBEDDER
+
+pytestmark = pytest.mark.model
+
+
+def tiny_embedder(folder, pooling):
+    """A sentence-transformers folder with random weights, and no ONNX file."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.3)).eval()
+    model.save_pretrained(folder)
+    shutil.copy(hf_hub_download(DEFAULT_EMBEDDER, "tokenizer.json"), folder)
+    Path(folder, "1_Pooling").mkdir()
+    Path(folder, "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+    Path(folder, "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": "query: "}}))
+    return model
+
+
+@pytest.mark.parametrize("pooling", ["mean_tokens", "cls_token"])
+def test_a_converted_embedder_keeps_its_pooling_and_prefix(pooling, tmp_path):
+    model = tiny_embedder(tmp_path / "own", pooling)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file="own/tokenizer.json")
+    tokens = model(tokenizer("query: where is it?", return_tensors="pt")["input_ids"]).last_hidden_state[0].detach()
+    expected = (tokens[0] if pooling == "cls_token" else tokens.mean(0)).numpy()
+    found = open_encoder(str(tmp_path / "own")).embed(["where is it?", "a much longer text stands beside it"])[0]
+    assert found == pytest.approx(expected / np.linalg.norm(expected), abs=1e-4)
+
+
+def test_an_embedders_folder_is_relative_to_the_task_and_moves_with_the_artifact():
+    Path("project").mkdir()
+    tiny_embedder(world.task_folder("project/desk", screen={"embedder": "own"}) / "own", "mean_tokens")
+    assert nlt("compile", "project/desk", "--model", "none", "--no-track", "--out", "project/desk.json").code == 0
+    before = nlt_dspy.load("project/desk.json")("a parcel").scores
+    Path("project").rename("moved")
+    assert nlt_dspy.load("moved/desk.json")("a parcel").scores == before
+
+
+def test_a_vector_does_not_depend_on_its_batch():
+    texts, encoder = (
+        [row["message"] * (1 + number % 3) for number, row in enumerate(world.rows(12))],
+        open_encoder(DEFAULT_EMBEDDER),
+    )
+    assert np.array_equal(encoder.embed(texts), np.vstack([encoder.embed([text]) for text in texts]))
+
+
+@pytest.mark.parametrize("message", ["我的包裹在哪里？", "Wo bleibt eigentlich meine Lieferung?", "Где моя посылка?"])
+def test_a_language_that_the_embedder_cannot_read_is_named(message, capsys):
+    with pytest.warns(UserWarning, match="paraphrase-multilingual"):
+        nlt_dspy.Selector(world.TOOLS, lm="none")(message)
+    rows = [row | {"message": f"{message} {number}"} for number, row in enumerate(world.rows(20))]
+    with warnings.catch_warnings(action="ignore"):
+        lab.compile(nlt_dspy.Selector(world.TOOLS, lm="none"), rows, track=False)
+    assert "paraphrase-multilingual" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error")
+def test_with_no_rows_each_need_of_a_request_is_served():
+    tools = {f"tool_{word}": f"questions about {word}" for word in ["weather", "recipes", "trains", "stocks", "films"]}
+    tools["lookup"] = {"name": "lookup", "parameters": {"type": "object", "properties": {"vehicle_licence_plate": {}}}}
+    listed = [own if isinstance(own, dict) else {"name": name, "description": own} for name, own in tools.items()]
+    selector = nlt_dspy.Selector(listed, lm="none")
+    assert selector("What is the weather today and which trains go to Rome?").tools == ["tool_weather", "tool_trains"]
+    assert selector("Who owns the vehicle with this licence plate?").tools == ["lookup"]
