@@ -100,7 +100,9 @@ async def _once(lm: dspy.BaseLM, request: Request) -> Response:
         with bounded_replies():
             return await asyncio.wait_for(_uncached(lm, request), seconds if timed else None)
     except TimeoutError:
-        raise dspy.LMTimeoutError(f"No whole reply came within {seconds} s", model=lm.model) from None
+        raise dspy.LMTimeoutError(
+            f"The request timed out. No whole reply came within {seconds} s", model=lm.model
+        ) from None
 
 
 async def _uncached(lm: dspy.BaseLM, request: Request) -> Response:

@@ -63,7 +63,11 @@ def test_a_data_file_keeps_its_order_and_history_and_loses_its_labels(select, se
 def test_the_output_reads_back_as_data(select, out):
     messages = ["=1+1 refund human", "'=2", "@you; +1", "- a parcel", 'two\nlines, "é"', "007", "message"]
     Path("in.json").write_text(json.dumps([{"message": message, "history": HISTORY} for message in messages]))
-    assert select("--input", "in.json", "--out", out) == (0, "", f"Wrote 7 rows to {out}.\n")
+    assert select("--input", "in.json", "--out", out) == (
+        0,
+        "",
+        f"Read 7 rows from in.json (messages in 'message').\nWrote 7 rows to {out}.\n",
+    )
     tools = [["Refund", "Human"], [], [], ["Parcel"], [], [], []]
     assert [(row.message, row.tools, row.history) for row in lab.read_data(out)] == [
         (message, own, HISTORY) for message, own in zip(messages, tools, strict=True)

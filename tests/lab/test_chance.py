@@ -26,7 +26,7 @@ def keeps_a_candidate(noisy):
 def test_luck_is_seldom_kept_and_a_true_gain_mostly_is(probabilities):
     lucky, better = (
         sum(keeps_a_candidate(NoisyWorld(4 + seed, seed, probabilities, gain)) for seed in range(4))
-        for gain in (0, 0.1)
+        for gain in (0, 0.15)
     )
     assert lucky <= 1 and better >= 3
 

@@ -185,7 +185,7 @@ def test_the_same_message_with_different_labels_gets_a_warning():
     ("name", "content", "said"),
     [
         ("a.csv", "May\nmessage,tools\nhi,\nyo,Refnd", "a.csv, row 4: the label 'Refnd' is no tool. .* 'Refund'"),
-        ("a.csv", "body,tools\nhi,Refund", "--message-column"),
+        ("a.csv", "words,tools\nhi,Refund", "--message-column"),
         ("a.csv", "message,route\nhi,Refund", "--label-column"),
         ("a.csv", "message,tools,Tools\nhi,,Refund", "two columns"),
         ("a.csv", "message,tools\nhi, there,Refund", "row 2: 'Refund' is in a column with no header"),
@@ -198,7 +198,7 @@ def test_the_same_message_with_different_labels_gets_a_warning():
         ("a.csv", "", "no rows"),
         ("a.csv", b"message,tools\ncaf\xc3\xa9 \x81\x9d,", "Save it as UTF-8"),
         ("a.csv", "message,tools\nhi,".encode("utf-16-le"), "Save it as UTF-8"),
-        ("a.jsonl", '{"message": "a", "tools": []}\n{"message": "b", "to', "line 2: not valid JSON"),
+        ("a.jsonl", '{"message": "a", "tools": []}\n{"message": "b", tools: []}', "line 2: not valid JSON"),
         ("a.jsonl", '{"message": "a", "tools": []}\n{"message": "b"}', "line 2: it has no labels"),
         ("a.jsonl", '{"message": NaN, "tools": ["Refund"]}', "message: is missing"),
         ("a.jsonl", '{"message": "a", "tools": ["Refund"], "tools": []}', "'tools' appears twice"),

@@ -94,5 +94,5 @@ def test_an_argument_demo_that_is_now_a_test_row_is_dropped():
     tuned = lab.compile(agent, ROWS, optimizer="none", **QUIET)
     shown = {demo.message for step in tuned.predictors() for demo in step.demos}
     test = [row for row in ROWS if row["message"] in shown]
-    again = lab.compile(tuned, ROWS, test=test, steps="select", optimizer="none", **QUIET)
-    assert shown and not any(step.demos for step in again.predictors())
+    again = lab.compile(tuned, ROWS, test=test, optimizer="none", **QUIET)
+    assert shown and not shown & {demo.message for step in again.predictors() for demo in step.demos}

@@ -68,7 +68,7 @@ def test_the_branches_of_ask_equal_a_plain_pass_for_each_question(lm, plain_pass
     selection, (*earlier, last) = selector(MESSAGE), selector.messages(MESSAGE)
     asked = {name: [*earlier, last | {"content": last["content"].replace(RETURN, name)}] for name in NAMES}
     expected = {name: plain_pass(messages, "", ["Yes", "No"])[0] for name, messages in asked.items()}
-    assert selection.scores == pytest.approx(expected, abs=0.02)  # Two line breaks may be one token or two.
+    assert selection.scores == pytest.approx(expected, abs=1e-3)
     assert selection.usage.calls == 1
 
 

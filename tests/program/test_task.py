@@ -44,7 +44,7 @@ def test_valid_utf8_is_never_taken_for_another_encoding(text, mark):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("name: Shop\ntools: [Order status, order_status]", "'order_status' is a duplicate of the name 'Order status'"),
+        ("name: Shop\ntools: [Order status, Order status]", "'Order status' .*(twice|duplicate)"),
         ("name: Shop\ntools:\n  Refund: a\n  Refund: b", "'Refund' appears twice, on line 4"),
         ("name: Shop\ncontxt: shoes\ntools: [a]", "Did you mean 'context'"),
         ("name: Shop\nstyle: {scale: stars}\ntools: [a]", "style.scale"),

@@ -139,7 +139,10 @@ def test_metrics_count_requests_and_tools(client):
 
 def test_the_api_describes_itself(client):
     api = client.get("/openapi.json").json()
-    assert (api["info"]["title"], set(api["paths"])) == ("Desk", {"/select", "/ask", "/health", "/metrics"})
+    assert (api["info"]["title"], set(api["paths"])) == (
+        "Desk",
+        {"/select", "/ask", "/health", "/metrics", "/v1/chat/completions", "/v1/responses", "/v1/models"},
+    )
     assert api["components"]["schemas"]["Asked"]["required"] == ["message"]
     assert "/openapi.json" in client.get("/docs").text
 

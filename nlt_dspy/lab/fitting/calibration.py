@@ -41,7 +41,7 @@ def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) 
     spread, scores = next(
         pair for pair, gap in zip(usable, gaps, strict=True) if gap.sum() <= gap.std() * len(gap) ** 0.5
     )
-    if (model := fit_pooled(features, truth, *spread)) is None:
+    if (model := fit_pooled(_of_tools_with_rows(features, truth), truth, *spread)) is None:
         return None
     table, cuts = (
         ScoreTable(list(rows), task.names, scores),
@@ -83,6 +83,12 @@ def _laid_out(task: Task, model: Logistic, cuts: np.ndarray) -> Calibration:
     return Calibration(pooled=pooled, tools=dict(zip(task.names, fits, strict=True)))
 
 
+def _of_tools_with_rows(features: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """A tool that no row needs is left out of a fit, which would learn that it is never needed."""
+    needed = truth.any(axis=0)
+    return features if needed.all() or not needed.any() else np.where(np.asarray(needed)[:, None], features, np.nan)
+
+
 def _row_losses(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return -np.nansum(np.log(np.maximum(np.where(truth, scores, 1 - scores), 1e-6)), axis=1)
 
@@ -90,9 +96,9 @@ def _row_losses(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def _out_of_fold(
     features: np.ndarray, truth: np.ndarray, fold: np.ndarray, spread: tuple[float, float]
 ) -> np.ndarray | None:
-    scores = np.full(truth.shape, np.nan)
+    scores, known = np.full(truth.shape, np.nan), _of_tools_with_rows(features, truth)
     for part in np.unique(fold):
-        if (model := fit_pooled(features[fold != part], truth[fold != part], *spread)) is None:
+        if (model := fit_pooled(known[fold != part], truth[fold != part], *spread)) is None:
             return None
         scores[fold == part] = sigmoid(model.logits(features[fold == part]))
     return scores

@@ -1,6 +1,7 @@
 """Publishing a program in MLflow's model registry."""
 
 import tempfile
+import warnings
 from importlib.metadata import requires
 from pathlib import Path
 
@@ -22,7 +23,8 @@ def push(program: Program, name: str, alias: str) -> int:
     check_store()
     try:
         client = mlflow.MlflowClient()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*An input example")  # MLflow would call the model with one.
             program.save(saved := Path(folder, PROGRAM_FILE))
             with mlflow.start_run(experiment_id=experiment_id(client, program.task.name), run_name=f"push {name}"):
                 logged = mlflow.pyfunc.log_model(

@@ -55,7 +55,11 @@ class ChatTemplate:
         """The prompt up to the end of its last message, and for each ending of that message, the rest."""
         skeleton, texts = self._skeleton(chat)
         head, slot, tail = skeleton.rpartition(f"\ue000{len(texts) - 1}\ue001")
-        return self._encoded(head + slot, texts), [self._encoded(slot + tail, [*texts[:-1], end]) for end in endings]
+        rests = [self._encoded(slot + tail, [*texts[:-1], end]) for end in endings]
+        # Encoded alone, the message's end could take other tokens than it does before an ending.
+        whole = self._encoded(skeleton, [*texts[:-1], texts[-1] + endings[0]])
+        fits = whole[-len(rests[0]) :] == rests[0]
+        return whole[: -len(rests[0])] if fits else self._encoded(head + slot, texts), rests
 
     def _skeleton(self, chat: Chat) -> tuple[str, list[str]]:
         """The template sees numbered slots, so that its own special tokens can be told from typed ones."""
