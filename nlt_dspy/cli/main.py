@@ -69,6 +69,8 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 def main(arguments: list[str] | None = None) -> None:
     for name, value in (NO_TELEMETRY | _LIBRARY_DEFAULTS).items():
         os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.
     logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno > logging.WARNING)
     logging.getLogger("dspy.clients.lm").setLevel(logging.ERROR)  # Cut-off replies are counted and reported.
     if isinstance(sys.stdout, io.TextIOWrapper):

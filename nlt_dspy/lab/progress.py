@@ -47,6 +47,11 @@ class Progress:
         self._title, self._logged = title, 0.0
         self._show()
 
+    def begin(self, title: str, steps: int) -> None:
+        """A stage with a pace of its own."""
+        self._done, self._total, self._first = 0, steps, 0.0
+        self.stage(title)
+
     def share(self, done: float) -> None:
         """For a stage that calls no model."""
         self._show(f"{done:.0%}")

@@ -20,12 +20,12 @@ def threads_for(lm: dspy.BaseLM | None, asked: int | None, timed: bool = False) 
     return asked or (1 if lm is None or (here and timed) else _BATCH if here else _THREADS)
 
 
-def each(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """The first item goes alone, so that a wrong key or address costs one call and its size is known."""
+def each(work: Callable[[T], R], items: Sequence[T], threads: int, probe: bool = True) -> list[R]:
+    """With `probe` the first item goes alone, so that a wrong key or address costs one call and its size is known."""
     with dspy.context(disable_history=True, trace=None):
         if threads == 1 or len(items) < 2:
             return [work(item) for item in items]
-        results, waiting = {0: work(items[0])}, iter(range(1, len(items)))
+        results, waiting = {0: work(items[0])} if probe else {}, iter(range(probe, len(items)))
 
         def drain() -> None:
             try:

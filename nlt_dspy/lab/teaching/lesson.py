@@ -33,7 +33,7 @@ T = TypeVar("T")
 DEFAULT_TEACHER = "local/HuggingFaceTB/SmolLM3-3B"
 _TEMPERATURE = 0.8
 _ALIKE = 0.7  # The share of their three-letter pieces that near-duplicates have in common.
-_IN_A_BATCH = 64
+_IN_A_BATCH = 48
 
 
 class Syllabus(Budget):
@@ -89,7 +89,6 @@ class Lesson:
     def run(self, progress: Progress, journal: Journal) -> Taught:
         meter = Meter(self.syllabus, journal)
         meter.after_call = progress.step
-        progress.expect(self.estimate().calls - len(journal))
         with outages_as_errors():
             taught = (
                 self._write(meter, progress) if self.messages is None else self._label(self.messages, meter, progress)
@@ -131,8 +130,9 @@ class Lesson:
             except (CapReached, ReplyError):
                 return None
 
-        batch = _IN_A_BATCH if capabilities(self.teacher).in_process else None
-        return each(attempt, items, threads_for(self.teacher, self.syllabus.threads or batch))
+        here = capabilities(self.teacher).in_process
+        threads = threads_for(self.teacher, self.syllabus.threads or _IN_A_BATCH * here)
+        return each(attempt, items, threads, probe=not here)
 
     def _labels(self, rows: list[Row], meter: Meter) -> list[Label | None]:
         return self._each(Labeller(self.program, self._style, meter.wrap(self.teacher)).label, rows)
@@ -148,7 +148,7 @@ class Lesson:
             tokens * (caps.max_cost or 0),
             (caps.max_time or 0) / 2,
         )
-        progress.stage("Writing messages")
+        progress.begin("Writing messages", len(self._orders))
         replies = self._each(lambda order: blocking(order.run(lm, "", [], options, Usage())), self._orders)
         names, meter.reserve = self.program.task.names, Spend()
         written = [
@@ -156,8 +156,7 @@ class Lesson:
             for order, texts in zip(self._orders, replies, strict=True)
             for text in texts or ()
         ]
-        progress.expect(len(rows := _distinct(written)))
-        progress.stage("Taking a second look")
+        progress.begin("Taking a second look", len(rows := _distinct(written)))
         labels = self._labels(rows, meter)
         kept = [row for row, label in zip(rows, labels, strict=True) if label and label.tools == row.tools]
         notes = [
@@ -171,7 +170,7 @@ class Lesson:
         return Taught([(row, "") for row in sorted(kept, key=lambda row: row.tools)], notes, meter.capped)
 
     def _label(self, rows: list[Row], meter: Meter, progress: Progress) -> Taught:
-        progress.stage("Labelling")
+        progress.begin("Labelling", len(rows))
         rows = [row.but(tools=(), calls=None, origin=None) for row in rows]
         labels = self._labels(rows, meter)
         pairs = zip(rows, labels, strict=True)

@@ -25,7 +25,7 @@ _KINDS = {
     "short": (4, "short messages that need {0}. Use different words in each."),
     "indirect": (3, "messages that need {0}, but only hint at it, without its main words."),
     "background": (3, "messages that first give a brief personal detail, and then need {0}."),
-    "two tools": (2, "messages that each ask two things. One needs {0}. The other needs {1}."),
+    "two tools": (2, "messages. Each one must hold two requests: first one for {0}, and then one for {1}."),
     "near miss": (2, "messages that share a word with {0}, but are about something else and do not need it."),
 }
 _NO_TOOL = (

@@ -26,6 +26,7 @@ class Head(torch.nn.Module):
             # Packed on first use, since scoring never needs it, and in parts, since packing widens them.
             self._parts = self._parts or [_NarrowLinear(rows, None) for rows in self.weight.data.split(_ROWS_PACKED)]
             logits = torch.cat([part(hidden) for part in self._parts], dim=-1)
+            _free_heap()
             return logits if self.bias is None else logits + self.bias
         if self.vocabulary is None:
             return _linear(hidden, self.weight, self.bias)
@@ -95,6 +96,12 @@ def _linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
         return torch.nn.functional.linear(hidden, weight, bias)
     product = torch.cat([hidden @ rows.to(hidden.dtype).T for rows in weight.split(_ROWS_WIDENED)], dim=-1)
     return product if bias is None else product + bias
+
+
+def _free_heap() -> None:
+    """The C library keeps what growing caches have freed, which came to a gigabyte."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _page_out(weight: torch.Tensor) -> None:
