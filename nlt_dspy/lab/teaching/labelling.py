@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.concurrency import blocking
-from nlt_dspy.errors import ReplyError
+from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.decision import Decider
 from nlt_dspy.program.program import Program
@@ -15,6 +16,7 @@ from nlt_dspy.program.task import Style
 from nlt_dspy.selector.choice import Choice
 from nlt_dspy.selector.reading import read
 from nlt_dspy.selector.screen.screen import screen_of
+from nlt_dspy.selector.styles.ask import Ask
 
 _SURE = 0.8
 
@@ -24,42 +26,59 @@ class Label(NamedTuple):
     doubt: str = ""
 
 
+def for_labelling(program: Program, lm: Any) -> Program:
+    """With no demos and no thresholds. On a server, `ask` would take a request for each tool."""
+    return Program(task=program.task.but(style=Style(kind="ask" if capabilities(lm).in_process else "grid")))
+
+
 class Labeller:
-    """Asks with no demos and no thresholds. In a large catalog, the screen picks the tools to ask about."""
+    """Its methods raise ReplyError where the teacher gives no usable reply."""
 
-    def __init__(self, program: Program, style: Style, lm: Any) -> None:
-        self._program, self._lm = program, lm
-        self._choice = Choice(Program(task=program.task.but(style=style)))
+    def __init__(self, program: Program, lm: Any) -> None:
+        self._program, self._lm, self._choice = program, lm, Choice(for_labelling(program, lm))
 
-    def label(self, row: Row) -> Label | None:
-        """None if the teacher gave no usable reply."""
-        task = self._program.task
-        screen = self._screen(row) if task.shortlist else None
-        shown = (
-            task.names
-            if screen is None
-            else {*row.tools, *sorted(screen, key=screen.__getitem__)[-(task.shortlist or 0) :]}
+    def label(self, row: Row) -> Label:
+        task, reading = (
+            self._program.task,
+            blocking(read(self._choice, self._lm, row.conversation, self._shown(row), Usage())),
         )
-        tools = [tool for tool in task.tools if tool.name in shown]
-        try:
-            reading = blocking(read(self._choice, self._lm, row.conversation, tools, Usage()))
-        except ReplyError:
-            return None
         scores = np.array([[reading.scores.get(name, np.nan) for name in task.names]])
-        chosen = [name for name, yes in zip(task.names, Decider(task, None).choose(scores)[0], strict=True) if yes]
-        if row.by_model:
-            return Label(tuple(chosen))
+        chosen = tuple(name for name, yes in zip(task.names, Decider(task, None).choose(scores)[0], strict=True) if yes)
         if reading.basis != "verdict":
-            unsure = [name for name, score in reading.scores.items() if 1 - _SURE < score < _SURE]
-            return Label(tuple(chosen), _doubt("unsure of", unsure))
+            return Label(
+                chosen, _doubt("unsure of", [n for n, own in reading.scores.items() if 1 - _SURE < own < _SURE])
+            )
         # A bare verdict shows no doubt, so the screen gives a second opinion.
-        differing = [
-            name for name, score in (screen or self._screen(row)).items() if abs(score - (name in chosen)) > _SURE
-        ]
-        return Label(tuple(chosen), _doubt("the screen disagrees on", differing))
+        return Label(chosen, _doubt("the screen disagrees on", _contradicted(self._screen(row), chosen)))
+
+    def agrees(self, row: Row) -> bool:
+        """Whether the row's labels stand. Doubt is not enough to drop it, or only the easiest rows would be left."""
+        if not capabilities(self._lm).in_process:
+            reading = blocking(read(self._choice, self._lm, row.conversation, self._shown(row), Usage()))
+            return not _contradicted(reading.scores, row.tools)
+        # Here each question takes time, so another tool is asked about only where the screen suspects it.
+        screen, ask = self._screen(row), Ask(self._choice.setting(row.conversation, self._shown(row)))
+        rival = max(screen.keys() - set(row.tools), key=lambda name: (screen[name], name), default=None)
+        ask.names = [*row.tools, *([rival] if rival and (screen[rival] >= 0.5 or not row.tools) else [])]
+        return not _contradicted(
+            blocking(ask.run(self._lm, self._choice.instructions, [], {}, Usage())).scores, row.tools
+        )
+
+    def _shown(self, row: Row) -> Sequence[Tool]:
+        """In a large catalog, the screen picks the tools."""
+        task = self._program.task
+        if task.shortlist is None:
+            return task.tools
+        screen = self._screen(row)
+        shown = {*row.tools, *sorted(screen, key=screen.__getitem__)[-task.shortlist :]}
+        return [tool for tool in task.tools if tool.name in shown]
 
     def _screen(self, row: Row) -> dict[str, float]:
         return self._program.decide_by_screen(screen_of(self._program).scores(row.conversation)).scores
+
+
+def _contradicted(scores: dict[str, float], tools: Sequence[str]) -> list[str]:
+    return [name for name, score in scores.items() if abs(score - (name in tools)) > _SURE]
 
 
 def _doubt(cause: str, names: Sequence[str]) -> str:

@@ -19,14 +19,14 @@ from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
-from nlt_dspy.lab.teaching.labelling import Label, Labeller
+from nlt_dspy.lab.teaching.labelling import Labeller, for_labelling
 from nlt_dspy.lab.teaching.orders import PER_TOOL, TOKENS_A_MESSAGE, Order, orders_for
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.names import DEFAULT_MODEL, NO_MODEL, ModelChoice
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
-from nlt_dspy.program.task import Style, Task
+from nlt_dspy.program.task import Task
 from nlt_dspy.settings import digest
 
 T = TypeVar("T")
@@ -106,18 +106,11 @@ class Lesson:
         own = self.syllabus
         return orders_for(self.program.task, own.languages, own.per_tool, own.seed) if self.messages is None else []
 
-    @property
-    def _style(self) -> Style:
-        """In process, a verdict for each tool costs several times as much as naming those that apply."""
-        if not capabilities(self.teacher).in_process:
-            return Style()
-        return Style(kind="names", generate=True) if self.messages is None else Style(kind="ask")
-
     def _costs(self) -> tuple[Spend, Spend]:
         """Of the writing, and of the labelling."""
         price, rows = price_of(self.teacher), self.messages or [Row(message="word " * 15)]
         sizes = ((len(o.system + o.request) / CHARS_A_TOKEN, o.count * TOKENS_A_MESSAGE * 0.7) for o in self._orders)
-        look = selection_cost(Program(task=self.program.task.but(style=self._style)), rows, self.teacher)
+        look = selection_cost(for_labelling(self.program, self.teacher), rows, self.teacher)
         count = len(self.messages or ()) + sum(order.count for order in self._orders)
         return sum((one_call(price, *size) for size in sizes), Spend()), look * count
 
@@ -133,9 +126,6 @@ class Lesson:
         here = capabilities(self.teacher).in_process
         threads = threads_for(self.teacher, self.syllabus.threads or _IN_A_BATCH * here)
         return each(attempt, items, threads, probe=not here)
-
-    def _labels(self, rows: list[Row], meter: Meter) -> list[Label | None]:
-        return self._each(Labeller(self.program, self._style, meter.wrap(self.teacher)).label, rows)
 
     def _write(self, meter: Meter, progress: Progress) -> Taught:
         lm, caps, (writing, looking) = meter.wrap(self.teacher, proposes=True), self.syllabus, self._costs()
@@ -157,13 +147,13 @@ class Lesson:
             for text in texts or ()
         ]
         progress.begin("Taking a second look", len(rows := _distinct(written)))
-        labels = self._labels(rows, meter)
-        kept = [row for row, label in zip(rows, labels, strict=True) if label and label.tools == row.tools]
+        agreed = self._each(Labeller(self.program, meter.wrap(self.teacher)).agrees, rows)
+        kept = [row for row, stands in zip(rows, agreed, strict=True) if stands]
         notes = [
             f"The teacher wrote {len(written)} messages. Dropped: {len(written) - len(rows)} near-duplicates, and "
-            f"{len(rows) - len(kept) - labels.count(None)} that it labelled otherwise on a second look."
+            f"{agreed.count(False)} that it labelled otherwise on a second look."
         ]
-        notes += [f"{labels.count(None)} got no second look, and are left out."] * (None in labels)
+        notes += [f"{agreed.count(None)} got no second look, and are left out."] * (None in agreed)
         counts = Counter(name for row in kept for name in row.tools)
         if thin := [name for name in names if counts[name] < 3]:
             notes.append(f"Under 3 rows are left for {', '.join(thin[:10])}. Make the descriptions tell tools apart.")
@@ -172,7 +162,7 @@ class Lesson:
     def _label(self, rows: list[Row], meter: Meter, progress: Progress) -> Taught:
         progress.begin("Labelling", len(rows))
         rows = [row.but(tools=(), calls=None, origin=None) for row in rows]
-        labels = self._labels(rows, meter)
+        labels = self._each(Labeller(self.program, meter.wrap(self.teacher)).label, rows)
         pairs = zip(rows, labels, strict=True)
         kept = [(row.but(tools=label.tools, origin=TEACHER), label.doubt) for row, label in pairs if label]
         notes = [

@@ -29,7 +29,7 @@ _KINDS = {
     "near miss": (2, "messages that share a word with {0}, but are about something else and do not need it."),
 }
 _NO_TOOL = (
-    "greetings, thanks, goodbyes and short remarks that ask for nothing.",
+    "messages in which a user only greets, thanks, agrees or says goodbye.",
     "requests that this assistant may well get, but that none of the tools covers.",
 )
 _LANGUAGES = "ar Arabic cs Czech da Danish de German el Greek en English es Spanish fi Finnish fr French he Hebrew"
@@ -101,10 +101,10 @@ def _system(task: Task) -> str:
     about = f"{task.name}, an assistant" + (f" for {task.context.rstrip('.')}" if task.context else "")
     tools = task.tools[:: math.ceil(len(task.tools) / _LISTED_TOOLS)]
     return (
-        f"You write test messages that people might send to {about}. "
+        f"You write test messages that users might send to {about}. "
         f"{'Its tools' if len(tools) == len(task.tools) else 'Some of its tools'}:\n"
         + "\n".join(f"- {in_words(tool.name)}: {tool.description[:300]}" for tool in tools)
-        + "\n\nWrite as real people type, in under 20 words, and never name a tool. "
+        + "\n\nWrite as real users type, in under 15 words, and never name a tool. "
         "Give only the messages, as a numbered list."
     )
 
