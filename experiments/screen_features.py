@@ -38,12 +38,13 @@ def without(*rows):
     return patch.object(signals.Probes, "signals", lambda probes, view: measure(probes, view) * kept)
 
 
-def micro_f1(benchmarks, **task):
+def micro_f1(benchmarks, fitted=True, **task):
     hits = total = 0
     for benchmark in benchmarks:
         program = Program(task=Task(name="Desk", tools=benchmark.tools, **task))
         train, test = (rows_for(program.task, rows) for rows in (benchmark.train, benchmark.test))
-        program = calibrate(program, None, fitting.fit_screen(program.task, train, 0), 0).program
+        if fitted:
+            program = calibrate(program, None, fitting.fit_screen(program.task, train, 0), 0).program
         for row, scores in zip(test, screen_of(program).scores_of([row.conversation for row in test]), strict=True):
             chosen = set(program.decide_by_screen(scores).tools)
             hits, total = hits + 2 * len(chosen & set(row.tools)), total + len(chosen) + len(row.tools)
@@ -67,7 +68,8 @@ SETS = [
     ([banking77(args.data / "banking77", "dev")], {"min_tools": 1, "max_tools": 1}),
     ([(found := metatool(args.data / "metatool", "dev"))._replace(test=found.test[::2])], {}),
 ]
-header(["Switched off", "NLU++, 100 rows", "NLU++, 500 rows", "BANKING77", "MetaTool"])
+SETS.append((SETS[0][0], {"fitted": False}))
+header(["Switched off", "NLU++, 100 rows", "NLU++, 500 rows", "BANKING77", "MetaTool", "NLU++, no rows"])
 for name in args.features or OFF:
     with OFF[name]:
         line(name, *(micro_f1(benchmarks, **task) for benchmarks, task in SETS))
