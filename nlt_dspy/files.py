@@ -12,6 +12,7 @@ import yaml
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 
+_SURELY_UTF8 = re.compile(rb"[\xc2\xc3\xe2-\xf4]|[\x80-\xff]{4}")  # "ß…" in Windows-1252 is valid UTF-8 by chance.
 _TORN_LETTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}$", re.M)  # No whole line of JSON ends in one.
 _FENCED = re.compile(r"\s*```\w*(\r?\n.*\n)```\s*", re.DOTALL)  # As copied from a chat or a README.
 
@@ -39,7 +40,7 @@ def decode(data: bytes, where: str) -> str:
     valid = {
         n: line.decode("utf-8", "ignore").encode() == line for n, line in enumerate(lines, 1) if not line.isascii()
     }
-    if any(valid.values()):
+    if any(whole and _SURELY_UTF8.search(lines[number - 1]) for number, whole in valid.items()):
         odd = min(valid, key=valid.__getitem__)
         raise InputError(f"{where}, line {odd}: this line is not UTF-8, and others are. Retype it, and save as UTF-8.")
     return text

@@ -10,14 +10,14 @@ from dspy.lm15 import Response
 
 from nlt_dspy.catalog.grounding import Incomplete, ground
 from nlt_dspy.catalog.listing import parameters_in_words
-from nlt_dspy.catalog.schema import conform
+from nlt_dspy.catalog.schema import conform, kinds_of
 from nlt_dspy.catalog.tool import Call, Tool, name_key
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.models.local.plan import Plan
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.row import Demo
-from nlt_dspy.program.transcript import DEMO_BUDGET, steps_taken, transcript
+from nlt_dspy.program.transcript import DEMO_BUDGET, briefing, steps_taken, transcript
 from nlt_dspy.selector.bridge import Step
 from nlt_dspy.selector.exchange import Exchange, chat, whole_text
 from nlt_dspy.selector.parsers.actions import read_actions
@@ -82,7 +82,14 @@ class Filler(Step):
         return Demo.parse({key: example.get(key) for key in ("message", "history", "calls")}, "demo")
 
     async def fill(
-        self, tool: Tool, conversation: Conversation, lm: Any, usage: Usage, layout: int = 2, forced: bool = False
+        self,
+        tool: Tool,
+        conversation: Conversation,
+        lm: Any,
+        usage: Usage,
+        layout: int = 2,
+        forced: bool = False,
+        system: str = "",
     ) -> list[Call | Incomplete]:
         """One or more calls. Raises ReplyError if they are still invalid after one repair."""
         if not tool.properties and not tool.required:
@@ -90,20 +97,25 @@ class Filler(Step):
         inputs = conversation.inputs | {"tool": tool.name}
         return (
             await self.acall(
-                exchange=_Values(tool, conversation, layout, forced), lm=lm, usage=usage, demos=self.shown, **inputs
+                exchange=_Values(tool, conversation, layout, forced, system),
+                lm=lm,
+                usage=usage,
+                demos=self.shown,
+                **inputs,
             )
         ).result
 
 
 class _Values(Exchange[list[Call | Incomplete]]):
-    def __init__(self, tool: Tool, conversation: Conversation, layout: int, forced: bool) -> None:
+    def __init__(self, tool: Tool, conversation: Conversation, layout: int, forced: bool, system: str) -> None:
         self.forced = forced
-        self.tool, self.words, self.layout = tool, conversation.words, layout
+        self.tool, self.words, self.layout = tool, f"{conversation.words}\n{system}", layout
         self.transcript = transcript(conversation, layout)
         if layout == 1 and conversation.steps:  # Its transcript has no results, and this call waited for them.
             self.transcript = transcript(Conversation(conversation.message, conversation.earlier), 1) + steps_taken(
                 conversation
             )
+        self.transcript = briefing(system) + self.transcript
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         tool = self.tool
@@ -142,7 +154,7 @@ class _Values(Exchange[list[Call | Incomplete]]):
     def read(self, response: Response) -> list[Call | Incomplete]:
         if self.forced:
             values = self._written(visible(whole_text(response)))[0]
-            given = {name: value for name, value in values.items() if value is not None}
+            given = {name: value for name, value in values.items() if value is not None or self._takes_null(name)}
             schema = self.tool.parameters | {"required": [name for name in self.tool.required if name in given]}
             return [Call(self.tool.name, conform(self.tool.name, given, schema))]
         calls = [ground(self.tool, values, self.words) for values in self._written(visible(whole_text(response)))]
@@ -150,6 +162,9 @@ class _Values(Exchange[list[Call | Incomplete]]):
 
     def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
         return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
+
+    def _takes_null(self, name: str) -> bool:
+        return isinstance(own := self.tool.properties.get(name), dict) and "null" in kinds_of(own, self.tool.parameters)
 
     def _written(self, text: str) -> list[dict[str, Any]]:
         if actions := read_actions(text, [self.tool])[0]:

@@ -21,6 +21,7 @@ class Planner:
     filler: Filler
     lm: Any
     usage: Usage
+    system: str = ""  # The system prompt of the gateway's caller.
 
     async def plan(self, tools: list[Tool], conversation: Conversation, written: Any = None) -> list[Call | Result]:
         """Valid calls, and a result for each that cannot be made. `written` are those of a style that writes calls."""
@@ -30,7 +31,9 @@ class Planner:
     async def forced(self, tool: Tool, conversation: Conversation) -> Call:
         """For a caller that demands a call, even if a value has to be guessed."""
         return Call(
-            *(await self.filler.fill(tool, conversation, self.lm, self.usage, self.program.layout, forced=True))[0]
+            *(await self.filler.fill(tool, conversation, self.lm, self.usage, self.program.layout, True, self.system))[
+                0
+            ]
         )
 
     async def _calls_of(self, tool: Tool, conversation: Conversation, written: Any) -> list[Call | Result]:
@@ -38,7 +41,9 @@ class Planner:
         same = tool.parameters == self.program.task.by_name[tool.name].parameters
         calls = [call for call in written if call.name == tool.name and same]
         try:
-            calls = calls or await self.filler.fill(tool, conversation, self.lm, self.usage, self.program.layout)
+            calls = calls or await self.filler.fill(
+                tool, conversation, self.lm, self.usage, self.program.layout, system=self.system
+            )
             for call in calls:
                 if isinstance(call, Call):  # A schema may demand values without listing any properties.
                     conform(tool.name, call.arguments, tool.parameters)

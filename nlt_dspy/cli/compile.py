@@ -74,6 +74,7 @@ def compile(
     settings = {"steps": steps, "seed": seed, "demos": demos, "threads": threads, "keep_style": style is not None}
     recipe = Recipe.parse({"optimizer": ",".join(optimizer or ["auto"]), **settings, **caps}, "nlt compile")
     program = _opened(task, style, screen)
+    usual = program.task.deadline  # The flag is for this compile, not for production.
     program = program.with_settings(
         options.lm_settings(temperature, reply_tokens, reasoning_effort, deadline), "nlt compile"
     )
@@ -91,7 +92,7 @@ def compile(
         return
     who = lm.model if lm else "the screen alone"
     tell(f"Compiling {program.task.name} for {who}: {len(inputs.train)} rows, {len(held)} to test.")
-    _present(_saved(inputs, out), out, run, track, as_json)
+    _present(_saved(inputs, out, usual), out, run, track, as_json)
 
 
 def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
@@ -168,12 +169,13 @@ def _previous(out: Path, program: "Program") -> "Program | None":
     return previous
 
 
-def _saved(inputs: "Inputs", out: Path) -> "Compiled":
+def _saved(inputs: "Inputs", out: Path, deadline: float | None) -> "Compiled":
     from nlt_dspy.lab.compiling.pipeline import compile_program
     from nlt_dspy.lab.progress import Progress
 
     with resumable(inputs.key if inputs.lm else None) as journal, Progress(True) as progress:
         compiled = compile_program(inputs, progress, journal)
+        compiled = compiled._replace(program=compiled.program.but(task=compiled.program.task.but(deadline=deadline)))
         compiled.program.save(out)
     return compiled
 

@@ -67,8 +67,11 @@ def select(
         if uncertain_first:
             cuts = selector.thresholds
             rows = iter(sorted(rows, key=lambda row: min(abs(row["scores"][name] - cut) for name, cut in cuts.items())))
-        if out:
-            _write(out, list(rows))
+        if out and (finished := list(rows)):
+            _write(out, finished)
+            if spared := sum(row["source"] == "fallback" for row in finished):
+                tell(f"The model was down, so the screen answered {spared}. The same command asks again for those.")
+                journal.wanted = True
         for row in rows:
             show_json(row) if as_json or message is None else _show_selection(row)
         if failures:

@@ -67,7 +67,7 @@ class Encoder:
     def cannot_read(self, text: str) -> bool:
         """Whether this is an embedder for English, and the text is in another language."""
         words = _WORD.findall(text[:400].lower())
-        if not words or not self._knows_only_english:
+        if not words or not self.knows_only_english:
             return False
         if sum(ord(letter) > 0x24F for word in words for letter in word) > sum(map(len, words)) / 2:
             return True
@@ -77,7 +77,7 @@ class Encoder:
         )
 
     @cached_property
-    def _knows_only_english(self) -> bool:
+    def knows_only_english(self) -> bool:
         """Its tokenizer keeps English words whole, and breaks up those of other languages."""
         english, foreign = (len(self._tokenizer.encode(text)) / len(text.split()) for text in (_UNRELATED[1], _FOREIGN))
         return english < 1.5 and foreign > 2.2

@@ -32,6 +32,11 @@ def steps_taken(conversation: Conversation, budget: int = HISTORY_BUDGET) -> str
     return f"\n\nAlready done for this message, and not to be done again:\n{steps}" * bool(steps)
 
 
+def briefing(system: str) -> str:
+    """A caller's system prompt, which may hold values and rules that the conversation lacks."""
+    return f"The assistant was told: {one_line(_cut(system, HISTORY_BUDGET))}\n\n" if system.strip() else ""
+
+
 def newest(turns: Sequence[Turn], budget: int = HISTORY_BUDGET) -> list[Turn]:
     """The latest turns that fit the budget. One turn takes at most half, and an older result far less."""
     kept, most, left = list[Turn](), budget // 2, budget

@@ -98,7 +98,7 @@ def _from_fields(entry: Mapping[str, Any]) -> list[Any]:
 
 def _read(message: Any, where: str) -> Iterator[Turn]:
     fields = dict(message) if isinstance(message, Mapping) or hasattr(message, "model_dump") else {}
-    kind = str(fields.get("role") or fields.get("type")).strip().lower()
+    kind = str(fields.get("role") or fields.get("type")).strip().lower().removesuffix("messagechunk")
     parts = _parts(fields.get("content"))
     if kind in _RESULTS:
         yield _result(fields)

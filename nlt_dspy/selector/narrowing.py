@@ -4,9 +4,11 @@ The list is replayed from the conversation's first turn, and each turn adds to i
 prompt cache holds, and no state is needed.
 """
 
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 from weakref import finalize
 
@@ -24,6 +26,7 @@ from nlt_dspy.program.turns import ATTACHMENT, Turn
 from nlt_dspy.selector.screen.screen import Screen, screen_of
 
 _LIKELIEST, _MANY_UNKNOWN = 30, 20
+_CLASS, _MOST_CLASSES = re.compile(r"[A-Z][A-Za-z0-9]*"), 5
 _CACHED_CATALOGS, _CACHED_SCORES = 16, 1_000_000
 _NARROWERS: dict[int, "Narrower"] = {}
 
@@ -51,7 +54,7 @@ class Narrower:
         """Places in `tools`, in the order in which to send them."""
         limits.at_most(len(tools), limits.TOOLS, "Number of tools", "Split the catalog.")
         limits.at_most(len(turns), limits.HISTORY_TURNS, "Turns in the conversation", "Send only the latest.")
-        if not (asked := [turn.content for turn in turns if turn.role == "user"]) or ATTACHMENT in asked:
+        if not any(turn.role == "user" for turn in turns):
             raise InputError("messages: there is no text from the user to select by.")
         matched = self._matched(catalog := tuple(map(offered, tools)))
         place, kept, forced = (
@@ -59,10 +62,15 @@ class Narrower:
             dict[int, None](),
             requires_a_call(tool_choice),
         )
-        # LangChain asks for structured output as a last tool, named after the user's class.
-        last = [len(tools) - 1] if forced and len(tools) - 1 in matched.unknown else []
+        # LangChain asks for structured output with tools at the end of the list, named after the user's classes.
+        classes = takewhile(
+            lambda index: _CLASS.fullmatch(catalog[index].name), range(len(tools))[::-1][:_MOST_CLASSES]
+        )
+        last = [len(tools) - 1, *classes] if forced and tools and not chosen_names(tool_choice) else []
         for turn, key, conversation in self._points(turns):
-            if conversation:
+            if conversation and conversation.message == ATTACHMENT:  # An image alone may need any tool.
+                kept |= dict.fromkeys(range(len(tools)))
+            elif conversation:
                 ranked, passed = self._ranked(matched, catalog, key, conversation)
                 wanted = ranked[passed][:top].tolist() or ranked[: int(forced)].tolist()
                 kept |= dict.fromkeys(sorted({*matched.always, *last, *wanted}))

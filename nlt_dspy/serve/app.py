@@ -34,7 +34,7 @@ from nlt_dspy.serve.lanes import Lanes
 from nlt_dspy.serve.logs import LineLog
 from nlt_dspy.serve.metrics import Metrics
 from nlt_dspy.serve.upstream import Upstream
-from nlt_dspy.serve.wire import CHAT, RESPONSES, Inquiry, json_reply, refusal
+from nlt_dspy.serve.wire import CHAT, EMBEDDINGS, RESPONSES, Inquiry, json_reply, refusal
 
 _WAITING_AT_ONCE, _IN_A_BATCH, _COMPUTING_AT_ONCE = 64, 8, 4
 _FORWARDED = 256
@@ -108,7 +108,7 @@ def make_app(service: Service) -> FastAPI:
         gateway = Gateway(
             selector.choice.adopted, service.upstream, service.top, service.shadow, service.chat_log, metrics, lanes
         )
-        for path, method in ((CHAT, "POST"), (RESPONSES, "POST"), ("/v1/models", "GET")):
+        for path, method in ((CHAT, "POST"), (RESPONSES, "POST"), ("/v1/models", "GET"), (EMBEDDINGS, "POST")):
             app.router.routes.append(Route(path, gateway, methods=[method]))
     else:
         _add_tool_calling(app, service, lanes)
@@ -130,15 +130,18 @@ def make_app(service: Service) -> FastAPI:
 def _add_tool_calling(app: FastAPI, service: Service, lanes: Lanes) -> None:
     caller, lm = Caller(service.selector, service.top), service.selector.get_lm()
 
-    @app.post(CHAT)
-    @app.post(RESPONSES)
+    async def turn() -> AsyncIterator[None]:
+        async with lanes.turn:  # As a dependency, it lasts until a streamed reply has ended.
+            yield
+
+    @app.post(CHAT, dependencies=[Depends(turn)])
+    @app.post(RESPONSES, dependencies=[Depends(turn)])
     async def complete(request: Request) -> Response:
         """As OpenAI's route of this name. The program's model selects tools, fills in arguments and answers."""
         inquiry = Inquiry.parse(request.scope["path"], await request.body())
         inquiry.check()
-        async with lanes.turn:
-            with dspy.context(disable_history=True, trace=None):
-                return await written(inquiry, await caller.complete(inquiry))
+        with dspy.context(disable_history=True, trace=None):
+            return await written(inquiry, await caller.complete(inquiry))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

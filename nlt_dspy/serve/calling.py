@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -26,9 +26,11 @@ from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation, check_message
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Temperature
+from nlt_dspy.program.transcript import briefing
 from nlt_dspy.selector.narrowing import narrower_of
 from nlt_dspy.selector.selection import Selection
 from nlt_dspy.selector.selector import Selector
+from nlt_dspy.selector.signature import default_instructions
 from nlt_dspy.serve.wire import Inquiry
 from nlt_dspy.settings import Frozen
 
@@ -66,7 +68,7 @@ class Caller:
             raise InputError("messages: there is no message from the user. Add one.")
         check_message(conversation.message)
         completion, notes = Completion(), list[Result]()
-        planner = Planner(self._program, self._agent.arguments, self._lm, completion.usage)
+        planner = Planner(self._program, self._agent.arguments, self._lm, completion.usage, inquiry.system)
         if inquiry.tools and inquiry.body.get("tool_choice") != "none":
             calls, notes = await self._calls(inquiry, conversation, planner)
             completion.calls = calls[: 1 if inquiry.body.get("parallel_tool_calls") is False else None]
@@ -89,7 +91,9 @@ class Caller:
         outputs = [name for name, raw in given.items() if offered(raw).is_for_output]
         likeliest, notes = next(iter(given), None), list[Result]()
         if (usable := [raw for name, raw in given.items() if name not in outputs]) and not (forced and len(given) == 1):
-            selector = await off_loop(lambda: self._selector_for(json.dumps(self._shortlist(usable, inquiry))))
+            selector = await off_loop(
+                lambda: self._selector_for(json.dumps(self._shortlist(usable, inquiry)), inquiry.system)
+            )
             selection = await selector.acall(**conversation.inputs)
             planned = await _planned(selector, selection, conversation, planner)
             notes = [item for item in planned if isinstance(item, Result)]
@@ -121,10 +125,11 @@ class Caller:
         except InputError:
             return tools
 
-    def _selector(self, catalog: str) -> Selector:
+    def _selector(self, catalog: str, system: str) -> Selector:
         tools, program = tools_from(json.loads(catalog), "tools"), self._program
         if not match_names([tool.name for tool in tools], program.task.names):  # Nothing learned applies to these.
-            program = Program(task=program.task.but(screen=program.task.screen.but(fallback=False)))
+            told = f"{default_instructions(program.task)}\n\n{briefing(system)}".strip()
+            program = Program(task=program.task.but(instructions=told, screen=program.task.screen.but(fallback=False)))
         return Selector(program.with_tools(tools, "tools"), lm=self._lm)
 
     async def _answer(
@@ -136,8 +141,7 @@ class Caller:
         completion: Completion,
     ) -> AsyncIterator[str]:
         body, task = inquiry.body, self._program.task
-        form = body.get("response_format") or (body.get("text") or {}).get("format") or {}
-        if schema := form.get("json_schema", form).get("schema"):
+        if schema := inquiry.schema:
             tool = Tool.parse(
                 {"name": "answer", "description": "the answer to the message", "parameters": schema}, "schema"
             )
@@ -145,7 +149,7 @@ class Caller:
             return
         most = body.get("max_completion_tokens") or body.get("max_output_tokens") or body.get("max_tokens")
         asked = _Sampling.parse({"max_tokens": most, "temperature": body.get("temperature")}, "request")
-        system = inquiry.system + "\n\nReply with a JSON object." * (form.get("type") == "json_object")
+        system = inquiry.system + "\n\nReply with a JSON object." * (inquiry.form.get("type") == "json_object")
         host = Host(with_options(self._lm, dict(asked)), task.name, task.context, 2, system.strip())
         with dspy.context(nlt_host=host, disable_history=True, trace=None):
             pieces = self._agent.responder.astream(**conversation.inputs, results={n.name: n.result for n in notes})
@@ -169,7 +173,7 @@ async def _planned(
     )
     selection.tools = [name for name in selection.tools if made[name] < _CALLS_OF_A_TOOL]
     tools = {tool.name: tool.but(function=_run_by_the_client) for tool in selector.tools}
-    work = Work(conversation, Planner(selector.choice.adopted, planner.filler, planner.lm, planner.usage), tools, 1)
+    work = Work(conversation, replace(planner, program=selector.choice.adopted), tools, 1)
     work.selected(selection)
     return await work.next_calls()
 

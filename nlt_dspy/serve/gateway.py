@@ -18,7 +18,7 @@ from nlt_dspy.serve.lanes import Lanes
 from nlt_dspy.serve.logs import LineLog
 from nlt_dspy.serve.metrics import Metrics
 from nlt_dspy.serve.upstream import Upstream
-from nlt_dspy.serve.wire import Inquiry, turns_in_reply
+from nlt_dspy.serve.wire import CHAT, RESPONSES, Inquiry, turns_in_reply
 
 _CHARS_A_TOKEN = 4
 
@@ -27,7 +27,7 @@ class _Narrowed(NamedTuple):
     body: bytes
     headers: dict[str, str]
     inquiry: Inquiry | None = None
-    dropped: frozenset[str] = frozenset()
+    dropped: frozenset[str] | None = None  # In shadow mode, for a request that could be narrowed.
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,23 @@ class Gateway:
         request = Request(scope, receive)
         body = await request.body()
         async with self.lanes.turn:
-            found = await self.lanes.run(partial(self._narrowed, scope["path"], body)) if body else _Narrowed(body, {})
+            found = (
+                await self.lanes.run(partial(self._narrowed, scope["path"], body))
+                if scope["path"] in (CHAT, RESPONSES)
+                else _Narrowed(body, {})
+            )
             watch = partial(self._watch, found) if found.inquiry and (self.shadow or self.chat_log) else None
             await self.upstream.forward(request, found.body, send, found.headers, watch)
 
     def _narrowed(self, route: str, body: bytes) -> _Narrowed:
         """It fails open: whatever goes wrong, the request goes on whole."""
-        inquiry, tools, kept = None, [], []
+        inquiry, tools, kept, judged = None, [], [], self.shadow
         try:
             inquiry = Inquiry.parse(route, body)
             if tools := inquiry.tools:
                 kept = narrower_of(self.program).kept(tools, inquiry.turns, self.top, inquiry.body.get("tool_choice"))
         except Exception as error:
-            kept = list(range(len(tools)))
+            kept, judged = list(range(len(tools))), False
             self.metrics.whole.inc(bool(tools))
             if not isinstance(error, InputError):
                 logging.getLogger(__name__).warning("A request went on whole: %s: %.200s", type(error).__name__, error)
@@ -73,14 +77,15 @@ class Gateway:
         if inquiry and not self.shadow and kept != list(range(len(tools))):
             body = inquiry.with_tools([tools[index] for index in kept])
         headers = {"x-nlt-tools": f"{len(kept)}/{len(tools)}", "x-nlt-tokens-saved": str(saved)}
-        return _Narrowed(body, headers, inquiry, frozenset(offered(tool).name for tool in dropped if self.shadow))
+        return _Narrowed(body, headers, inquiry, frozenset(offered(tool).name for tool in dropped) if judged else None)
 
     def _watch(self, narrowed: _Narrowed, reply: bytes) -> None:
         inquiry: Any = narrowed.inquiry
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):  # Not in OpenAI's form.
             answer = turns_in_reply(reply)
-            called = [call.name for turn in answer for call in turn.calls if self.shadow]
-            self.metrics.calls.inc(len(called))
-            self.metrics.missed.inc(sum(name in narrowed.dropped for name in called))
+            if narrowed.dropped is not None:
+                called = [call.name for turn in answer for call in turn.calls]
+                self.metrics.calls.inc(len(called))
+                self.metrics.missed.inc(sum(name in narrowed.dropped for name in called))
             if self.chat_log and answer:
                 self.chat_log.append_chat([*inquiry.turns, *answer], inquiry.tools)

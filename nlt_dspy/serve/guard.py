@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nlt_dspy import limits
 from nlt_dspy.models.addresses import is_loopback
 from nlt_dspy.serve.metrics import Metrics
-from nlt_dspy.serve.wire import CHAT, RESPONSES, refusal
+from nlt_dspy.serve.wire import CHAT, EMBEDDINGS, RESPONSES, refusal
 
 _WORK = dict.fromkeys(("/select", "/ask"), limits.BODY_BYTES) | dict.fromkeys(
-    (CHAT, RESPONSES, "/v1/models"), limits.GATEWAY_BODY_BYTES
+    (CHAT, RESPONSES, EMBEDDINGS, "/v1/models"), limits.GATEWAY_BODY_BYTES
 )
 _OPEN = ("/health", "/docs", "/openapi.json")
 _BODY_SECONDS = 30

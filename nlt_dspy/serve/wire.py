@@ -9,11 +9,12 @@ from typing import Any, Self
 from starlette.responses import Response
 
 from nlt_dspy import limits
-from nlt_dspy.catalog.offered import requires_a_call
+from nlt_dspy.catalog.offered import chosen_names, offered, requires_a_call
 from nlt_dspy.errors import InputError
 from nlt_dspy.program.turns import Turn, turns_of_request
 
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+EMBEDDINGS = "/v1/embeddings"  # Only passed on, since an agent often makes these with the same client.
 _CHOICES = ("auto", "none", "required")
 _ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error"}
 
@@ -44,8 +45,25 @@ class Inquiry:
                 raise InputError(f"{key}: should be an object.")
         if not isinstance(choice := self.body.get("tool_choice") or "auto", dict) and choice not in _CHOICES:
             raise InputError(f"tool_choice: should name a tool, or be one of {', '.join(_CHOICES)}.")
-        if requires_a_call(choice) and not self.tools:
-            raise InputError("tool_choice: it requires a call, but there are no tools.")
+        try:
+            required, _, _ = requires_a_call(choice), chosen_names(choice), self.schema
+        except (AttributeError, TypeError):
+            raise InputError("tool_choice or the format: it is not in OpenAI's form. Check its fields.") from None
+        if required and not any(offered(tool).name for tool in self.tools):
+            raise InputError("tool_choice: it requires a call, but there are no function tools.")
+        if any(isinstance(tool, dict) and tool.get("type") == "custom" for tool in self.tools):
+            raise InputError(
+                "tools: a custom tool cannot be called here. Give it as a function with one text parameter."
+            )
+
+    @property
+    def form(self) -> dict[str, Any]:
+        return self.body.get("response_format") or (self.body.get("text") or {}).get("format") or {}
+
+    @property
+    def schema(self) -> Any:
+        """That of the answer, if one is asked for."""
+        return self.form.get("json_schema", self.form).get("schema")
 
     @property
     def tools(self) -> list[Any]:

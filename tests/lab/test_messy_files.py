@@ -211,3 +211,36 @@ def test_a_file_of_another_kind_is_not_called_damaged():
         assert ran.code == 2
         assert " not a " in ran.err
         assert "estore" not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"message": "Hi", "tools": ["A"], "messages": [{"role": "user", "content": "Hi"}]}'),
+        ("a.csv", "role,content,message,tools\nx,y,Hi,A"),
+        ("a.csv", "message,A,Other tools,First class\nHi,1,0,0"),
+        ("a.csv", "Total,1,1\nmessage,A,B\nHi,1,0"),
+        ("a.csv", "message,category,other category\nHi,A,some words"),
+        ("a.json", '[{"message": "Hi", "labels": ["A"], "label": 0}]'),
+        ("a.json", '{"data": [\n{"message": "Hi", "tools": ["A"]}\n]}'),
+        ("a.yml", "nlu:\n- intent: A\n  examples: |\n    # a remark\n    - Hi\n    # - an old one\n"),
+    ],
+)
+def test_what_only_resembles_another_form_is_not_misread(name, text):
+    assert read(name, text) == [("Hi", ["A"])]
+
+
+def test_tools_may_be_called_tool_a_and_tool_b():
+    assert read("a.csv", "message,Tool A,Tool B\nHi,1,0") == [("Hi", ["Tool A"])]
+
+
+def test_windows_text_that_is_utf8_by_chance():
+    assert read("a.csv", "message;tools\nIch weiß…;A\nGrüße;B".encode("cp1252"))[0][0] == "Ich weiß…"
+
+
+def test_init_tells_tools_from_rows():
+    Path("tools.json").write_text('{"query": "Run a SQL query", "mail": "Send mail"}')
+    Path("rows.json").write_text('[{"name": "Ann", "message": "Hi", "tools": ["mail"]}]')
+    for name in ("tools", "rows"):
+        assert nlt("init", name, "--from", f"{name}.json").code == 0
+    assert (Path("tools/train.csv").exists(), Path("rows/train.json").exists()) == (True, True)

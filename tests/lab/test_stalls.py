@@ -147,3 +147,14 @@ def test_hung_tools_do_not_pile_up(way):
     released.set()
     assert 4 <= len(started) <= 5
     assert "was not made" in result.result
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_an_outage_leaves_selects_file_as_it_was(count):
+    Path("inbox.txt").write_text("".join(f"parcel {number}\n" for number in range(count)))
+    Path("a.csv").write_text("corrected")
+    with ChatServer([HANG]) as server:
+        ran = nlt(
+            "select", world.task_folder(), "--input", "inbox.txt", "--out", "a.csv", "--deadline", 0.1, *at(server)
+        )
+    assert (ran.code, Path("a.csv").read_text()) == (1, "corrected")

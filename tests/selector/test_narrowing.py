@@ -83,7 +83,19 @@ def test_an_exact_name_wins(shop):
 
 def test_it_fails_open(shop, tools):
     with pytest.warns(UserWarning, match="not narrowed"):
-        assert shop.narrow(tools, [user([{"type": "image_url", "image_url": {}}])], 1) == tools
+        assert shop.narrow(tools, [{"role": "assistant", "content": "Hi"}], 1) == tools
+
+
+def test_an_image_alone_adds_every_tool_to_the_end(shop, tools):
+    turns = [user("Any promo codes?"), user([{"type": "image_url", "image_url": {}}])]
+    assert shop.narrow(tools, turns, 1)[0] == shop.narrow(tools, turns[:1], 1)[0]
+    assert len(shop.narrow(tools, turns, 1)) == len(tools)
+
+
+def test_tools_for_output_survive_though_the_program_knows_them():
+    tools = [{"name": name} for name in ("get_weather", "get_time", "CityReport", "Refusal")]
+    kept = nlt.Selector(tools, lm="none").narrow(tools, [user("weather")], 1, tool_choice="required")
+    assert names(kept) == ["get_weather", "CityReport", "Refusal"]
 
 
 def test_the_cut_is_fitted_to_the_recall_and_saved(tools):

@@ -237,3 +237,26 @@ def test_prepare_tools_narrows_for_pydantic_ai():
     prepare = PrepareTools(prepare_tools(nlt.Selector(FUNCTIONS, lm="none"), top=2))
     asyncio.run(pydantic_ai.Agent(model, tools=FUNCTIONS, capabilities=[prepare]).run(ASKED))
     assert [tool.name for tool in model.last_model_request_parameters.function_tools] == ["find_order", "cancel_order"]
+
+
+def test_the_system_prompt_supplies_values_and_null_is_kept():
+    def reply(body):
+        prompt = str(body["messages"])
+        if "You choose tools" in prompt:
+            return "orders – YES\nAssessment complete."
+        return '[{"customer_id": "C-991", "age": null}]' if "C-991" in prompt else "[{}]"
+
+    class Customer(pydantic.BaseModel):
+        customer_id: str
+        age: int | None
+
+    messages = [{"role": "system", "content": "The customer is C-991."}, {"role": "user", "content": "my orders"}]
+    tools = [{"type": "function", "function": {"name": "orders", "parameters": Customer.model_json_schema()}}]
+    with ChatServer(reply) as server, serving("--model", "openai/m", "--api-base", server.url) as running:
+        chat = client(running.api).chat.completions
+        [call] = chat.create(model="m", messages=messages, tools=tools).choices[0].message.tool_calls
+        parsed = chat.parse(model="m", messages=messages, response_format=Customer).choices[0].message.parsed
+        for wrong in ({"response_format": {"json_schema": None}}, {"tool_choice": {"allowed_tools": []}}):
+            with pytest.raises(openai.BadRequestError):
+                chat.create(model="m", messages=messages, **wrong)
+    assert json.loads(call.function.arguments) == parsed.model_dump() == {"customer_id": "C-991", "age": None}

@@ -10,11 +10,11 @@ from nlt_dspy.errors import InputError
 # Earlier names are surer: a file with both `message` and `text` means the first.
 _MESSAGE = "message text query utterance messages queries utterances usermessage question sentence input prompt request"
 _MESSAGE += " body"
-_LABELS = "tools tool labeltext labelname labels label intents intent toolnames toolname expected"
-_LABELS += " categories category classes class"
+_LABELS = "tools tool labels label intents intent toolnames toolname expected categories category classes class"
 # What numbers a column of a family: "Label 1", "Tool.1", "Label (2)", "Label B" or "Second intent".
-_NUMBERING = re.compile(
-    r"^(first|second|third|primary|secondary|other)[\s_-]+|[\s_.#(-]{0,4}\d{1,9}\)?$|[\s_.-][a-e]$", re.IGNORECASE
+_NUMBER = re.compile(r"[\s_.#(-]{0,4}\d{1,9}\)?$")
+_ORDERED = re.compile(
+    r"(?:(?:first|second|third|primary|secondary)[\s_-]+)?(tool|label|intent)s?(?:[\s_.-][a-e])?", re.I
 )
 _OTHERS = {
     "history": "history",
@@ -38,11 +38,14 @@ class Columns:
 
     def labels_in(self, header: Iterable[str]) -> list[str]:
         """One column, or a numbered family such as "Label 1" and "Label 2"."""
-        stems = {name: name_key(_NUMBERING.sub("", name.strip())) for name in header}
+        stems = {name: _stem(name.strip()) for name in header}
         if self.labels:
             return [name for name in stems if name_key(self.labels) in (name_key(name), stems[name])]
         first = _first(_LABELS.split(), stems.values())
-        return [name for name, stem in stems.items() if first and stem.removesuffix("s") == first.removesuffix("s")]
+        # On the Hugging Face hub, `label` is a number, and `label_text` its name.
+        first = "labeltext" if first in (None, "label", "labels") and "labeltext" in stems.values() else first
+        numbered = {name for name, stem in stems.items() if stem != name_key(name)}
+        return [name for name, stem in stems.items() if stem == first or (name in numbered and f"{stem}s" == first)]
 
     def fields_in(self, header: list[str], where: str) -> dict[str, str]:
         """A row's field for each column that has one."""
@@ -68,3 +71,8 @@ class Columns:
 def _first(wanted: list[str], header: Iterable[str]) -> str | None:
     present = {name_key(name): name for name in header}
     return next((present[key] for key in map(name_key, wanted) if key in present), None)
+
+
+def _stem(name: str) -> str:
+    ordered = _ORDERED.fullmatch(name)
+    return name_key(ordered[1] if ordered and not name.isalpha() else _NUMBER.sub("", name))

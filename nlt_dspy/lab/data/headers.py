@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from nlt_dspy.catalog.tool import name_key
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.columns import Columns
 from nlt_dspy.lab.data.records import Record
@@ -13,6 +14,7 @@ from nlt_dspy.lab.data.writing import FORMULA
 Lines = Iterator[tuple[int, list[str]]]
 UNSAVED = "\0formula"  # Stands for a workbook's formula whose value was never saved.
 _TITLE_LINES = 50
+_ALSO_VALUES = {"question", "request", "query", "input", "prompt", "sentence", "body"}
 
 
 def header_in(lines: Lines, columns: Columns) -> tuple[int, list[str]]:
@@ -26,6 +28,7 @@ def header_in(lines: Lines, columns: Columns) -> tuple[int, list[str]]:
     # Right under a line as full as itself, "question" is a row's value, and the header has names that are not known.
     cells = first[index][1]
     is_row = index and _filled(first[index - 1][1]) >= _filled(cells) > 1
+    is_row = is_row and name_key(columns.message_in(cells) or "") in _ALSO_VALUES
     return first[0] if is_row and not (columns.message or columns.labels_in(cells)) else first[index]
 
 
@@ -36,7 +39,6 @@ def under_header(read: Callable[[], Lines], where: str, columns: Columns) -> Ite
             return
         header = [cell[:40] for cell in first]
     fields, short = columns.fields_in(header, where), []
-    needed = fields if "tools" in fields.values() else header
     width = 1 + max(index for index, name in enumerate(header) if name)  # Spreadsheets pad the header with blanks.
     for number, cells in read():
         if number <= start or [cell.strip() for cell in cells] == header:
@@ -54,18 +56,25 @@ def under_header(read: Callable[[], Lines], where: str, columns: Columns) -> Ite
             short.append(number)
         padded = [*map(_as_typed, cells), *[""] * (len(header) - len(cells))]
         named = {name: cell for name, cell in zip(header, padded, strict=False) if name}
-        if unsaved := [name for name in needed if named.get(name) == UNSAVED]:
-            raise InputError(
-                f"{where}, row {number}, column {unsaved[0]!r}: the formula has no saved value. "
-                "Open the workbook in a spreadsheet program, and save it."
-            )
-        yield Record(f"{where}, row {number}", named)
+        record = Record(f"{where}, row {number}", named)
+        for name in fields:
+            refuse_unsaved([record], name)
+        yield record
     if short:
         warnings.warn(
             f"{where}: too few cells on line {', line '.join(map(str, short[:10]))}, which may use another separator "
             "than the header. The missing cells are read as empty. Use one separator throughout.",
             stacklevel=2,
         )
+
+
+def refuse_unsaved(records: list[Record], column: str) -> None:
+    for record in records:
+        if record.cells.get(column) == UNSAVED:
+            raise InputError(
+                f"{record.where}, column {column!r}: the formula has no saved value. "
+                "Open the workbook in a spreadsheet program, and save it."
+            )
 
 
 def _as_typed(cell: str) -> str:

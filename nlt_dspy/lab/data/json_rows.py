@@ -17,7 +17,11 @@ _AS_ROWS = "Export the examples as a table with the columns message and tools."
 
 def from_json(text: str, where: str) -> Iterator[Record]:
     lines = [(number, line) for number, line in enumerate(LINE_END.split(text), 1) if line.strip()]
-    if len(lines) > 1 and (_WHOLE_LINE.fullmatch(lines[0][1].strip()) or all(s[:2] == '{"' for _, s in lines[:2])):
+    # The first line may be torn, so the last has a say too.
+    is_lines = len(lines) > 1 and (
+        _WHOLE_LINE.fullmatch(lines[0][1].strip()) or all(re.fullmatch(r'\{".*\}\s*', lines[at][1]) for at in (1, -1))
+    )
+    if is_lines:
         return _from_lines(lines, where)
     data = parse_json(text, where) if lines else []
     _refuse_other_formats(data, where)

@@ -1,5 +1,6 @@
 """Chat logs as rows: each user turn, labelled with the calls that answer it."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, takewhile
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 from nlt_dspy import limits
 from nlt_dspy.catalog.sources import tools_from
 from nlt_dspy.catalog.tool import Tool
-from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data.records import Record
 from nlt_dspy.program.conversation import KEPT_TURNS
 from nlt_dspy.program.row import LOGGED, Row
-from nlt_dspy.program.turns import Turn, turns_in
+from nlt_dspy.program.turns import ATTACHMENT, Turn, turns_in
 from nlt_dspy.settings import digest
 
 _KEPT_CHARS = 100_000
@@ -78,10 +78,13 @@ def _rows(turns: list[Turn], where: str, group: str, stepping: bool, labelled: b
             size, start = size - len(turns[start].content), start + 1
         size += len(turn.content)
         answered = turns[index + 1].role == "assistant" if index + 1 < len(turns) else not labelled
-        if message and answered and (turn.role == "user" or (turn.role == "tool" and stepping)):
+        if message not in ("", ATTACHMENT) and answered and (turn.role == "user" or (turn.role == "tool" and stepping)):
             place, calls = f"{where}, turn {index + 1}", tuple(_answer(turns, index))
             if len(message) > limits.MESSAGE_CHARS:
-                raise InputError(f"{place}: the message is over {limits.MESSAGE_CHARS:,} characters. Shorten it.")
+                warnings.warn(
+                    f"{place}: skipped, as the message is over {limits.MESSAGE_CHARS:,} characters.", stacklevel=2
+                )
+                continue
             history, tools = tuple(turns[start : index + (turn.role == "tool")]), tuple(call.name for call in calls)
             yield Row.model_construct(
                 message=message, tools=tools, history=history, calls=calls, group=group, place=place

@@ -10,6 +10,7 @@ from nlt_dspy.files import read_text, read_yaml
 from nlt_dspy.lab.data.records import Record
 
 SUFFIXES = (".yml", ".yaml")
+_COMMENT = re.compile(r"^ *#.*", re.M)
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{[^\[\]]*\}\])")
 
 
@@ -25,7 +26,9 @@ def from_rasa(path: Path) -> Iterator[Record]:
         if (intent := block.get("intent")) is None:
             continue
         given = block.get("examples") or []
-        examples = given if isinstance(given, list) else re.findall(r"^\s*(?:-\s*)?(\S.*)", str(given), re.M)
+        examples = (
+            given if isinstance(given, list) else re.findall(r"^ *+(?:- *)?+(\S.*)", _COMMENT.sub("", str(given)), re.M)
+        )
         for number, example in enumerate(examples, 1):
             text = _ENTITY.sub(r"\1", str(_keys(example).get("text", example)))
             yield Record(f"{path}, {intent} example {number}", {"message": text, "intent": str(intent).split("+")})

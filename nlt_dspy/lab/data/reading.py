@@ -1,8 +1,9 @@
 """Records as examples: the same rows, however the file spells them."""
 
 import re
+import warnings
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import compress, islice
 from os import PathLike
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data import logs, tables
 from nlt_dspy.lab.data.columns import Columns
+from nlt_dspy.lab.data.headers import refuse_unsaved
 from nlt_dspy.lab.data.records import Record, from_objects
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.program.turns import write_turns
@@ -99,17 +101,27 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
         raise InputError(f"{where}: it has over {limits.ROWS:,} rows, which is the limit. Use a sample.")
     if not records:
         raise NoRowsError(where)
-    if all("role" in record.cells and "content" in record.cells for record in records[:1]):  # One conversation.
+    if {"role", "content"} <= records[0].cells.keys() and not _is_row(records[0], columns):  # One conversation.
         records = [Record(where, {"messages": [record.cells for record in records]})]
-    logged = [record for record in records if logs.messages_of(record)]
-    if logged:
-        records = [record for record in records if not logs.messages_of(record) and record.cells.get("messages") != []]
+    is_log = [bool(logs.messages_of(record)) and not _is_row(record, columns) for record in records]
+    if logged := list(compress(records, is_log)):
+        records = [
+            r
+            for r, log in zip(records, is_log, strict=True)
+            if not log and (r.cells.get("messages") != [] or _is_row(r, columns))
+        ]
         found_rows = [ReadExample.of(row, Layout()) for row in logs.rows_in(logged, labelled)]
         limits.at_most(len(found_rows), limits.ROWS, f"{where}: number of rows", "Use a sample.")
         if not found_rows and not records:
             raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
         return found_rows + (examples_from(records, where, columns, labelled) if records else [])
     return _from_table(records, where, columns, labelled)
+
+
+def _is_row(record: Record, columns: Columns) -> bool:
+    """Whether it has a message of its own, beside any conversation."""
+    texts = [name for name, cell in record.cells.items() if isinstance(cell, str) and name_key(name) != "messages"]
+    return columns.message_in(texts) is not None
 
 
 def summary(examples: Sequence[Any], where: str, labelled: bool = True) -> str:
@@ -128,8 +140,14 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     named = {name: field for own in fields.values() for name, field in own.items()}
     listed = [name for name, field in named.items() if field == "tools"]
     others = list(dict.fromkeys(name for header in fields for name in header if name not in named))
+    if (
+        len(listed) > 1 and not columns.labels and _tool_columns(records, listed, strict=False) == listed
+    ):  # As "Tool A".
+        listed, others = [], [*listed, *others]
     marked = _tool_columns(records, others) if labelled and not _hold_names(records, listed, columns) else []
     if labelled and not listed and not marked and not _IMPLY_LABELS & set(named.values()):
+        for name in others:
+            refuse_unsaved(records, name)
         raise InputError(
             f"{where}: no column holds labels. Call it 'tools', name it with --label-column, "
             "or give each tool a column of 1 and 0."
@@ -138,6 +156,7 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     used = f"messages in {columns.message_in(named)!r}"
     used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' * (len(labels) > 4)}" * labelled
     layout, examples = Layout(used, [] if listed else [name for name in others if name not in marked]), []
+    unused = bool(columns.none)
     for record in records:
         values = _values(record, fields[tuple(record.cells)])
         if marked:
@@ -146,8 +165,11 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
             raise InputError(f'{record.where}: it has no labels. Write "tools": [] if it needs no tool.')
         row = _row(values if labelled else values | {"tools": []}, record.where)
         if columns.none:
-            row = row.but(tools=tuple(name for name in row.tools if name_key(name) != name_key(columns.none)))
+            kept = tuple(name for name in row.tools if name_key(name) != name_key(columns.none))
+            row, unused = row.but(tools=kept), unused and kept == row.tools
         examples.append(ReadExample.of(row, layout))
+    if unused:
+        warnings.warn(f"{where}: no row has the label {columns.none!r}. Check --none-label.", stacklevel=2)
     return examples
 
 
@@ -199,14 +221,16 @@ def _items(cell: Any, separator: re.Pattern[str], where: str) -> list[str]:
     return [str(item).strip() for item in items if not _blank(item)]
 
 
-def _tool_columns(records: list[Record], names: list[str]) -> list[str]:
+def _tool_columns(records: list[Record], names: list[str], strict: bool = True) -> list[str]:
     """Columns that mostly hold marks. Any other value in one of them is a slip."""
     found = []
     for name in names:
         marks = [(_mark(record.cells.get(name)), record.where) for record in records]
         odd = [(mark, where) for mark, where in marks if mark not in _YES and mark not in _NO]
         ticks = sum(mark != "" for mark, _ in marks) - len(odd)
-        if name.casefold() in _NOT_TOOLS or ticks <= len(odd):
+        if ticks > 0 and strict:
+            refuse_unsaved(records, name)
+        if name.casefold() in _NOT_TOOLS or ticks <= len(odd) or (odd and not strict):
             continue
         if odd:
             raise InputError(f"{odd[0][1]}, column {name!r}: {odd[0][0][:40]!r} is neither yes nor no. Write 1 or 0.")

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from nlt_dspy.program.row import LOGGED, Row
 
 AnyRow = TypeVar("AnyRow", bound=Row)
-_FEW_ROWS = 30
+_FEWEST_OWN, _FEW_ROWS = 10, 30
 _NO_TOOL, _STOCK_OPENER = "", 5
 
 
@@ -37,9 +37,9 @@ class Splits:
 
 
 def hold_out_test(rows: Sequence[Row], seed: int) -> tuple[list[Row], list[Row]]:
-    """Training rows and a fifth for the test, at most 300. Where the user has rows of their own, it is of those."""
+    """Training rows and a fifth for the test, at most 300. Where the user has enough of their own, it is of those."""
     own = [row for row in rows if not row.by_model]
-    if 0 < len(own) < len(rows):
+    if _FEWEST_OWN <= len(own) < len(rows):
         # Rows from a model carry the training, so more of the user's can be spared.
         test = split(own, min(300, max(round(len(own) / 5), min(_FEW_ROWS, (len(own) + 1) // 2))), seed)[0]
         return apart_from(rows, test), test

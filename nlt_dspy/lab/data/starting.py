@@ -1,6 +1,7 @@
 """A task's tools and training file, from chat logs or labelled rows."""
 
 import json
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,11 +56,10 @@ def _holds_rows(source: str, columns: Columns) -> bool:
     if not path.is_file() or suffix != ".json":
         return path.is_dir() or (path.is_file() and rasa.is_rasa(path))
     try:
-        first = next(tables.from_path(path, columns), None)
+        records = list(islice(tables.from_path(path, columns), 20))
     except InputError as error:
         return "not supported" in str(error)
-    return (
-        first is not None
-        and "name" not in first.cells
-        and isinstance(first.cells.get(columns.message_in(first.cells) or ""), str | list)
-    )
+    try:  # Tools are JSON too, and one may be called "query".
+        return any(example.tools for example in examples_from(records, source, columns)) or len(records) > 1
+    except InputError:
+        return len(records) > 1 and columns.message_in(records[0].cells) is not None

@@ -14,6 +14,7 @@ from openpyxl.utils import range_boundaries
 from openpyxl.utils.escape import unescape
 
 from nlt_dspy import limits
+from nlt_dspy.catalog.tool import name_key
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_bytes
 from nlt_dspy.lab.data.columns import Columns
@@ -31,7 +32,9 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
         size = sum(part.file_size for part in archive.infolist())
         limits.at_most(size, limits.FILE_BYTES, f"{path}: unpacked size in bytes", "Use a smaller file.")
         sheets = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
-        usable = [sheet for sheet in sheets if columns.message_in(header_in(_lines(sheet), columns)[1])]
+        headers = {sheet: header_in(_lines(sheet), columns)[1] for sheet in sheets}
+        usable = [sheet for sheet in sheets if columns.message_in(headers[sheet])]
+        usable = [s for s in usable if name_key(columns.message_in(headers[s]) or "") != "body"] or usable
         if len(usable) > 1:
             titles = " and ".join(repr(sheet.title) for sheet in usable)
             raise InputError(f"{path}: the sheets {titles} all hold messages. Save each as a file of its own.")

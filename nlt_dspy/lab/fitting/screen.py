@@ -26,6 +26,7 @@ from nlt_dspy.selector.screen.views import LONG_CHARS, Views, look_at, peaks
 
 _SCORED_ROWS, _SCORED_CELLS = 3000, 600_000  # Enough out-of-fold scores; further folds would only cost time.
 _SCORED_CHARS, _CHUNK = 600_000, 64
+_TRANSLATED = 1.5  # In logits: how much less like the rows a message is for being in another language.
 _NEVER = 30.0  # In logits.
 _FEWEST_POSITIVES, _MOST_ANCHORS = 8, 1500
 _CURVE_ROWS = range(40, 600)  # Past this, fitting twice more would be felt.
@@ -74,6 +75,8 @@ def fit_screen(
         tick(0.8 + 0.2 * len(measured) / len(scored))
     counts, teaching = truth[taught].sum(axis=0), [index for index in scored if taught[index]] or scored
     blend, bias = _fit_blend(np.array([measured[i][0] for i in teaching]), truth[teaching], counts)
+    if blend.wordless and not encoder.knows_only_english:
+        blend = blend.but(wordless=(*blend.wordless[:-1], blend.wordless[-1] + _TRANSLATED))
     # Where a message has one tool, its other sentences are mostly background.
     several = (truth.sum(axis=1) > 1).mean() > 0.02
     blend = blend.but(sentence_penalty=_NEVER if task.max_tools == 1 else 0.0 if several else 2.0)

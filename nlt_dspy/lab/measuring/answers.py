@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from nlt_dspy.errors import ReplyError
+from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lab.measuring.workers import each, threads_for
 from nlt_dspy.lab.spending.journal import Journal
+from nlt_dspy.models.faults import LateError
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.selector.screen.screen import screen_of
@@ -15,7 +16,7 @@ from nlt_dspy.selector.selector import Selector
 from nlt_dspy.settings import digest
 
 Asked = tuple[str, list[Any], str]  # A message, its history, and where it is from.
-_A_THREAD, _BY_SCREEN = 32, 128
+_A_THREAD, _BY_SCREEN, _LATE_IN_A_ROW = 32, 128, 24
 
 
 def answers_key(selector: Selector, asked: list[Asked]) -> str:
@@ -33,6 +34,8 @@ def answers(
 ) -> Iterator[dict[str, Any]]:
     """Rows in order. A message with no usable reply goes to `failures`, since no tools would read as "needs none"."""
 
+    late: list[ReplyError] = []
+
     def keep(pairs: list[tuple[Asked, dict[str, Any]]]) -> None:
         if journal is not None:
             journal.keep((digest(item[:2]), json.dumps(row)) for item, row in pairs if row["source"] != "fallback")
@@ -43,7 +46,11 @@ def answers(
             row = as_row(Conversation.of(message, history), selector(message=message, history=history))
         except ReplyError as error:
             failures.append(f"{where}{error}")
+            late.extend([error] * isinstance(error, LateError))
+            if len(late) >= _LATE_IN_A_ROW:
+                raise ModelError(f"{error} That happened {len(late)} times in a row.") from None
             return None
+        late.clear()
         keep([(item, row)])
         return row
 

@@ -23,7 +23,7 @@ def advice_for(run: Run) -> Advice:
     mistakes = Counter(name for own in answered for name in (*own.missed, *own.extra))
     rows = run.training_rows or {name: own["support"] // len(run.repeats) for name, own in run.per_tool.items()}
     scarce = sorted((name for name in rows if rows[name] < ENOUGH_ROWS), key=lambda name: (-mistakes[name], rows[name]))
-    doubted = {own.key: (own, "tested") for own in suspects(list(answered))}
+    doubted = {own.key: (own, "test") for own in suspects(list(answered))}
     doubted |= {own.key: (own, "training") for own in run.suspects}
     return Advice(
         [(a, b, count) for (a, b), count in pairs.most_common(_SHOWN)],

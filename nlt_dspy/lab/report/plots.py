@@ -18,7 +18,7 @@ from nlt_dspy.lab.measuring.metrics import CONTESTED
 from nlt_dspy.lab.measuring.run import Run
 
 _INK = "#2563a8"
-_MOST_CONFUSED = 14
+_MOST_CONFUSED = 10
 _LEAST_SPAN = 0.2
 # Names are drawn as typed: no `$` starts a formula, and the browser supplies the fonts.
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "nlt", "font.size": 9}
@@ -104,10 +104,9 @@ def confusions(axes: Any, run: Run) -> bool:
     pairs = Counter((a, b) for own in answered for a in own.missed or ["(none)"] for b in own.extra or ["(none)"])
     if not pairs:
         return False
-    # The commonest pairs decide, so that no row or column is left empty.
-    missed, chosen = (
-        list(dict.fromkeys(pair[side] for pair, _ in pairs.most_common(_MOST_CONFUSED))) for side in (0, 1)
-    )
+    # The commonest pairs decide, so that no row or column is left empty. Pairs of two tools come first.
+    shown = sorted(pairs, key=lambda pair: ("(none)" in pair, -pairs[pair]))[:_MOST_CONFUSED]
+    missed, chosen = (list(dict.fromkeys(pair[side] for pair in shown)) for side in (0, 1))
     counts = np.array([[pairs[a, b] for b in chosen] for a in missed])
     axes.imshow(counts, cmap="Blues", vmin=0, aspect="auto")
     for (row, column), count in np.ndenumerate(counts):

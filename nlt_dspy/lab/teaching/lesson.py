@@ -1,5 +1,6 @@
 """One run of the teacher, from a task to labelled rows."""
 
+import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import dspy
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ModelError, ReplyError
@@ -41,6 +42,11 @@ class Syllabus(Budget):
     per_tool: int = Field(default=PER_TOOL, ge=1, le=1000)
     seed: NonNegativeInt = 0
     threads: PositiveInt | None = None
+
+    @field_validator("languages")
+    @classmethod
+    def _one_each(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(code.strip() for text in given for code in text.split(",") if code.strip()))
 
 
 class Taught(NamedTuple):
@@ -94,6 +100,8 @@ class Lesson:
                 self._write(meter, progress) if self.messages is None else self._label(self.messages, meter, progress)
             )
         meter.check_outage()
+        if not len(journal) and not capabilities(self.teacher).in_process and meter.spent.calls:
+            raise ModelError(f"{self.teacher.model} gave no answer in time. Check the server.")
         if not taught.rows and meter.capped:
             raise InputError("The cap is too small for a single row. Raise it: a dry run gives the full cost.")
         if not taught.rows:
@@ -120,7 +128,7 @@ class Lesson:
         def attempt(item: Any) -> T | None:
             try:
                 return work(item)
-            except (CapReached, ReplyError):
+            except (CapReached, ReplyError, TimeoutError):
                 return None
 
         here = capabilities(self.teacher).in_process
@@ -129,6 +137,7 @@ class Lesson:
 
     def _write(self, meter: Meter, progress: Progress) -> Taught:
         lm, caps, (writing, looking) = meter.wrap(self.teacher, proposes=True), self.syllabus, self._costs()
+        deadline = self.program.task.deadline
         options = {"temperature": self.program.task.temperature or _TEMPERATURE}
         # A row counts only after its second look, so that keeps its share of each cap.
         calls, tokens = looking.calls / (writing + looking).calls, looking.tokens / (writing + looking).tokens
@@ -139,7 +148,9 @@ class Lesson:
             (caps.max_time or 0) / 2,
         )
         progress.begin("Writing messages", len(self._orders))
-        replies = self._each(lambda order: blocking(order.run(lm, "", [], options, Usage())), self._orders)
+        replies = self._each(
+            lambda order: blocking(asyncio.wait_for(order.run(lm, "", [], options, Usage()), deadline)), self._orders
+        )
         names, meter.reserve = self.program.task.names, Spend()
         written = [
             Row(message=text, tools=tuple(sorted(order.tools, key=names.index)), origin=WRITTEN)
