@@ -1,5 +1,6 @@
 """Arguments and options that several verbs take."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,3 +65,8 @@ def trace_to_mlflow(selector: Any) -> None:
     from nlt_dspy.lab.tracking.tracker import start_tracing
 
     start_tracing(selector.choice.adopted.task.name)
+
+
+def one_thread_for_sums() -> None:
+    """The screen's matrices are small, and NumPy's idle threads would spin on the cores that the embedder needs."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -42,6 +42,7 @@ def select(
     nlt select shop.json "Where is my parcel?"
     nlt select shop --model none --input inbox.txt --uncertain-first --out to-correct.csv
     """
+    options.one_thread_for_sums()
     from nlt_dspy.lab.measuring.answers import answers, answers_key
     from nlt_dspy.selector.selector import load
 

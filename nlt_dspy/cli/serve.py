@@ -52,6 +52,7 @@ def serve(
     nlt serve --upstream https://api.openai.com/v1 --shadow --chat-log chats.jsonl
     """
     require("serve")
+    options.one_thread_for_sums()
     import socket
 
     import uvicorn

@@ -74,9 +74,8 @@ class Narrower:
                 ranked, passed = self._ranked(matched, catalog, key, conversation)
                 wanted = ranked[passed][:top].tolist() or ranked[: int(forced)].tolist()
                 kept |= dict.fromkeys(sorted({*matched.always, *last, *wanted}))
-            kept |= dict.fromkeys(
-                place[name] for name in match_names([c.name for c in turn.calls], list(place)).values()
-            )
+            called = match_names([call.name for call in turn.calls], list(place)) if turn.calls else {}
+            kept |= dict.fromkeys(place[name] for name in called.values())
         return list(kept | dict.fromkeys(place[name] for name in chosen_names(tool_choice) if name in place))
 
     def _points(self, turns: Sequence[Turn]) -> Iterator[tuple[Turn, int, Conversation | None]]:

@@ -1,6 +1,5 @@
 """The gateway with an upstream: it narrows a request's tools, and forwards it."""
 
-import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from nlt_dspy.serve.lanes import Lanes
 from nlt_dspy.serve.logs import LineLog
 from nlt_dspy.serve.metrics import Metrics
 from nlt_dspy.serve.upstream import Upstream
-from nlt_dspy.serve.wire import CHAT, RESPONSES, Inquiry, turns_in_reply
+from nlt_dspy.serve.wire import CHAT, RESPONSES, Inquiry, compact, turns_in_reply
 
 _CHARS_A_TOKEN = 4
 
@@ -67,7 +66,8 @@ class Gateway:
             if not isinstance(error, InputError):
                 logging.getLogger(__name__).warning("A request went on whole: %s: %.200s", type(error).__name__, error)
         dropped = [tools[index] for index in sorted(set(range(len(tools))) - set(kept))]
-        saved = len(json.dumps(dropped, separators=(",", ":"))) // _CHARS_A_TOKEN
+        spared = inquiry.tool_chars - len(compact([tools[index] for index in kept])) if inquiry and dropped else 0
+        saved = spared // _CHARS_A_TOKEN
         for counter, count in (
             (self.metrics.offered, len(tools)),
             (self.metrics.kept, len(kept)),

@@ -3,9 +3,10 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
+import msgspec
 from starlette.responses import Response
 
 from nlt_dspy import limits
@@ -17,6 +18,26 @@ CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 EMBEDDINGS = "/v1/embeddings"  # Only passed on, since an agent often makes these with the same client.
 _CHOICES = ("auto", "none", "required")
 _ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error"}
+_CACHED_BYTES = 1_000_000
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _fields(data: bytes) -> dict[str, Any]:
+    """Each field's JSON text."""
+    try:
+        return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:  # It refuses half of a surrogate pair, which JavaScript sends when it cuts a text.
+        return {key: json.dumps(value).encode() for key, value in json.loads(data).items()}
+
+
+def _decoded(tools: bytes) -> tuple[Any, int]:
+    return (listed := json.loads(tools)), len(compact(listed))
+
+
+_cached_tools = lru_cache(16)(_decoded)
 
 
 @dataclass(frozen=True)
@@ -25,16 +46,19 @@ class Inquiry:
 
     route: str
     body: dict[str, Any]
+    tool_chars: int
 
     @classmethod
     def parse(cls, route: str, data: bytes) -> Self:
+        """An agent sends the same large list of tools with each request, so that is decoded only once."""
         try:
-            body = json.loads(data)
-        except (ValueError, RecursionError):
-            body = None
-        if not isinstance(body, dict):
-            raise InputError("The body is no JSON object. Send a request in OpenAI's form.")
-        return cls(route, body)
+            fields = _fields(data)
+            tools = bytes(fields.pop("tools", b"null"))
+            listed, chars = (_cached_tools if len(tools) < _CACHED_BYTES else _decoded)(tools)
+            body = {key: json.loads(bytes(value)) for key, value in fields.items()}
+        except (ValueError, RecursionError, AttributeError):
+            raise InputError("The body is no JSON object. Send a request in OpenAI's form.") from None
+        return cls(route, body if listed is None else body | {"tools": listed}, chars)
 
     def check(self) -> None:
         """For a request that is answered here, and so has no upstream to refuse it."""
@@ -92,7 +116,7 @@ class Inquiry:
         """Providers refuse the options about tools in a request that has none."""
         dropped = () if tools else ("tools", "tool_choice", "parallel_tool_calls")
         body = {key: value for key, value in (self.body | {"tools": tools}).items() if key not in dropped}
-        return json.dumps(body, separators=(",", ":")).encode()
+        return compact(body).encode()
 
 
 def turns_in_reply(data: bytes) -> list[Turn]:

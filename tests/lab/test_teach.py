@@ -125,5 +125,5 @@ def test_thresholds_from_written_rows_are_lowered_until_the_user_has_enough():
         return lab.compile(world.selector(), rows, optimizer="none", track=False).thresholds["Parcel"]
 
     made = [row | {"origin": "written"} for row in world.rows(60)]
-    assert threshold(made) < threshold(world.rows(60)) - 0.1
+    assert threshold(made) < threshold(world.rows(60)) - 0.05
     assert threshold(made + world.rows(60, 100)) == pytest.approx(threshold(world.rows(60, 100)), abs=0.05)

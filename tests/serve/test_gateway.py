@@ -114,3 +114,7 @@ def test_a_chunk_is_passed_on_at_once_and_hanging_up_cancels_the_upstream():
                 while b"first" not in seen:
                     seen += caller.recv(1000) or pytest.fail(str(seen))
             assert cancelled.wait(30)
+
+
+def test_half_of_a_surrogate_pair_is_narrowed_too(gateway):
+    assert gateway.post(CHAT, content=json.dumps(asking("Where is my parcel? \ud83d"))).headers["x-nlt-tools"] == "1/6"

@@ -8,7 +8,7 @@ from nlt_dspy.program.decision import sigmoid
 from nlt_dspy.program.row import BUILT_IN, WRITTEN, Row
 
 _ENOUGH_OWN = 30
-_EASIER = 1.0  # In logits: how much higher a needed tool scores on a written row than on a real message.
+_EASIER = 0.5  # In logits: how much higher a needed tool scores on a written row than on a real message.
 
 
 def trusted(rows: Sequence[Row]) -> list[int]:
