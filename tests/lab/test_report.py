@@ -185,3 +185,28 @@ def test_a_curve_shows_no_precision_that_the_scores_cannot_reach():
     alike = [outcome(str(n), ["Refund"] * (n == 0), []).but(scores={"Refund": 0}) for n in range(4)]
     curves = [line["points"] for line in parsed(report_of([run_of(*alike)])).select("polyline")]
     assert "100.0,75.0 0.0,75.0" in curves
+
+
+def test_the_page_opens_with_the_demands_and_what_to_fix():
+    run = run_of(
+        outcome("a", ["Refund"], ["Parcel"]),
+        outcome("b", [], ["Parcel"]),
+        outcome("c", ["Agent"], ["Agent"]),
+        demands=[{"key": "min_recall", "wanted": 0.9, "tool": "Refund"}],
+        training_rows={"Refund": 2, "Parcel": 40, "Agent": 40},
+    )
+    page = BeautifulSoup(report_of([run]), "html.parser")
+    assert "misses 1 of your 1 demand" in page.select_one("section > div").text
+    confused, scarce, doubted = (
+        [" ".join(li.stripped_strings) for li in box.select("li")] for box in page.select(".advice > div")
+    )
+    assert (confused, scarce) == (["Parcel and Refund 1 row"], ["Refund 2 training rows"])
+    assert [text[:3] for text in doubted] == ["“b”"]
+    assert [caption.text for caption in page.select("figcaption")] == ["Refund", "Agent"]
+    assert "Parcel" in page.select_one(".untested").text
+
+
+def test_sure_nos_do_not_drown_the_calibration_error():
+    run = run_of(outcome("a", [], ["Parcel"]), *(outcome(str(number), [], []) for number in range(99)))
+    assert run.metrics["calibration_error"] < 0.01
+    assert run.metrics["contested_calibration_error"] == pytest.approx(0.9)

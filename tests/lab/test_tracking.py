@@ -140,3 +140,10 @@ def test_tracing_is_opt_in_and_stores_no_key(server):
     assert "a traced parcel" in trace.data.request
     assert "Parcel" in trace.data.response
     assert KEY.encode() not in stored()
+
+
+def test_the_experiment_may_be_given_by_id_and_half_a_surrogate_pair_loses_no_run(monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", mlflow.MlflowClient().create_experiment("Chosen"))
+    Tracker("Desk").log(Entry("a \ud83d", {"key": "\ud83d"}, files={"a.txt": "\ud83d"}, note="\ud83d"))
+    [run], _ = logged("Chosen")
+    assert (run.info.status, text_of(run, "a.txt")) == ("FINISHED", "\\ud83d")

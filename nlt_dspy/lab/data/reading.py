@@ -14,20 +14,14 @@ from nlt_dspy.catalog.tool import name_key
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data import logs, tables
+from nlt_dspy.lab.data.cells import LABEL_SEPARATOR, NO_TOOL, YES, hold_names, is_blank, items_in, mark_in, tool_columns
 from nlt_dspy.lab.data.columns import Columns
 from nlt_dspy.lab.data.headers import refuse_unsaved
 from nlt_dspy.lab.data.records import Record, from_objects
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.program.turns import write_turns
 
-LABEL_SEPARATOR = re.compile(r"[|;,\n]")
-NO_TOOL = {"", "none", "notool", "notools", "null"}
-# The items of a list, as JSON, Python or a person prints it.
-_LISTED = re.compile(r"""(?:'(.{0,400}?)'|"(.{0,400}?)")(?=\s*(?:,|$)|\s+['"])|([^,\s][^,]*)""")
-_YES = {"1", "1.0", "1,0", "yes", "y", "true", "x", "✓", "✔"}
-_NO = {"", "0", "0.0", "0,0", "no", "n", "false", "-"}
 _IMPLY_LABELS = {"calls", "results"}
-_NOT_TOOLS = {"id", "index", "row", "#", "no.", "fold", "split"}
 
 
 class NoRowsError(InputError):
@@ -96,7 +90,9 @@ def name_of(source: Any) -> str:
 
 
 def examples_from(found: Iterable[Record], where: str, columns: Columns, labelled: bool = True) -> list[dspy.Example]:
-    records = list(islice((record for record in found if not all(map(_blank, record.cells.values()))), limits.ROWS + 1))
+    records = list(
+        islice((record for record in found if not all(map(is_blank, record.cells.values()))), limits.ROWS + 1)
+    )
     if len(records) > limits.ROWS:
         raise InputError(f"{where}: it has over {limits.ROWS:,} rows, which is the limit. Use a sample.")
     if not records:
@@ -140,11 +136,9 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     named = {name: field for own in fields.values() for name, field in own.items()}
     listed = [name for name, field in named.items() if field == "tools"]
     others = list(dict.fromkeys(name for header in fields for name in header if name not in named))
-    if (
-        len(listed) > 1 and not columns.labels and _tool_columns(records, listed, strict=False) == listed
-    ):  # As "Tool A".
+    if len(listed) > 1 and not columns.labels and tool_columns(records, listed, strict=False) == listed:  # As "Tool A".
         listed, others = [], [*listed, *others]
-    marked = _tool_columns(records, others) if labelled and not _hold_names(records, listed, columns) else []
+    marked = tool_columns(records, others) if labelled and not hold_names(records, listed, columns) else []
     if labelled and not listed and not marked and not _IMPLY_LABELS & set(named.values()):
         for name in others:
             refuse_unsaved(records, name)
@@ -160,7 +154,7 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     for record in records:
         values = _values(record, fields[tuple(record.cells)])
         if marked:
-            values["tools"] = [name for name in marked if _mark(record.cells.get(name)) in _YES]
+            values["tools"] = [name for name in marked if mark_in(record.cells.get(name)) in YES]
         elif labelled and not {"tools", *_IMPLY_LABELS} & values.keys():
             raise InputError(f'{record.where}: it has no labels. Write "tools": [] if it needs no tool.')
         row = _row(values if labelled else values | {"tools": []}, record.where)
@@ -173,14 +167,6 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     return examples
 
 
-def _hold_names(records: list[Record], listed: list[str], columns: Columns) -> bool:
-    """Whether the label columns count. An empty one, or one of vectors of 1 and 0, yields to a column for each tool."""
-    if columns.labels or any(name_key(name) in ("tool", "tools") for name in listed):
-        return True
-    cells = (record.cells.get(name) for record in records for name in listed)
-    return not all(_blank(cell) or re.fullmatch(r"\[[01.,\s]+\]", str(cell)) for cell in cells)
-
-
 def as_example(row: Row) -> dspy.Example:
     values = row.model_dump(mode="json", exclude_defaults=True, exclude={"history"}) | {"tools": list(row.tools)}
     values |= {"history": write_turns(row.history)} if row.history else {}  # This way no text is copied.
@@ -190,57 +176,21 @@ def as_example(row: Row) -> dspy.Example:
 def _values(record: Record, fields: dict[str, str]) -> dict[str, Any]:
     values = {field: record.cells[name] for name, field in fields.items()}
     if len(labels := [record.cells[name] for name, field in fields.items() if field == "tools"]) > 1:
-        values["tools"] = [item for cell in labels for item in _items(cell, LABEL_SEPARATOR, record.where)]
-    origin = next((_mark(cell) for name, cell in record.cells.items() if name.strip().lower() == "origin"), None)
+        values["tools"] = [item for cell in labels for item in items_in(cell, LABEL_SEPARATOR, record.where)]
+    origin = next((mark_in(cell) for name, cell in record.cells.items() if name.strip().lower() == "origin"), None)
     return values | ({"origin": origin} if origin in (WRITTEN, TEACHER) else {})
 
 
 def _row(values: dict[str, Any], where: str) -> Row:
     labels = values.pop("tools", None)
-    values = {field: cell for field, cell in values.items() if field == "message" or not _blank(cell) or cell == []}
+    values = {field: cell for field, cell in values.items() if field == "message" or not is_blank(cell) or cell == []}
     for field in ("history", "calls", "results"):
         if isinstance(values.get(field), str):
             values[field] = parse_json(values[field], f"{where}, {field}")
     if isinstance(values.get("must_mention"), str):
-        values["must_mention"] = _items(values["must_mention"], re.compile(r"\|"), where)
+        values["must_mention"] = items_in(values["must_mention"], re.compile(r"\|"), where)
     if isinstance(values["message"], int | float | str):
         values["message"] = str(values["message"]).replace("\r\n", "\n").strip()
     row = Row.parse(values | {"place": where}, where)
     called = [call.name for call in row.calls or ()] or list(row.results or ())
-    return row.but(tools=tuple(called if labels is None else _items(labels, LABEL_SEPARATOR, where)))
-
-
-def _items(cell: Any, separator: re.Pattern[str], where: str) -> list[str]:
-    if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
-        if "\\" in cell and "'" not in cell:
-            return _items(parse_json(cell, where), separator, where)
-        cell = ["".join(parts) for parts in _LISTED.findall(cell.strip()[1:-1])]
-    if isinstance(cell, dict):
-        cell = [name for name, mark in cell.items() if _mark(mark) not in _NO]
-    items = separator.split(cell) if isinstance(cell, str) else cell if isinstance(cell, Iterable) else [cell]
-    return [str(item).strip() for item in items if not _blank(item)]
-
-
-def _tool_columns(records: list[Record], names: list[str], strict: bool = True) -> list[str]:
-    """Columns that mostly hold marks. Any other value in one of them is a slip."""
-    found = []
-    for name in names:
-        marks = [(_mark(record.cells.get(name)), record.where) for record in records]
-        odd = [(mark, where) for mark, where in marks if mark not in _YES and mark not in _NO]
-        ticks = sum(mark != "" for mark, _ in marks) - len(odd)
-        if ticks > 0 and strict:
-            refuse_unsaved(records, name)
-        if name.casefold() in _NOT_TOOLS or ticks <= len(odd) or (odd and not strict):
-            continue
-        if odd:
-            raise InputError(f"{odd[0][1]}, column {name!r}: {odd[0][0][:40]!r} is neither yes nor no. Write 1 or 0.")
-        found.append(name)
-    return found
-
-
-def _mark(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip().casefold()
-
-
-def _blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, list) and not cell)
+    return row.but(tools=tuple(called if labels is None else items_in(labels, LABEL_SEPARATOR, where)))
