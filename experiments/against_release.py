@@ -18,7 +18,7 @@ parser.add_argument("other", help="the path of the other install's nlt command")
 args = parser.parse_args()
 
 tools, train, _ = nlupp(args.folder, "banking", 500, "test")
-messages = [{"message": row["message"]} for row in nlupp(args.folder, "banking", None, "test").train] * 2
+messages = [{"message": row["message"]} for row in nlupp(args.folder, "banking", None, "test").train]
 
 
 def rates(nlt, folder):

@@ -54,7 +54,7 @@ async def main(program):
     base, screen, direct, through = await stand_in("Done."), [], [], []
     with serving(program, "--upstream", base) as (port, pid):
         await load(port, 64, bodies(range(1000)), CHAT)
-        for start in range(1000, 2000, 50):  # In turn, so that the machine's ups and downs fall on all three.
+        for start in range(1000, 1500, 50):  # In turn, so that the machine's ups and downs fall on all three.
             for number in (numbers := range(start, start + 50)):
                 began = time.perf_counter()
                 selector(message(number))

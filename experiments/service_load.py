@@ -41,16 +41,16 @@ async def long_messages(port, taken):
 
 async def main(program):
     with serving(program) as service:
-        await load(service[0], 64, asked(1000))
-        await measure("Screen alone", *service, 64, 10_000)
-        await measure("Screen alone", *service, 8, 6000)
+        await load(service[0], 64, asked(200))
+        await measure("Screen alone", *service, 64, 2000)
+        await measure("Screen alone", *service, 8, 3000)
         noise = asyncio.create_task(long_messages(service[0], taken := []))
-        await measure("With 100,000 characters every 5 s", *service, 8, 6000)
+        await measure("With 100,000 characters every 5 s", *service, 8, 3000)
         noise.cancel()
     base = await stand_in("".join(f"{tool.name} – NO\n" for tool in nlt.load(SHOP).tools), 0.2)
     with serving(SHOP, "--model", "hosted_vllm/slow", "--api-base", base) as service:
         await load(service[0], 64, asked(64))
-        for clients, count in ((1, 25), (64, 2000)):
+        for clients, count in ((1, 25), (64, 1000)):
             await measure("A model that takes 200 ms", *service, clients, count)
     print(f"\nThe slowest of {len(taken)} long messages took {max(taken):.2f} s.")
 

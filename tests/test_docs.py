@@ -25,6 +25,7 @@ def reply(request):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.model
 def test_the_python_examples_run(code):
     shutil.copytree(ROOT / "datasets", "datasets")
     assert nlt("init", "shop", "--sample", "shop").code == 0

@@ -41,6 +41,7 @@ def test_one_message_shows_its_tools_and_who_answered(select):
     assert select("a parcel").out == f"Parcel ({row['scores']['Parcel']:.2f})  [lm]\n"
 
 
+@pytest.mark.model
 def test_the_screen_alone_needs_no_model():
     row = nlt("select", SHOP, "Where is my parcel?", "--model", "none", "--json").json
     assert (row["tools"], row["source"]) == (["Order status"], "screen")

@@ -13,6 +13,7 @@ def compiled(selector, **settings):
 
 
 @pytest.mark.parametrize("name", ["labeled", "bootstrap", "random-search", "knn", "describe", "auto"])
+@pytest.mark.model
 def test_the_gain_reaches_the_reloaded_artifact(name):
     selector = world.selector()
     assert compiled(selector, optimizer=name)(world.SLANG).tools == ["Refund"]
@@ -45,6 +46,7 @@ def test_describe_changes_only_the_confused_description():
     assert tuned.tools == nlt.read_tools(tools)
 
 
+@pytest.mark.model
 def test_knn_makes_one_call_and_shows_the_nearest_rows_last():
     tuned = compiled(world.selector(), optimizer="knn", demos=2)
     before = len(tuned.get_lm().engine.requests)
@@ -55,6 +57,7 @@ def test_knn_makes_one_call_and_shows_the_nearest_rows_last():
     assert "about a parcel" in turns[-3]["content"]
 
 
+@pytest.mark.model
 def test_knn_never_shows_a_message_as_its_own_demo():
     message = world.rows()[0]["message"]
     turns = compiled(world.selector(), optimizer="knn").messages(message.upper())

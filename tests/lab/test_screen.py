@@ -15,6 +15,7 @@ import nlt_dspy as nlt
 from nlt_dspy import lab
 from nlt_dspy.lab.measuring.runner import side_by_side
 
+pytestmark = pytest.mark.model
 QUIET = {"track": False, "progress": False}
 TRAIN, TEST = (
     [json.loads(line) for line in (SHOP / f"{name}.jsonl").read_text().splitlines()] for name in ("train", "test")

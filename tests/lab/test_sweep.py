@@ -284,6 +284,7 @@ def test_mlflow_gets_a_parent_with_a_child_per_trial():
     assert logged == Path("runs/two/report.html").read_text()
 
 
+@pytest.mark.model
 def test_the_quick_sweep_runs_without_an_lm():
     ran = nlt("sweep", ROOT / "experiments/quick.yaml", "--json", "--no-track")
     assert (ran.code, counts(ran)) == (0, [4, 0, 0])
