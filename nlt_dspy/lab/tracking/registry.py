@@ -44,16 +44,13 @@ def push(program: Program, name: str, alias: str) -> int:
 
 
 def signature(strict: bool) -> ModelSignature:
-    """MLflow drops each column that a signature leaves out, and calls a list of messages column 0.
-
-    Only with a list among the columns does it read a dict as one row.
-    """
+    """MLflow drops each column that a signature leaves out, and calls a list of messages column 0."""
     message = [ColSpec(DataType.string, "message")]
     if not strict:
         message = [ColSpec(AnyType(), name, required=False) for name in (0, "message", "text", "query", "input")]
     outputs = {"tools": Array(DataType.string), "scores": Map(DataType.double), "source": DataType.string}
     return ModelSignature(
-        Schema([*message, ColSpec(Array(AnyType()), "history", required=False)]),
+        Schema([*message, ColSpec(AnyType(), "history", required=False)]),
         Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
     )
 

@@ -32,6 +32,8 @@ def _rows(given: Any) -> list[Any]:
     if given.columns.empty:
         raise ValueError("Give a list of messages, or rows with a `message` and perhaps a `history`.")
     rows = (given if "message" in given else given.rename(columns={given.columns[0]: "message"})).to_dict("records")
+    if rows and all(isinstance(row.get("history"), dict) for row in rows):  # One row, spread over its history's turns.
+        return [rows[0] | {"history": [row["history"] for row in rows]}]
     if len(rows) == 1 and isinstance(_plain(rows[0]["message"]), list):
         return [dict(zip(rows[0], row, strict=True)) for row in zip(*map(_plain, rows[0].values()), strict=True)]
     return rows
