@@ -19,12 +19,15 @@ parser.add_argument("--model", default="none", help="a model to ask beside the s
 parser.add_argument("--max-calls", type=int)
 parser.add_argument("--turns", type=int, help="score a random sample of this size")
 parser.add_argument("--resume", type=Path)
+parser.add_argument("--out", type=Path, help="save the program here")
 args = parser.parse_args()
 
 started = time.perf_counter()
 selector = nlt.Selector(args.folder / "tools.json", lm=args.model, style="ask", screen={"use": "on", "shortlist": 3})
 settings = {"optimizer": "none", "max_calls": args.max_calls, "resume": args.resume}
 selector = lab.compile(selector, args.folder / "train.jsonl", track=False, **settings)
+if args.out:
+    selector.save(args.out)
 seconds, turns = time.perf_counter() - started, user_turns(args.folder / f"{args.split}.jsonl")
 turns = [row.without("calls") for row in random.Random(0).sample(turns, args.turns or len(turns))]
 header(["Model", "Turns", "Micro-F1 (95%)", "False calls", "LM calls", "Compile, s", "ms"])

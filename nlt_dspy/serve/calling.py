@@ -20,12 +20,12 @@ from nlt_dspy.catalog.offered import chosen_names, offered, requires_a_call
 from nlt_dspy.catalog.sources import tools_from
 from nlt_dspy.catalog.tool import Call, Tool, match_names
 from nlt_dspy.concurrency import off_loop
-from nlt_dspy.errors import InputError
+from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.models.names import with_options
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation, check_message
 from nlt_dspy.program.program import Program
-from nlt_dspy.program.task import Temperature
+from nlt_dspy.program.task import Style, Temperature
 from nlt_dspy.program.transcript import briefing
 from nlt_dspy.selector.narrowing import narrower_of
 from nlt_dspy.selector.selection import Selection
@@ -94,7 +94,7 @@ class Caller:
             selector = await off_loop(
                 lambda: self._selector_for(json.dumps(self._shortlist(usable, inquiry)), inquiry.system)
             )
-            selection = await selector.acall(**conversation.inputs)
+            selection = await _selection(selector, conversation)
             planned = await _planned(selector, selection, conversation, planner)
             notes = [item for item in planned if isinstance(item, Result)]
             if calls := [item for item in planned if isinstance(item, Call)]:
@@ -162,6 +162,20 @@ class Caller:
         finally:
             await pieces.aclose()  # type: ignore[union-attr]
         completion.usage.add(piece.usage)
+
+
+async def _selection(selector: Selector, conversation: Conversation) -> Selection:
+    """With no demos, a small model may fail to keep the form. It can still say Yes or No about one tool at a time."""
+    try:
+        return await selector.acall(**conversation.inputs)
+    except ReplyError as error:
+        program, spent = selector.program, getattr(error, "usage", Usage())
+        if spent.malformed < 2 or program.fitted_for or program.task.style.kind == "ask" or program.task.deadline:
+            raise
+    asking = Selector(program.but(task=program.task.but(style=Style(kind="ask"))), lm=selector.get_lm())
+    selection = await asking.acall(**conversation.inputs)
+    selection.usage.add(spent)
+    return selection
 
 
 async def _planned(

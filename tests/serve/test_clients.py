@@ -260,3 +260,17 @@ def test_the_system_prompt_supplies_values_and_null_is_kept():
             with pytest.raises(openai.BadRequestError):
                 chat.create(model="m", messages=messages, **wrong)
     assert json.loads(call.function.arguments) == parsed.model_dump() == {"customer_id": "C-991", "age": None}
+
+
+def test_a_model_that_cannot_keep_the_grids_form_is_asked_about_each_tool():
+    def reply(body):
+        asked = body["messages"][-1]["content"]
+        if "Answer Yes or No" in asked:
+            return "Yes" if asked.endswith("find_order?") else "No"
+        return "I would look for the order."
+
+    with ChatServer(reply) as server, serving(*at(server)) as running:
+        messages = [{"role": "user", "content": "Find my order"}]
+        answer = client(running.api).chat.completions.create(model="m", messages=messages, tools=CHAT_TOOLS)
+    assert [call.function.name for call in answer.choices[0].message.tool_calls] == ["find_order"]
+    assert len(server.requests) == 2 + len(CHAT_TOOLS)
