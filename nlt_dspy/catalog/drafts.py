@@ -17,10 +17,14 @@ def validator_for(schema: dict[str, Any]) -> Any:
 
 
 def modernized(schema: Any) -> Any:
-    """Draft 3 marks a property as `required: true`. Later drafts, and the rest of this package, list their names."""
+    """Draft 3 marks a property as `required: true`, where later drafts list names. Gemini has types in capitals."""
     if not isinstance(schema, dict) or limits.too_deep(schema):
         return schema
     found = {key: modernized(value) if key == "items" else value for key, value in schema.items()}
+    if isinstance(found.get("type"), str):
+        found["type"] = found["type"].lower()
+    if isinstance(found.get("anyOf"), list):
+        found["anyOf"] = list(map(modernized, found["anyOf"]))
     if isinstance(found.get("required"), bool):
         del found["required"]
     if "draft-03" in str(found.get("$schema")):

@@ -20,6 +20,7 @@ def parsed(schema, value):
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, 2, 1),
         ({"type": "array", "items": [{"type": "integer"}, {"type": "string"}]}, [1, "a"], ["a", "a"]),
         ({"type": "object", "properties": {"a": {"type": "integer", "required": True}}}, {"a": 1}, {}),
+        ({"type": "ARRAY", "items": {"anyOf": [{"type": "INTEGER"}, {"type": "NULL"}]}}, [1], ["one"]),
     ],
 )
 def test_javascript_patterns_and_older_drafts_are_enforced(schema, good, bad):

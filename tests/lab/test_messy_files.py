@@ -244,3 +244,14 @@ def test_init_tells_tools_from_rows():
     for name in ("tools", "rows"):
         assert nlt("init", name, "--from", f"{name}.json").code == 0
     assert (Path("tools/train.csv").exists(), Path("rows/train.json").exists()) == (True, True)
+
+
+@pytest.mark.parametrize(("yes", "no"), [("1.00", "0.00"), ("1,00", "0,00"), ("1E+00", "0E+00"), ("1.0", "0")])
+def test_marks_may_be_formatted_as_numbers(yes, no):
+    assert read("a.csv", f"text;A;B\nHi;{yes};0\nBye;{no};1") == [("Hi", ["A"]), ("Bye", ["B"])]
+
+
+def test_a_last_row_is_skipped_only_if_it_adds_up_the_marks():
+    table, rows = "text,A,B\nHi,1,0\nBye,1,1\n", [("Hi", ["A"]), ("Bye", ["A", "B"])]
+    assert read("a.csv", f"{table}Total,2,1") == rows
+    assert read("a.csv", f"{table}Total,0,1") == [*rows, ("Total", ["B"])]

@@ -15,8 +15,10 @@ LABEL_SEPARATOR = re.compile(r"[|;,\n]")
 NO_TOOL = {"", "none", "notool", "notools", "null"}
 # The items of a list, as JSON, Python or a person prints it.
 _LISTED = re.compile(r"""(?:'(.{0,400}?)'|"(.{0,400}?)")(?=\s*(?:,|$)|\s+['"])|([^,\s][^,]*)""")
-YES = {"1", "1.0", "1,0", "yes", "y", "true", "x", "✓", "✔"}
-_NO = {"", "0", "0.0", "0,0", "no", "n", "false", "-"}
+YES = {"1", "yes", "y", "true", "x", "✓", "✔"}
+_NO = {"", "0", "no", "n", "false", "-"}
+_FORMATTED = re.compile(r"([01])(?:[.,]0*)?(?:e[+-]?0+)?")  # 1 and 0, as a spreadsheet may save them.
+_TOTAL = {"total", "totals", "grandtotal", "sum"}
 _NOT_TOOLS = {"id", "index", "row", "#", "no.", "fold", "split"}
 
 
@@ -57,7 +59,18 @@ def tool_columns(records: list[Record], names: list[str], strict: bool = True) -
 
 
 def mark_in(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip().casefold()
+    mark = "" if cell is None else str(cell).strip().casefold()
+    return number[1] if (number := _FORMATTED.fullmatch(mark)) else mark
+
+
+def without_total(records: list[Record], names: list[str]) -> list[Record]:
+    """A last row that adds up the columns of marks is no message."""
+    *rows, last = records
+    if not any(isinstance(cell, str) and name_key(cell[:40]) in _TOTAL for cell in last.cells.values()):
+        return records
+    sums = {name: sum(mark_in(row.cells.get(name)) in YES for row in rows) for name in tool_columns(rows, names, False)}
+    adds_up = all(re.fullmatch(rf"{count}([.,]0*)?", mark_in(last.cells.get(name))) for name, count in sums.items())
+    return rows if sums and adds_up else records
 
 
 def is_blank(cell: Any) -> bool:

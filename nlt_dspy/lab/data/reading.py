@@ -14,7 +14,17 @@ from nlt_dspy.catalog.tool import name_key
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data import logs, tables
-from nlt_dspy.lab.data.cells import LABEL_SEPARATOR, NO_TOOL, YES, hold_names, is_blank, items_in, mark_in, tool_columns
+from nlt_dspy.lab.data.cells import (
+    LABEL_SEPARATOR,
+    NO_TOOL,
+    YES,
+    hold_names,
+    is_blank,
+    items_in,
+    mark_in,
+    tool_columns,
+    without_total,
+)
 from nlt_dspy.lab.data.columns import Columns
 from nlt_dspy.lab.data.headers import refuse_unsaved
 from nlt_dspy.lab.data.records import Record, from_objects
@@ -138,6 +148,7 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     others = list(dict.fromkeys(name for header in fields for name in header if name not in named))
     if len(listed) > 1 and not columns.labels and tool_columns(records, listed, strict=False) == listed:  # As "Tool A".
         listed, others = [], [*listed, *others]
+    records = without_total(records, others)
     marked = tool_columns(records, others) if labelled and not hold_names(records, listed, columns) else []
     if labelled and not listed and not marked and not _IMPLY_LABELS & set(named.values()):
         for name in others:
