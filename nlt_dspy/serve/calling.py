@@ -172,7 +172,9 @@ async def _selection(selector: Selector, conversation: Conversation) -> Selectio
         program, spent = selector.program, getattr(error, "usage", Usage())
         if spent.malformed < 2 or program.fitted_for or program.task.style.kind == "ask" or program.task.deadline:
             raise
-    asking = Selector(program.but(task=program.task.but(style=Style(kind="ask"))), lm=selector.get_lm())
+    # Such a model ranks tools far better than it judges them, and says Yes to most. So only its likeliest counts.
+    task = program.task.but(style=Style(kind="ask"), max_tools=program.task.min_tools or 1)
+    asking = Selector(program.but(task=task), lm=selector.get_lm())
     selection = await asking.acall(**conversation.inputs)
     selection.usage.add(spent)
     return selection
