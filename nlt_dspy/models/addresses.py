@@ -32,11 +32,17 @@ def api_address(given: str, provider: str = "") -> str:
     return parts._replace(path=path).geturl()
 
 
-def warn_if_exposed(address: str, variable: str) -> None:
+def warn_if_exposed(address: str, provider: str) -> None:
     parts = urlsplit(address)
-    if os.environ.get(variable) and parts.scheme == "http" and not is_loopback(parts.hostname or ""):
-        warnings.warn(
-            f"The key in {variable} will go to {parts.hostname} over plain HTTP, where others can read it. "
-            f"Use https, or unset {variable} if that server needs no key.",
-            stacklevel=2,
-        )
+    if parts.scheme != "http" or is_loopback(parts.hostname or ""):
+        return
+    # A variable is named only roughly after its provider: together_ai reads TOGETHER_API_KEY.
+    stem = provider.partition("_")[0].upper()
+    stems = (stem, "GOOGLE") if stem == "GEMINI" else stem
+    for variable in (name for name, key in os.environ.items() if key and name.startswith(stems)):
+        if variable.endswith("_API_KEY"):
+            warnings.warn(
+                f"The key in {variable} will go to {parts.hostname} over plain HTTP, where others can read it. "
+                f"Use https, or unset {variable} if that server needs no key.",
+                stacklevel=2,
+            )

@@ -15,7 +15,9 @@ _FOR_NOW = re.compile(r"rate_limit_exceeded|per.?min|this minute|\b[TR]PM\b", re
 _WAIT = re.compile(r"(?:retry|try again) (?:in|after) (?:(\d{1,5})m(?=\d))?(\d{1,6}(?:\.\d+)?) ?(ms|s)", re.I)
 _OVERFLOW = re.compile(r"context.(size|length|window)|too many tokens|prompt is too long", re.I)
 _MODERATED = re.compile(
-    r"moderation|flagged|content.?(filter|polic|management)|ResponsibleAI|safety (system|filter)", re.I
+    r"moderation|flagged|content.?(filter|polic|management|exists risk)|ResponsibleAI|safety (system|filter)"
+    r"|guardrail|inappropriate content|data.inspection",
+    re.I,
 )
 _ADVICE = {
     dspy.LMAuthError: "The key was refused. Check that it is set and not revoked.",
@@ -80,7 +82,9 @@ def explained(error: Exception, lm: dspy.BaseLM, attempts: int) -> NltError:
 def _out_of_quota(error: Exception) -> bool:
     said, limited = servers_words(error), getattr(error, "status", None) == 429
     # A limit for the minute may mention billing too, but it says when to come back.
-    if limited and not _SPENT.search(said) and (asked_wait(error) is not None or _FOR_NOW.search(said)):
+    # Google's says so in details that DSPy drops, and is known by its code.
+    googles = getattr(error, "provider_code", None) in ("429", "RESOURCE_EXHAUSTED")
+    if limited and not _SPENT.search(said) and (googles or asked_wait(error) is not None or _FOR_NOW.search(said)):
         return False
     return isinstance(error, dspy.LMBillingError) or (limited and bool(_QUOTA.search(said) or _SPENT.search(said)))
 

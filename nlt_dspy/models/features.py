@@ -10,9 +10,6 @@ from dspy.lm15 import Message, Request
 from nlt_dspy.models.faults import is_about_the_message, is_rejection, servers_words
 
 STRICT = "nlt_strict"  # Among a request's extensions: the names of its strict tools.
-_UNKNOWN_FIELD = re.compile(
-    r"(unknown|unrecogni[sz]ed|unexpected|unsupported|extra) (request )?(field|param|arg|input)", re.I
-)
 
 
 def with_config(request: Request, **changes: Any) -> Request:
@@ -66,12 +63,17 @@ def without(request: Request, features: Collection[str]) -> Request:
     return request
 
 
-def blamed(error: Exception, request: Request) -> str | None:
-    """The feature of this request that the refusal names. llama.cpp reports a template's complaint as a 500."""
+def blamed(error: Exception, request: Request) -> tuple[str, bool] | None:
+    """The feature of this request to leave out next, and whether the refusal names that one alone."""
     said, status = servers_words(error), getattr(error, "status", None)
     if is_about_the_message(error) or not (is_rejection(error) or status in (403, 500, 501)):
         return None
+    said = said.partition("] ")[2] or said
+    if len(model := request.model.rpartition("/")[2]) > 8:  # A model may be called "qwen3-thinking".
+        said = re.sub(re.escape(model), "", said, flags=re.I)
     used = [name for name, feature in FEATURES.items() if feature.without(request) != request]
+    # llama.cpp reports a template's complaint as a 500.
     suspects = [name for name in used if status != 500 or name in ("logprobs", "repeated roles", "system role")]
-    named = [name for name in suspects if re.search(FEATURES[name].named_by, said.partition("] ")[2] or said, re.I)]
-    return named[0] if named else "logprobs" if "logprobs" in used and _UNKNOWN_FIELD.search(said) else None
+    if named := [name for name in suspects if re.search(FEATURES[name].named_by, said, re.I)]:
+        return named[0], len(named) == 1
+    return ("logprobs", False) if "logprobs" in used and is_rejection(error) else None

@@ -14,6 +14,12 @@ from nlt_dspy.models.local.engine import AsyncLocalEngine, LocalEngine
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_MODEL = "none"
+# DSPy reads no key for these.
+_KEY_VARIABLES = {"hosted_vllm": "HOSTED_VLLM_API_KEY", "ollama": "OLLAMA_API_KEY", "ollama_chat": "OLLAMA_API_KEY"}
+
+
+def _provider(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else "openai"
 
 
 @cache
@@ -25,9 +31,11 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
         return dspy.LM(name, engine=engine, async_engine=AsyncLocalEngine(engine), cache=False)
     options: dict[str, Any] = {"cache": False, "timeout": TIMEOUT_SECONDS}
     if api_base:
-        provider = name.partition("/")[0] if "/" in name else "openai"
+        provider = _provider(name)
         options["api_base"] = api_address(api_base, provider)
-        warn_if_exposed(api_base, f"{provider.removesuffix('_chat').upper()}_API_KEY")
+        warn_if_exposed(api_base, provider)
+        if provider in _KEY_VARIABLES and (key := os.environ.get(_KEY_VARIABLES[provider])):
+            options["api_key"] = key
         if provider == "openai":
             # DSPy would post to /v1/responses, which most compatible servers lack; many need no key.
             options |= {"model_type": "chat"} | ({} if os.environ.get("OPENAI_API_KEY") else {"api_key": "none"})
@@ -52,6 +60,8 @@ def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseL
     if isinstance(model, dspy.BaseLM):
         if api_base:
             raise InputError("api_base goes with a model's name. For an LM object, use dspy.LM(..., api_base=...).")
+        if (address := model.kwargs.get("api_base")) and not model.kwargs.get("api_key"):
+            warn_if_exposed(address, _provider(model.model))
         return model
     if not isinstance(model, str) or not model.strip():
         raise InputError(f"{model!r} is no model. Give a dspy.LM, or a name such as {DEFAULT_MODEL}.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from itertools import count
@@ -51,7 +52,7 @@ async def send(
 ) -> Response:
     """The reply. A feature counts as refused once the request has worked without it. Either callback may raise."""
     refused, dropped, failures = capabilities(lm).refused, set[str](), 0
-    unexplained = None  # A rejection that named no feature.
+    guessed: list[str] = []
     for attempt in count():
         if attempt:
             before_retry()
@@ -59,10 +60,9 @@ async def send(
         try:
             response = await _once(lm, sent)
         except (dspy.LMError, ImportError) as error:
-            if feature := blamed(error, sent):
-                dropped.add(feature)
-            elif faults.is_rejection(error) and sent.config.logprobs and not faults.is_about_the_message(error):
-                dropped, unexplained = dropped | {"logprobs"}, sent
+            if blame := blamed(error, sent):
+                dropped.add(blame[0])
+                guessed += [] if blame[1] else [blame[0]]
             elif (delay := _delay(error, failures)) is not None and failures < lm.num_retries:
                 failures += 1
                 before_wait(delay, faults.explained(error, lm, failures))
@@ -71,15 +71,17 @@ async def send(
                 raise faults.explained(error, lm, failures + 1) from None
         else:
             break
-    if unexplained:  # It may have been a passing fault, so logprobs get one more chance.
+    for feature in guessed:  # The fault may have been a passing one, or another feature's.
         before_retry()
         try:
-            response, dropped = (
-                await _once(lm, without(request, refused | dropped - {"logprobs"})),
-                dropped - {"logprobs"},
-            )
+            response = await _once(lm, without(request, refused | dropped - {feature}))
+            dropped.remove(feature)
         except dspy.LMError as error:
-            dropped -= set() if faults.is_rejection(error) else {"logprobs"}
+            if faults.will_pass(error) and not blamed(error, request):
+                dropped.remove(feature)
+    chosen = {"temperature": request.config.temperature, "reasoning": request.config.reasoning}
+    for feature in filter(chosen.get, dropped - refused):
+        warnings.warn(f"{lm.model} refuses the {feature} setting that was given, so it is left out.", stacklevel=2)
     refused |= dropped
     return response
 

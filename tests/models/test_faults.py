@@ -108,7 +108,7 @@ def test_rejected_logprobs_are_not_asked_for_again():
     with ChatServer(lambda body: Fault(400, "unknown field") if body.get("logprobs") else GOOD) as server:
         selector = nlt.Selector(TOOLS, lm=server.lm())
         assert [selector("Where is it?").basis for _ in range(2)] == ["verdict", "verdict"]
-    assert [bool(body.get("logprobs")) for body in server.requests] == [True, False, False]
+    assert [bool(body.get("logprobs")) for body in server.requests] == [True, False, True, False]
 
 
 def test_another_refusal_is_not_blamed_on_logprobs():

@@ -1,6 +1,7 @@
 """The ways in which providers and servers differ."""
 
 import json
+from pathlib import Path
 
 import dspy
 import pytest
@@ -51,9 +52,20 @@ def test_turns_are_made_to_alternate_for_a_template_that_needs_it():
         assert nlt.Responder(server.lm())("Hello", HISTORY).text == "Hello."
 
 
-def test_a_passing_400_about_something_else_teaches_nothing():
-    with ChatServer([Fault(400, "the upstream hiccuped"), SCORED]) as server:
-        selector = nlt.Selector(TOOLS, lm=server.lm(temperature=0))
+@pytest.mark.parametrize("said", ["it hiccuped", "Unexpected input from upstream", "q3-thinking is still loading"])
+def test_a_passing_400_about_something_else_teaches_nothing(said):
+    with ChatServer([Fault(400, said), SCORED]) as server:
+        selector = nlt.Selector(TOOLS, lm=server.lm("openai/q3-thinking", temperature=0), reasoning_effort="low")
+        assert [selector("Where is it?").basis for _ in range(2)] == ["probabilities"] * 2
+    assert {"logprobs", "temperature", "reasoning_effort"} <= server.requests[-1].keys()
+
+
+def test_a_refusal_that_echoes_the_request_teaches_only_its_cause_and_warns():
+    def reply(body):
+        return Fault(400, f"reasoning_effort is wrong in {sorted(body)}") if "reasoning_effort" in body else SCORED
+
+    with ChatServer(reply) as server, pytest.warns(UserWarning, match="refuses the reasoning setting"):
+        selector = nlt.Selector(TOOLS, lm=server.lm(temperature=0), reasoning_effort="low")
         assert [selector("Where is it?").basis for _ in range(2)] == ["probabilities"] * 2
     assert {"logprobs", "temperature"} <= server.requests[-1].keys()
 
@@ -63,6 +75,7 @@ def test_a_passing_400_about_something_else_teaches_nothing():
     [
         Fault(429, "The limit is reached. For higher limits see your billing page", {"Retry-After": "0"}),
         Fault(429, "Your current quota is exceeded; see your plan and billing. Retry in 10ms."),
+        Fault(429, {"error": {"code": 429, "message": "Your current quota is exceeded; see billing."}}),
     ],
 )
 def test_a_limit_for_the_minute_is_no_spent_quota(limit):
@@ -73,6 +86,8 @@ def test_a_limit_for_the_minute_is_no_spent_quota(limit):
     "refusal",
     [
         Fault(403, "Your input was flagged by moderation"),
+        Fault(403, "Request blocked by guardrail"),
+        Fault(400, "Content Exists Risk"),
         Fault(400, {"error": {"message": "The response was filtered", "code": "content_filter"}}),
         Say(GOOD, finish_reason="content_filter"),
         Fault(200, {"choices": [{"message": {"role": "assistant", "content": None, "refusal": "I can't help."}}]}),
@@ -133,7 +148,20 @@ def test_a_native_call_left_in_the_text_is_read(text):
     assert selected([text], style="native")[0].calls == [(STATUS, {"order_id": "41"})]
 
 
-@pytest.mark.parametrize("text", ['<tool_call>{"name": "Order_st', '[Order_status(order_id="41")]'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"name": "Order_st',
+        '[Order_status(order_id="41")]',
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.Order_status:0<|tool_call_argument_begin|>{}",
+        '<|START_ACTION|>[{"tool_name": "Order_st',
+        "<start_function_call>call:Order_status{}",
+        "functions.Order_status({})",
+        "Action: Order_status\nAction Input: {}",
+        "Order_status[ARGS]{}",
+        "I will check. Order_status()",
+    ],
+)
 def test_an_unreadable_native_call_is_never_no_tool(text):
     with pytest.raises(nlt.ReplyError):
         selected([text], style="native")
@@ -177,10 +205,33 @@ def test_a_name_that_only_litellm_knows_works(monkeypatch):
             assert nlt.Selector(TOOLS, lm=model, api_base=server.url)("Where?").tools == [STATUS]
 
 
-def test_a_key_that_would_travel_in_the_clear_gets_a_warning(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
-    with pytest.warns(UserWarning, match="OPENAI_API_KEY will go to models.invalid over plain HTTP"):
-        nlt.Selector(TOOLS, lm="openai/m", api_base="http://models.invalid/v1").get_lm()  # Nothing is sent.
+@pytest.mark.parametrize(("model", "variable"), [("openai/m", "OPENAI_API_KEY"), ("together_ai/m", "TOGETHER_API_KEY")])
+def test_a_key_that_would_travel_in_the_clear_gets_a_warning(monkeypatch, model, variable):
+    monkeypatch.setenv(variable, "made-up")
+    address = "http://models.invalid/v1"  # Nothing is sent.
+    for given in ({"lm": model, "api_base": address}, {"lm": dspy.LM(model, api_base=address)}):
+        with pytest.warns(UserWarning, match=f"{variable} will go to models.invalid over plain HTTP"):
+            nlt.Selector(TOOLS, **given).get_lm()
+
+
+def test_your_own_server_gets_its_key(monkeypatch):
+    monkeypatch.setenv("HOSTED_VLLM_API_KEY", "made-up-key")
+    assert selected([GOOD])[1].request_headers[0]["Authorization"] == "Bearer made-up-key"
+
+
+def test_prose_that_names_a_tool_is_no_call():
+    assert (
+        selected(["Order_status is not needed (yet).", Say(calls=[("Order_status", {})])], style="native")[0].tools
+        == []
+    )
+
+
+def test_select_goes_on_after_a_refusal_in_unknown_words():
+    Path("inbox.txt").write_text("Where is it?\nrude words\nWhere now?\n")
+    Path("task.json").write_text(json.dumps({"name": "Desk", "tools": [STATUS]}))
+    with ChatServer(lambda body: Fault(400, "Nope") if "rude" in str(body) else f"{STATUS} – YES") as server:
+        result = command("select", "task.json", "--input", "inbox.txt", *at(server))
+    assert len(result.out.splitlines()) == 2 and "Nope" in result.err
 
 
 def test_the_flags_reach_the_request_and_the_artifact():

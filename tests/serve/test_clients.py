@@ -18,7 +18,7 @@ from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from support.command import at
-from support.scripted import grid_text, in_logs
+from support.scripted import grid_text
 from support.server import ChatServer, Fault, Say
 from support.serving import serving
 
@@ -267,7 +267,7 @@ def test_a_model_that_cannot_keep_the_grids_form_is_asked_about_each_tool():
         asked = body["messages"][-1]["content"]
         if "Answer Yes or No" in asked:
             chance = 0.9 if asked.endswith("find_order?") else 0.6
-            return Say("Yes", [("Yes", in_logs({"Yes": chance, "No": 1 - chance}))])
+            return Say("Yes", [("Yes", {"Yes": chance, "No": 1 - chance})])
         return "I would look for the order."
 
     with ChatServer(reply) as server, serving(*at(server)) as running:

@@ -9,20 +9,26 @@ from nlt_dspy.selector.parsers.json_calls import as_call
 from nlt_dspy.selector.parsers.reply import json_values
 
 _MARK = re.compile(
-    r"<\W{0,2}(?:tool.?calls?|function(?:.?calls?)?|python_tag|invoke)\b|\[TOOL_(?:CALLS|REQUEST)\]|```tool_c|to=functions",
+    r"<\W{0,2}(?:start_)?(?:tool.?calls?|function(?:.?calls?)?|python_tag|invoke|start_action)(?![a-z])"
+    r"|\[(?:TOOL_CALLS|TOOL_REQUEST|ARGS)\]|```tool_c|to=functions",
     re.I,
 )
 _OPENS_A_CALL = re.compile(r"<tool_call>|<function[= ]|<invoke ")
 _NAMED = re.compile(r"(?:<function=|\[TOOL_CALLS\]|to=functions\.)\s*+([\w.-]{1,64}+)[^{]{0,60}+(?=\{)")
 _WRITTEN = re.compile(
-    r"""(?:^|[\[`])\s*+([\w.-]{1,64}+)\s?[({]|["'](?:name|tool)["']\s*+:\s*+["']([\w .-]{1,200}+)""", re.M
+    r"""(?:^|[\[`])\s*+([\w.-]{1,64}+)\s?[({]"""
+    r"""|["'](?:name|tool|tool_name|function|action)["']\s*+:\s*+["']([\w .-]{1,200}+)"""
+    r"""|(?:\bfunctions\.|^Action: ?)([\w-]{1,64}+)"""
+    r"""|(?<![\w-])([\w-]{1,64}+)(?:\{|\((?!s\)))""",
+    re.M,
 )
 
 
 def leaked_calls(text: str, names: Collection[str]) -> list[Call]:
     """Empty for plain prose. Raises InvalidCallError for what looks like a call, and cannot be read."""
     keys, calls = set(map(name_key, names)), list[Call]()
-    written = any(name_key(found[1] or found[2]) in keys for found in _WRITTEN.finditer(text))
+    said = ("".join(found.groups("")).removeprefix("functions.") for found in _WRITTEN.finditer(text))
+    written = any(name_key(name) in keys for name in said)
     if not (written or _MARK.search(text)):
         return []
     if named := list(_NAMED.finditer(text)):
