@@ -51,6 +51,14 @@ _OF_OTHER_TOOLS = [
     (f"{_TAXI}We need a cab for 3 people.", '[{"destination": null, "seats": 3}]'),
     (f"{_PLANT}Set the oven to 180, give the basil 0.5 litres, and call Ana.", '[{"plant": "basil", "litres": 0.5}]'),
 ]
+# Shown once there are results. Without it, a small model does not look in them for a value.
+_FROM_A_RESULT = (
+    f"{_TAXI}Find the nearest pharmacy and get me a taxi there.\n\n"
+    "Already done for this message, and not to be done again:\n"
+    'Assistant called find_place(kind="pharmacy")\n'
+    'Result of find_place: "The nearest is at 9 Mill Lane, open until six."',
+    '[{"destination": "9 Mill Lane"}]',
+)
 
 
 def demos_for(tool: Tool, demos: Iterable[Demo]) -> list[Demo]:
@@ -108,7 +116,7 @@ class Filler(Step):
 
 class _Values(Exchange[list[Call | Incomplete]]):
     def __init__(self, tool: Tool, conversation: Conversation, layout: int, forced: bool, system: str) -> None:
-        self.forced = forced
+        self.forced, self._last_shown = forced, [_FROM_A_RESULT] if conversation.steps else []
         self.tool, self.words, self.layout = tool, f"{conversation.words}\n{system}", layout
         self.transcript = transcript(conversation, layout)
         if layout == 1 and conversation.steps:  # Its transcript has no results, and this call waited for them.
@@ -130,8 +138,8 @@ class _Values(Exchange[list[Call | Incomplete]]):
         parameters = "\n".join(f"- {phrase}" for phrase in parameters_in_words(tool))
         about = f"Tool: {tool.name}: {tool.description}\nParameters:\n{parameters}"
         if shown:
-            return chat(f"{instructions}\n\n{about}\n\n{_FORM}", shown[::-1], self.transcript + cue)
-        return chat(f"{instructions}\n\n{_FORM}", _OF_OTHER_TOOLS, f"{about}\n\n{self.transcript}")
+            return chat(f"{instructions}\n\n{about}\n\n{_FORM}", shown[::-1] + self._last_shown, self.transcript + cue)
+        return chat(f"{instructions}\n\n{_FORM}", _OF_OTHER_TOOLS + self._last_shown, f"{about}\n\n{self.transcript}")
 
     def plan(self) -> Plan:
         tool = self.tool

@@ -59,7 +59,7 @@ def _letters(text: str) -> str:
 
 
 def plain_ids(tool: Tool, call: Call, typed: str) -> dict[str, str]:
-    """Ids that are only words which the user typed. "alice" may be an id, and "latest" only describe one."""
+    """Ids that are a word which the user typed, or any phrase. "alice" may be an id, and "latest" only describe one."""
     words = {
         name: value for name, value in call.arguments.items() if isinstance(value, str) and _WORDS.fullmatch(value)
     }
@@ -68,4 +68,4 @@ def plain_ids(tool: Tool, call: Call, typed: str) -> dict[str, str]:
         for name, word in words.items()
         if _COPIED.search(name) and "enum" not in str(tool.properties.get(name))
     }
-    return {name: word for name, word in free.items() if _is_copied(_letters(word), typed.casefold())}
+    return {name: word for name, word in free.items() if " " in word or _is_copied(_letters(word), typed.casefold())}

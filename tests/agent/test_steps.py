@@ -22,6 +22,13 @@ def test_a_call_waits_for_the_others_and_is_filled_in_from_their_results(desk, a
     )
     assert made(answer) == [(RETURN, "hat", "ok"), (STATUS, "77", "ok")] and seen == desk.needed
     assert "It came in order 77" in asked(desk.requests["arguments"][-1])
+    assert ["Result of find_place" in prompt_of(request) for request in desk.requests["arguments"]] == [0, 0, 1]
+
+
+def test_a_phrase_from_a_result_is_not_taken_for_an_id(desk, ask):
+    desk.needed, desk.respond = [RETURN, STATUS], lambda _: "No"
+    desk.values = {RETURN: ['[{"item": "red hat"}]'], STATUS: ['[{"order_id": null}]', '[{"order_id": "came in"}]']}
+    assert made(ask(desk.agent(TOOLS), "Return my red hat and track it"))[1] == (STATUS, "missing")
 
 
 @pytest.mark.parametrize(("is_id", "call"), [("Yes", (STATUS, "alice", "ok")), ("No", (STATUS, "missing"))])
