@@ -6,6 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from common import LARGE, header, line
+from dspy.adapters import Prompt
+from dspy.clients.requests import build_request
+from dspy.lm15 import Message
 
 from nlt_dspy.models.names import open_lm
 
@@ -37,11 +40,8 @@ SUBJECTS = [
 
 
 def write(subject):
-    messages = [
-        {"role": "system", "content": "Write a paragraph on the subject."},
-        {"role": "user", "content": subject},
-    ]
-    return lm(messages=messages, max_tokens=args.tokens)[0]
+    asked = Prompt(system="Write a paragraph on the subject.", messages=(Message.user(subject),))
+    return lm(build_request(lm, asked, {"max_tokens": args.tokens})).text
 
 
 write("cats")
