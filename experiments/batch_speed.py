@@ -6,11 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from common import LARGE, header, line
-from dspy.adapters import Prompt
 from dspy.clients.requests import build_request
-from dspy.lm15 import Message
 
 from nlt_dspy.models.names import open_lm
+from nlt_dspy.selector.exchange import chat
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=LARGE)
@@ -40,7 +39,7 @@ SUBJECTS = [
 
 
 def write(subject):
-    asked = Prompt(system="Write a paragraph on the subject.", messages=(Message.user(subject),))
+    asked = chat("Write a paragraph on the subject.", [], subject)
     return lm(build_request(lm, asked, {"max_tokens": args.tokens})).text
 
 

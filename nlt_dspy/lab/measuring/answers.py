@@ -7,7 +7,7 @@ from typing import Any
 from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lab.measuring.workers import each, threads_for
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.models.faults import LateError, RejectedError
+from nlt_dspy.models.faults import REFUSALS_IN_A_ROW, LateError, RejectedError
 from nlt_dspy.models.sending import Usage
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.selector.screen.screen import screen_of
@@ -16,7 +16,7 @@ from nlt_dspy.selector.selector import Selector
 from nlt_dspy.settings import digest
 
 Asked = tuple[str, list[Any], str]  # A message, its history, and where it is from.
-_A_THREAD, _BY_SCREEN, _LATE_IN_A_ROW, _REFUSALS_IN_A_ROW = 32, 128, 24, 10
+_A_THREAD, _BY_SCREEN, _LATE_IN_A_ROW = 32, 128, 24
 
 
 def answers_key(selector: Selector, asked: list[Asked]) -> str:
@@ -58,7 +58,7 @@ def answers(
                 raise ModelError(f"{error} That happened {len(late)} times in a row.") from None
             return None
         late.clear()
-        refusals_left = _REFUSALS_IN_A_ROW if row["source"] in ("lm", "both") else refusals_left
+        refusals_left = REFUSALS_IN_A_ROW if row["source"] in ("lm", "both") else refusals_left
         keep([(item, row)])
         return row
 

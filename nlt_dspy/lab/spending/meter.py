@@ -21,12 +21,11 @@ from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.models.capabilities import capabilities
-from nlt_dspy.models.faults import RejectedError
+from nlt_dspy.models.faults import REFUSALS_IN_A_ROW, RejectedError
 from nlt_dspy.models.sending import send
 
 _PATIENT_RETRIES = 7  # About half a minute, once a server has shown that it works.
 _HUNG_TIMES, _LATE_IN_A_ROW = 5, 32  # A call is hung when it takes that many times as long as any before it.
-_REFUSALS_IN_A_ROW = 10  # Fewer are put down to the messages, as with a content filter.
 
 
 class CapReached(BaseException):
@@ -143,7 +142,7 @@ class _Engine:
         if found := meter.journal.get(key):
             response, seconds = found
             if meter.times_asked(f"paid {key}") == 1:  # Paid for before an interruption, so it still counts.
-                self._refusals_left = _REFUSALS_IN_A_ROW
+                self._refusals_left = REFUSALS_IN_A_ROW
                 meter.resume(self._settled(request, response), seconds)
             return replace(response, provider_data={**(response.provider_data or {}), "replayed_seconds": seconds})
         started = time.perf_counter()
@@ -167,7 +166,7 @@ class _Engine:
                 raise ReplyError(str(error)) from None
             self.meter.failure = error if isinstance(error, ModelError | InputError) else ModelError(str(error))
             raise Outage(self.meter.failure) from None
-        self._refusals_left = _REFUSALS_IN_A_ROW
+        self._refusals_left = REFUSALS_IN_A_ROW
         self.lm.num_retries = self.lm.num_retries and max(self.lm.num_retries, _PATIENT_RETRIES)
         self.meter.adjust(self._settled(request, response) + expected * -1)
         return response
