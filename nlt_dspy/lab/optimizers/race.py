@@ -19,6 +19,7 @@ from nlt_dspy.program.row import Row
 
 # After this many rows, a candidate that trails the leader by more standard errors than this is dropped.
 _HEATS = {24: 1.3, 72: 0.5}
+_CLEAR_LEAD = 1.5  # Standard errors.
 _PERFECT = 0.995
 
 
@@ -93,7 +94,9 @@ class Race:
         self._record(Tried(candidate, scored, dropped=cap is not None))
         if cap:
             raise CapReached(cap)
-        if leads := ahead > 0 or (leads_on_a_tie and ahead == 0):
+        # What is built on a new wording cannot be judged or calibrated on its rows, so luck must not put it ahead.
+        margin = _CLEAR_LEAD * (program.descriptions != self.leader.program.descriptions and not leads_on_a_tie)
+        if leads := ahead > margin or (leads_on_a_tie and ahead == 0):
             self.leader, self.supervisor.meter.reserve = candidate, self._finishing(candidate)
         return leads
 
