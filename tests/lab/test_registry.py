@@ -108,7 +108,7 @@ def test_pyfunc_takes_messages_in_each_form(registry, server):
     rows = [{"message": message} for message in messages]
     for given in (messages, rows, {"message": messages}, pd.DataFrame(rows)):
         assert [own["tools"] for own in model.predict(given)] == [["Parcel"], []]
-    for given in (pd.Series(messages), pd.DataFrame({"text": messages}), pd.Series(messages).to_numpy()):
+    for given in (pd.Series(messages), pd.DataFrame({"said": messages, "id": [1, 2]}), pd.Series(messages).to_numpy()):
         assert [own["tools"] for own in model.predict(given)] == [["Parcel"], []]
     history = [{"role": "user", "content": "said earlier"}, {"role": "assistant", "content": None}]
     for given in ({"message": "a parcel", "history": history}, {"message": ["a parcel"], "history": [history]}):
@@ -118,20 +118,30 @@ def test_pyfunc_takes_messages_in_each_form(registry, server):
     assert (answer["tools"], answer["source"], list(answer["scores"])) == (["Human"], "lm", list(world.TOOLS))
 
 
-def test_the_model_has_the_signature_that_unity_catalog_asks_for(registry):
+def test_unity_catalog_gets_a_signature_with_inputs(registry, server, monkeypatch):
     from mlflow.store._unity_catalog.registry.rest_store import UcModelRegistryStore
 
+    # No Databricks is at hand, so its model is pushed to the local store.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///unity.db")
+    monkeypatch.setattr("nlt_dspy.lab.tracking.registry.signature", lambda _: signature(unity_catalog=True))
+    assert nlt("registry", "push", registry / "desk.json").code == 0
     UcModelRegistryStore._validate_model_signature(None, mlflow.artifacts.download_artifacts("models:/desk/1"))
-    assert "message" in mlflow.models.get_model_info("models:/desk/1").signature.inputs.input_names()
-    assert signature(strict=True).inputs.required_input_names() == ["message"]
+    model = mlflow.pyfunc.load_model("models:/desk/1")
+    assert model.metadata.signature.inputs.required_input_names() == ["message"]
+    history = [{"role": "user", "content": "said earlier"}, {"role": "assistant", "content": "yes"}]
+    row = {"message": "a parcel", "history": history}
+    for given in (row, [row], pd.DataFrame([row])):
+        assert [own["tools"] for own in model.predict(given)] == [["Parcel"]]
+        assert "said earlier" in str(server.requests[-1])
 
 
 def test_mlflow_serves_the_model(registry, server, tmp_path):
     history = [{"role": "user", "content": "said earlier"}, {"role": "assistant", "content": "yes"}]
     rows = [{"message": "a parcel"}, {"message": "a human", "history": history}]
+    table = {"dataframe_split": {"columns": ["said"], "data": [["a parcel"], ["a human"]]}}
     options = "models", "serve", "-m", "models:/desk@champion", "--env-manager", "local"
     with mlflow_serving(*options, folder=tmp_path) as url:
-        for body in ({"inputs": ["a parcel", "a human"]}, {"inputs": rows}, {"dataframe_records": rows}):
+        for body in ({"inputs": ["a parcel", "a human"]}, {"inputs": rows}, {"dataframe_records": rows}, table):
             request = urllib.request.Request(
                 f"{url}/invocations", json.dumps(body).encode(), {"Content-Type": "application/json"}
             )

@@ -43,15 +43,12 @@ def push(program: Program, name: str, alias: str) -> int:
     return int(logged.registered_model_version)
 
 
-def signature(strict: bool) -> ModelSignature:
-    """MLflow drops each column that a signature leaves out, and calls a list of messages column 0."""
-    message = [ColSpec(DataType.string, "message")]
-    if not strict:
-        message = [ColSpec(AnyType(), name, required=False) for name in (0, "message", "text", "query", "input")]
+def signature(unity_catalog: bool) -> ModelSignature:
+    """Inputs are named only where that is required, since MLflow then drops every other column."""
+    inputs = Schema([ColSpec(DataType.string, "message"), ColSpec(AnyType(), "history", required=False)])
     outputs = {"tools": Array(DataType.string), "scores": Map(DataType.double), "source": DataType.string}
     return ModelSignature(
-        Schema([*message, ColSpec(AnyType(), "history", required=False)]),
-        Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
+        inputs if unity_catalog else None, Schema([ColSpec(kind, name) for name, kind in outputs.items()])
     )
 
 

@@ -22,21 +22,23 @@ class SelectorModel(mlflow.pyfunc.PythonModel):
             return [self._select(row) for row in _rows(model_input)]
 
     def _select(self, row: Any) -> dict[str, Any]:
+        row = row if isinstance(row, dict) else {"message": row}
         history = _plain(row.get("history"))
         selection = self.selector(_plain(row.get("message")), history if isinstance(history, list) else None)
         return {"tools": selection.tools, "scores": selection.scores, "source": selection.source}
 
 
 def _rows(given: Any) -> list[Any]:
-    """MLflow makes a table of any input. A mapping of columns may come as one row that holds lists."""
-    if given.columns.empty:
-        raise ValueError("Give a list of messages, or rows with a `message` and perhaps a `history`.")
-    rows = (given if "message" in given else given.rename(columns={given.columns[0]: "message"})).to_dict("records")
-    if rows and all(isinstance(row.get("history"), dict) for row in rows):  # One row, spread over its history's turns.
-        return [rows[0] | {"history": [row["history"] for row in rows]}]
-    if len(rows) == 1 and isinstance(_plain(rows[0]["message"]), list):
-        return [dict(zip(rows[0], row, strict=True)) for row in zip(*map(_plain, rows[0].values()), strict=True)]
-    return rows
+    """A message, a row, a list of either, a table, or a mapping of columns."""
+    if hasattr(given, "columns"):
+        rows = given.to_dict("records") if "message" in given else given.iloc[:, 0].tolist()
+        # Under a signature with inputs, MLflow spreads one row over its history's turns.
+        if "message" in given and rows and all(isinstance(row.get("history"), dict) for row in rows):
+            return [rows[0] | {"history": [row["history"] for row in rows]}]
+        return rows
+    if isinstance(given, dict) and isinstance(_plain(given.get("message")), list):
+        return [dict(zip(given, row, strict=True)) for row in zip(*map(_plain, given.values()), strict=True)]
+    return _plain(given) if isinstance(_plain(given), list) else [given]
 
 
 def _plain(value: Any) -> Any:
