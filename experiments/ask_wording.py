@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from common import LARGE, header, line
-from sklearn.metrics import average_precision_score, f1_score
+from sklearn.metrics import average_precision_score, precision_recall_fscore_support
 
 import nlt_dspy as nlt
 from nlt_dspy.concurrency import blocking
@@ -20,7 +20,8 @@ from nlt_dspy.selector.styles.ask import Ask
 WORDINGS = [
     "Answer Yes or No. Does this message call for the tool {}?",
     "Answer Yes or No. Going by its description above, does any part of this message ask for what this tool does: {}?",
-    "Think of when each tool is to be used, and answer Yes or No. To handle this message, is it right to use {}?",
+    "Answer Yes or No. To handle this message, should the assistant now use the tool {}?",
+    "Answer Yes or No. Is this message, or a part of it, clearly a case for the tool {}?",
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -39,7 +40,7 @@ class AllWordings(Ask):
         return np.array(response.provider_data["chances"])[:, 1].reshape(len(WORDINGS), -1)
 
 
-header(["Task", "Wording", "Micro-F1", "Average precision"])
+header(["Task", "Wording", "Precision", "Recall", "Micro-F1", "Average precision"])
 for path in args.rows:
     screen, selector = nlt.load(path.parent, "none"), nlt.load(path.parent, args.model)
     choice, truth, scores = selector.choice, [], []
@@ -49,4 +50,5 @@ for path in args.rows:
         scores.append(blocking(exchange.run(selector.get_lm(), choice.instructions, [], {}, Usage())))
         truth += [name in row.tools for name in exchange.names]
     for wording, found in zip(WORDINGS, np.hstack(scores), strict=True):
-        line(path.parent.name, wording, f1_score(truth, found >= 0.5), average_precision_score(truth, found))
+        figures = precision_recall_fscore_support(truth, found >= 0.5, average="binary")[:3]
+        line(path.parent.name, wording, *figures, average_precision_score(truth, found))

@@ -10,7 +10,7 @@ from nlt_dspy.program.conversation import KEPT_TURNS, Conversation
 from nlt_dspy.program.turns import Turn
 
 HISTORY_BUDGET, DEMO_BUDGET = 8000, 1500  # In characters.
-_OLD_RESULT_CHARS = 600
+_OLD_RESULT_CHARS, _GIST_CHARS = 600, 300
 # A server's tokenizer would take these for its chat template's own.
 _TEMPLATE_MARK = re.compile(
     r"<(?=[|｜]|/?s>|<?/?SYS>|[be]os>|(?:start|end)_of_turn>|/?(?:think|tool_call|tool_response)>)"
@@ -25,6 +25,15 @@ def transcript(conversation: Conversation, layout: int, budget: int = HISTORY_BU
     earlier = _lines(conversation.earlier, budget)
     opening = f"Earlier in the conversation:\n{earlier}\n\n" * bool(earlier)
     return f"{opening}Message: {inert(conversation.message)}{steps_taken(conversation, budget)}"
+
+
+def gist(conversation: Conversation) -> Conversation:
+    """With earlier turns' results cut short. They are most of a prompt, and a choice of tools copies no value."""
+    earlier, rest = conversation.earlier, conversation.history[len(conversation.earlier) :]
+    short = (
+        turn._replace(content=_cut(turn.content, _GIST_CHARS)) if turn.role == "tool" else turn for turn in earlier
+    )
+    return Conversation(conversation.message, (*short, *rest))
 
 
 def steps_taken(conversation: Conversation, budget: int = HISTORY_BUDGET) -> str:

@@ -7,6 +7,11 @@ from support.server import ChatServer
 
 import nlt_dspy as nlt
 from nlt_dspy import lab
+from nlt_dspy.catalog.tool import Tool
+from nlt_dspy.concurrency import blocking
+from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation
+from nlt_dspy.selector.selector import read
 
 
 def test_a_server_gets_a_short_request_for_each_tool_over_one_prefix():
@@ -57,3 +62,29 @@ def test_without_logprobs_auto_tries_a_scale():
 
     tuned = lab.compile(world.selector(scripted_lm(reply)), world.rows(), track=False, progress=False)
     assert (tuned("a parcel").basis, tuned("a parcel").tools) == ("scale", ["Parcel"])
+
+
+@pytest.mark.parametrize(("size", "whole"), [(50, True), (51, False)])
+def test_a_shortlist_limits_the_questions_and_a_small_catalog_stays_cached(size, whole):
+    tools = [Tool(name=f"Tool {number}", description=f"does job {number}.") for number in range(size)]
+    lm = scripted_lm(lambda request: "No")
+    choice = nlt.Selector(tools, lm=lm, style="ask").choice
+    for shortlist in (tools[:2], tools[2:4]):
+        reading = blocking(read(choice, lm, Conversation("Hi"), shortlist, Usage()))
+        assert list(reading.scores) == [tool.name for tool in shortlist]
+    [system] = {sent.system for sent in lm.engine.requests}
+    assert ("does job 49." in system, "does job 3." in asked(lm.engine.requests[-1])) == (whole, not whole)
+
+
+@pytest.mark.parametrize(("style", "whole"), [("ask", False), ("grid", False), ("json", True)])
+def test_only_a_style_that_writes_calls_sees_all_of_an_earlier_result(style, whole):
+    call = {"id": "1", "type": "function", "function": {"name": STATUS, "arguments": "{}"}}
+    turns = [
+        {"role": "user", "content": "Where is it?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": f"first {'so ' * 200}middle {'so ' * 200}last"},
+    ]
+    selector = nlt.Selector(TOOLS, style=style)
+    later, resumed = (selector.messages(message, turns)[-1]["content"] for message in ("Cancel it", "Where is it?"))
+    assert ("first" in later, "middle" in later, "last" in later) == (True, whole, True)
+    assert "middle" in resumed

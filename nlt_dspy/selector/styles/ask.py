@@ -26,6 +26,7 @@ from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 QUESTION = "Answer Yes or No. Does this message call for the tool {}?"
 _ANSWER = re.compile(r"\W*+(?:(?:answer|verdict)\W++)?(yes|no)\b(?!\s*+(?:/|or\b)|[ -](?:idea|one|way)\b)", re.I)
 _AT_ONCE = 16
+_LISTED_WHOLE = 50  # A fixed list of so many tools is cached, so a shortlist then only limits the questions.
 
 
 class Ask(StyleExchange):
@@ -36,6 +37,8 @@ class Ask(StyleExchange):
     def __init__(self, setting: Setting, only: str | None = None) -> None:
         super().__init__(setting)
         self._only, self._branches = only, False
+        if len(setting.task.tools) <= _LISTED_WHOLE:
+            self.tools, self.shortlisted = setting.task.tools, False
 
     def form(self) -> str:
         return "You will be asked about one tool at a time."

@@ -22,7 +22,7 @@ from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Task
-from nlt_dspy.program.transcript import DEMO_BUDGET, transcript
+from nlt_dspy.program.transcript import DEMO_BUDGET, HISTORY_BUDGET, gist, transcript
 from nlt_dspy.selector.exchange import CUT_OFF, Exchange, chat
 from nlt_dspy.selector.signature import field_name
 
@@ -68,7 +68,7 @@ class StyleExchange(Exchange[Reading]):
         self.setting, self.style, self.tools = setting, setting.task.style, setting.tools
         self.names = [tool.name for tool in self.tools]
         self.shortlisted = len(self.tools) < len(setting.task.tools)
-        self.transcript, self.keeps_demos = transcript(setting.conversation, setting.layout), not setting.nearest
+        self.transcript, self.keeps_demos = self._text_of(setting.conversation, HISTORY_BUDGET), not setting.nearest
 
     @abstractmethod
     def form(self) -> str:
@@ -97,7 +97,7 @@ class StyleExchange(Exchange[Reading]):
         return self.question(self.transcript + notes, self.tools)
 
     def told(self, demo: Demo) -> str:
-        return transcript(demo.conversation, self.setting.layout, DEMO_BUDGET)
+        return self._text_of(demo.conversation, DEMO_BUDGET)
 
     def system(self, instructions: str) -> str:
         task = self.setting.task
@@ -165,6 +165,9 @@ class StyleExchange(Exchange[Reading]):
         others = [task.names[(start + step) % len(task.names)] for step in range(_TOOLS_IN_A_DEMO)]
         names = list(dict.fromkeys([*demo.tools, *others]))[: max(_TOOLS_IN_A_DEMO, len(demo.tools))]
         return [task.by_name[name] for name in sorted(names, key=task.names.index)]
+
+    def _text_of(self, conversation: Conversation, budget: int) -> str:
+        return transcript(conversation if self.style.writes_calls else gist(conversation), self.setting.layout, budget)
 
     def _thinking_for(self, demo: Demo) -> list[str]:
         verdict = f"It calls for {' and '.join(demo.tools) or 'none of the tools'}."
