@@ -22,13 +22,18 @@ WORDINGS = [
     "Answer Yes or No. Going by its description above, does any part of this message ask for what this tool does: {}?",
     "Answer Yes or No. To handle this message, should the assistant now use the tool {}?",
     "Answer Yes or No. Is this message, or a part of it, clearly a case for the tool {}?",
+    "Answer Yes or No. Going by its description above, does any part of this message ask for, or agree to, what this "
+    "tool does: {}?",
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rows", type=Path, nargs="+", help="files of rows, each in its task's folder")
 parser.add_argument("--size", type=int, default=16)
 parser.add_argument("--model", default=LARGE)
+parser.add_argument("--replies", action="store_true", help="take only rows that have a history")
+parser.add_argument("--only", type=int, nargs="+", help="the numbers of some wordings, from 1")
 args = parser.parse_args()
+WORDINGS = [wording for number, wording in enumerate(WORDINGS, 1) if not args.only or number in args.only]
 
 
 class AllWordings(Ask):
@@ -44,8 +49,10 @@ header(["Task", "Wording", "Precision", "Recall", "Micro-F1", "Average precision
 for path in args.rows:
     screen, selector = nlt.load(path.parent, "none"), nlt.load(path.parent, args.model)
     choice, truth, scores = selector.choice, [], []
-    for row in sample(rows_for(selector.program.task, path), args.size, 0):
-        exchange, likely = AllWordings(choice.setting(row.conversation, selector.tools)), screen(row.message).scores
+    rows = [row for row in rows_for(selector.program.task, path) if row.history or not args.replies]
+    for row in sample(rows, args.size, 0):
+        exchange = AllWordings(choice.setting(row.conversation, selector.tools))
+        likely = screen(**row.conversation.inputs).scores
         exchange.names = [*row.tools, *sorted(likely.keys() - set(row.tools), key=likely.get)[-2:]]
         scores.append(blocking(exchange.run(selector.get_lm(), choice.instructions, [], {}, Usage())))
         truth += [name in row.tools for name in exchange.names]
