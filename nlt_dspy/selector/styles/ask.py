@@ -16,6 +16,7 @@ from nlt_dspy.errors import ReplyError
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.local.plan import Plan, Question
 from nlt_dspy.models.sending import Usage
+from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.row import Demo
 from nlt_dspy.selector.exchange import CUT_OFF, chat, text_of
 from nlt_dspy.selector.parsers.reply import visible
@@ -23,7 +24,8 @@ from nlt_dspy.selector.styles.base import Reading, Setting, StyleExchange
 from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 
 # The name comes last, so that the questions share all their other tokens.
-QUESTION = "Answer Yes or No. Does this message call for the tool {}?"
+_OF_A_FIRST_MESSAGE = "Going by its description above, does any part of this message ask for what this tool does: {}?"
+_OF_A_REPLY = "Does this message call for the tool {}?"  # "Yes, please" asks for nothing.
 _ANSWER = re.compile(r"\W*+(?:(?:answer|verdict)\W++)?(yes|no)\b(?!\s*+(?:/|or\b)|[ -](?:idea|one|way)\b)", re.I)
 _AT_ONCE = 16
 _LISTED_WHOLE = 50  # A fixed list of so many tools is cached, so a shortlist then only limits the questions.
@@ -48,14 +50,14 @@ class Ask(StyleExchange):
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         examples = [pair for number, demo in enumerate(demos) for pair in self._shown(demo, number)]
-        ending = "" if self._branches else QUESTION.format(self._only or self.names[0])
+        ending = "" if self._branches else _question(self._only or self.names[0], self.setting.conversation)
         return chat(self.system(instructions), examples, f"{self.asked}\n\n{ending}")
 
     def plan(self) -> Plan:
         if not self._branches:
             return {"max_tokens": 8}
         questions = [Question(stem="", options=[["No"], ["Yes"]]) for _ in self.names]
-        return {"questions": questions, "endings": [QUESTION.format(name) for name in self.names]}
+        return {"questions": questions, "endings": [_question(name, self.setting.conversation) for name in self.names]}
 
     async def run(self, lm: dspy.BaseLM, instructions: str, demos: list[Demo], options: Any, usage: Usage) -> Reading:
         self._branches = capabilities(lm).in_process and not self.style.generate
@@ -90,4 +92,9 @@ class Ask(StyleExchange):
         asked, draw = self.question(self.told(demo), tools), zlib.crc32(demo.message.encode())
         needed, others = ([t.name for t in tools if (t.name in demo.tools) == wanted] for wanted in (True, False))
         picks = [(needed, "Yes"), (others if number % 2 or not needed else [], "No")]
-        return [(f"{asked}\n\n{QUESTION.format(names[draw % len(names)])}", said) for names, said in picks if names]
+        drawn = [(names[draw % len(names)], said) for names, said in picks if names]
+        return [(f"{asked}\n\n{_question(name, demo.conversation)}", said) for name, said in drawn]
+
+
+def _question(tool: str, conversation: Conversation) -> str:
+    return "Answer Yes or No. " + (_OF_A_REPLY if conversation.history else _OF_A_FIRST_MESSAGE).format(tool)
