@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from common import SMALL, header, line
+from common import LARGE, header, line
 from public_data import nlupp
 
 import nlt_dspy as nlt
@@ -13,17 +13,18 @@ from nlt_dspy import lab
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path, help="NLU++'s")
-parser.add_argument("--model", default=SMALL)
+parser.add_argument("--model", default=LARGE)
 parser.add_argument("--rows", type=int, default=100)
 parser.add_argument("--domains", nargs="+", default=["banking", "hotels"])
-parser.add_argument("--optimizer", default="labeled")
+parser.add_argument("--optimizer", default="none")
+parser.add_argument("--resume", type=Path)
 args = parser.parse_args()
 
 lines = defaultdict(list)
 for domain in args.domains:
     tools, train, test = nlupp(args.folder, domain, args.rows, "test")
-    selector = nlt.Selector(tools, lm=args.model, style="names")
-    tuned = lab.compile(selector, train, optimizer=args.optimizer, track=False)
+    selector = nlt.Selector(tools, lm=args.model, style="ask", screen={"shortlist": 10})
+    tuned = lab.compile(selector, train, optimizer=args.optimizer, resume=args.resume, track=False)
     lines["Screen and LM"] += lab.evaluate(tuned, test, track=False).outcomes
     alone = nlt.Selector(tuned.program, lm="none")
     lines["Screen alone"] += lab.evaluate(alone, test, track=False).outcomes
