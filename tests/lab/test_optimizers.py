@@ -46,6 +46,20 @@ def test_describe_changes_only_the_confused_description():
     assert tuned.tools == nlt.read_tools(tools)
 
 
+@pytest.mark.parametrize(("lead", "built_on"), [(1.0, False), (2.0, True)])
+def test_later_optimizers_build_on_new_descriptions_only_after_a_clear_lead(monkeypatch, lead, built_on):
+    seen = []
+
+    class Looking:
+        def compile(self, student, trainset):
+            seen.append(student.program.descriptions)
+            return student
+
+    monkeypatch.setattr("nlt_dspy.lab.optimizers.race.lead", lambda gains, rows: lead)
+    compiled(world.selector(), optimizer=["describe", Looking()])
+    assert [bool(descriptions) for descriptions in seen] == [built_on]
+
+
 @pytest.mark.model
 def test_knn_makes_one_call_and_shows_the_nearest_rows_last():
     tuned = compiled(world.selector(), optimizer="knn", demos=2)

@@ -114,6 +114,8 @@ def test_pyfunc_takes_messages_in_each_form(registry, server):
     for given in ({"message": "a parcel", "history": history}, {"message": ["a parcel"], "history": [history]}):
         assert model.predict(given)[0]["tools"] == ["Parcel"]
         assert "said earlier" in str(server.requests[-1])
+    odd = pd.DataFrame({"message": messages, "history": history[:1] * 2})
+    assert [own["tools"] for own in model.predict(odd)] == [["Parcel"], []]
     [answer] = model.predict("a human")
     assert (answer["tools"], answer["source"], list(answer["scores"])) == (["Human"], "lm", list(world.TOOLS))
 
@@ -129,6 +131,7 @@ def test_unity_catalog_gets_a_signature_with_inputs(registry, server, monkeypatc
     model = mlflow.pyfunc.load_model("models:/desk/1")
     assert model.metadata.signature.inputs.required_input_names() == ["message"]
     history = [{"role": "user", "content": "said earlier"}, {"role": "assistant", "content": "yes"}]
+    assert [own["tools"] for own in model.predict({"message": ["a parcel", "lunch"]})] == [["Parcel"], []]
     row = {"message": "a parcel", "history": history}
     for given in (row, [row], pd.DataFrame([row])):
         assert [own["tools"] for own in model.predict(given)] == [["Parcel"]]

@@ -1,3 +1,4 @@
+import dspy
 import pytest
 from support import world
 from support.command import at
@@ -88,3 +89,13 @@ def test_only_a_style_that_writes_calls_sees_all_of_an_earlier_result(style, who
     later, resumed = (selector.messages(message, turns)[-1]["content"] for message in ("Cancel it", "Where is it?"))
     assert ("first" in later, "middle" in later, "last" in later) == (True, whole, True)
     assert "middle" in resumed
+
+
+def test_a_reply_is_asked_about_in_other_words_than_a_first_message():
+    history = [{"role": "assistant", "content": "Shall I look it up?"}]
+    selector = nlt.Selector(TOOLS, style="ask")
+    selector.choice.demos = [dspy.Example(message="Go ahead", history=history, tools=[STATUS])]
+    *_, demo, _, first = (turn["content"] for turn in selector.messages("Where is it?"))
+    assert "ask for what this tool does" in first
+    assert "call for the tool" in demo
+    assert "call for the tool" in selector.messages("Yes, please", history)[-1]["content"]

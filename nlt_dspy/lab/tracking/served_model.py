@@ -31,14 +31,20 @@ class SelectorModel(mlflow.pyfunc.PythonModel):
 def _rows(given: Any) -> list[Any]:
     """A message, a row, a list of either, a table, or a mapping of columns."""
     if hasattr(given, "columns"):
-        rows = given.to_dict("records") if "message" in given else given.iloc[:, 0].tolist()
-        # Under a signature with inputs, MLflow spreads one row over its history's turns.
-        if "message" in given and rows and all(isinstance(row.get("history"), dict) for row in rows):
-            return [rows[0] | {"history": [row["history"] for row in rows]}]
-        return rows
+        return _reshaped(given.to_dict("records")) if "message" in given else given.iloc[:, 0].tolist()
     if isinstance(given, dict) and isinstance(_plain(given.get("message")), list):
         return [dict(zip(given, row, strict=True)) for row in zip(*map(_plain, given.values()), strict=True)]
     return _plain(given) if isinstance(_plain(given), list) else [given]
+
+
+def _reshaped(rows: list[Any]) -> list[Any]:
+    """Given a signature with inputs, MLflow makes columns one row, and spreads one row over its history's turns."""
+    if len(rows) == 1 and isinstance(_plain(rows[0]["message"]), list):
+        return _rows(rows[0])
+    turns = [row.get("history") for row in rows]
+    if all(isinstance(turn, dict) and "role" in turn for turn in turns) and len({row["message"] for row in rows}) == 1:
+        return [rows[0] | {"history": turns}]
+    return rows
 
 
 def _plain(value: Any) -> Any:
