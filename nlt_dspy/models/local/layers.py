@@ -40,6 +40,8 @@ class _PackedLinear(torch.nn.Module):
     def __init__(self, linear: Any) -> None:
         super().__init__()
         self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 64), linear.bias  # noqa: SLF001
+        if linear.weight.dtype != torch.float32:  # Else it is a widened copy, which is freed.
+            _page_out(linear.weight)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")  # noqa: SLF001
