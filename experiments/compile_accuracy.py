@@ -17,14 +17,13 @@ from nlt_dspy.lab.measuring.runner import side_by_side
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.recipe import Recipe
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.models.names import ModelChoice, open_lm
+from nlt_dspy.models.names import ModelChoice
 from nlt_dspy.program.opening import open_program
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("task", type=Path)
 parser.add_argument("optimizers", nargs="*", default=["auto"])
 parser.add_argument("--model", default=SMALL)
-parser.add_argument("--teacher", help="a model that proposes instructions and demos")
 parser.add_argument("--screen", default="auto")
 parser.add_argument("--style", help="by default the task's")
 parser.add_argument("--split", default="test")
@@ -40,14 +39,14 @@ artifact = artifact.but(task=artifact.task.but(style=style, screen=artifact.task
 train, test = (rows_for(artifact.task, args.task / f"{name}.jsonl") for name in ("train", args.split))
 train = sample(train, args.rows, 0) if args.rows else train
 lm, journal = ModelChoice(args.model).resolve(None), Journal(args.journal)
-teacher = open_lm(args.teacher) if args.teacher else None
 
 header(["Optimizer", "Line", "Micro-F1 (95%)", "LM calls", "Tokens", "ms", "Compile calls", "Minutes", "Kept", "Notes"])
 for name in args.optimizers:
     recipe = Recipe(optimizer=name, max_time=args.max_time)
     with Progress(True) as progress:
-        inputs = Inputs(artifact, lm, train, test, recipe, teacher, compare=args.screen != "off")
-        compiled = compile_program(inputs, progress, journal)
+        compiled = compile_program(
+            Inputs(artifact, lm, train, test, recipe, compare=args.screen != "off"), progress, journal
+        )
     kept, spent = [compiled.winner.name], compiled.spent
     notes = " ".join(note for note in compiled.notes if not note.startswith("Resumed"))
     for run in side_by_side(compiled.run):

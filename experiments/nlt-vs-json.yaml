@@ -1,5 +1,6 @@
 # After Johnson, Pain and West (arXiv 2510.14453). Only the generated grid is the paper's method.
 # The sizes suit a 3B model. With a hosted model, remove test_rows and validation_rows.
+# To measure how answers vary, as the paper does, add `repeats: 5` and `temperature: 0.7`.
 name: nlt-vs-json
 tasks: [../datasets/music-club, ../datasets/wellbeing]
 styles:
@@ -10,7 +11,5 @@ styles:
   native: {kind: native}
 optimizers: [fixed-demos]
 wordings: [original, reworded]
-repeats: 2
-temperature: 0.7
 test_rows: 24
 validation_rows: 2

@@ -1,4 +1,4 @@
-# Which optimizer pays at which number of rows. With a capable teacher, add it here, with gepa and mipro.
+# Which optimizer pays at which number of rows. Those that need a teacher are in teachers.yaml.
 name: optimizers
 tasks: [../datasets/music-club]
 styles: [names]
