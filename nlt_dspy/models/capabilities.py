@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import dspy
 
+from nlt_dspy.models.backlog import Backlog
 from nlt_dspy.models.outages import Health
 
 
@@ -15,6 +16,7 @@ class Capabilities:
     marks_cache: bool = False  # It caches a prompt only up to a mark.
     refused: set[str] = field(default_factory=set)  # Features that requests leave out.
     health: Health = field(default_factory=Health)
+    backlog: Backlog = field(default_factory=Backlog)
 
 
 _FOUND: WeakKeyDictionary[dspy.BaseLM, Capabilities] = WeakKeyDictionary()

@@ -18,6 +18,8 @@ from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.features import STRICT, blamed, not_strict, without
 from nlt_dspy.models.strict import send_strictly
 
+_LONGEST_QUEUE_SECONDS = 3600
+
 
 @dataclass
 class Usage:
@@ -96,11 +98,14 @@ def _delay(error: Exception, failures: int) -> float | None:
 
 async def _once(lm: dspy.BaseLM, request: Request) -> Response:
     """The library's timeout is for each read, so a server that trickles bytes would never meet it."""
-    seconds = lm.kwargs.get("timeout")
-    timed = isinstance(lm.engine, str) and isinstance(seconds, int | float) and not dspy.settings.send_stream
+    seconds, once = lm.kwargs.get("timeout"), copy.copy(lm)
+    once.num_retries = 0  # DSPy would retry an exhausted quota, and sleep through a day's Retry-After.
     try:
         with bounded_replies():
-            return await asyncio.wait_for(_uncached(lm, request), seconds if timed else None)
+            if not (isinstance(lm.engine, str) and isinstance(seconds, int | float)) or dspy.settings.send_stream:
+                return await _uncached(once, request)
+            once.kwargs = lm.kwargs | {"timeout": max(seconds, _LONGEST_QUEUE_SECONDS)}
+            return await capabilities(lm).backlog.wait_for(_uncached(once, request), seconds)
     except TimeoutError:
         raise dspy.LMTimeoutError(
             f"The request timed out. No whole reply came within {seconds} s", model=lm.model
@@ -109,10 +114,8 @@ async def _once(lm: dspy.BaseLM, request: Request) -> Response:
 
 async def _uncached(lm: dspy.BaseLM, request: Request) -> Response:
     """DSPy's cache ignores the endpoint, and would keep unreadable replies."""
-    once = copy.copy(lm)
-    once.num_retries = 0  # DSPy would retry an exhausted quota, and sleep through a day's Retry-After.
     if isinstance(lm.engine, str) and (strict := (request.config.extensions or {}).get(STRICT)):
-        return await send_strictly(once, not_strict(request), strict)
+        return await send_strictly(lm, not_strict(request), strict)
     if isinstance(lm.engine, str) or lm.async_engine is not None:
-        return await once.acall(request, cache=False)
-    return await off_loop(lambda: once(request, cache=False))
+        return await lm.acall(request, cache=False)
+    return await off_loop(lambda: lm(request, cache=False))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import world
 from support.command import at, nlt
+from support.scripted import STATUS, TOOLS, grid_for
 from support.server import HANG, ChatServer, Fault
 
 import nlt_dspy
@@ -50,6 +52,37 @@ def test_a_deadline_ends_a_trickle(endless):
 def test_the_timeout_is_for_the_whole_reply(endless):
     with pytest.raises(nlt_dspy.ModelError, match="No whole reply"):
         world.selector(ChatServer.lm(endless, timeout=0.3, num_retries=0))("Hi")
+
+
+def test_waiting_behind_our_own_requests_is_no_timeout():
+    arrived, turns = threading.Semaphore(0), [threading.Event() for _ in range(7)]
+
+    def one_at_a_time(_):
+        number = len(server.requests) - 1
+        arrived.release()
+        turns[number].wait(20)
+        time.sleep(0.5)
+        turns[number + 1].set()
+        return grid_for(STATUS)
+
+    with ChatServer(one_at_a_time) as server, ThreadPoolExecutor(6) as pool:
+        selector, selections = nlt_dspy.Selector(TOOLS, lm=server.lm(timeout=2, num_retries=0)), []
+        for number in range(6):
+            selections.append(pool.submit(selector, f"Where is order {number}?"))
+            assert arrived.acquire(timeout=20)
+        turns[0].set()
+        assert [selection.result().tools for selection in selections] == [[STATUS]] * 6
+
+
+def test_replies_to_later_requests_do_not_keep_a_hung_one_waiting():
+    with ChatServer([HANG, grid_for(STATUS)]) as server, ThreadPoolExecutor(1) as pool:
+        selector = nlt_dspy.Selector(TOOLS, lm=server.lm(timeout=1, num_retries=0))
+        hung = pool.submit(selector, "Hi")
+        while not hung.done() and len(server.requests) < 400:
+            time.sleep(0.05)
+            if server.requests:
+                selector("Where is it?")
+        assert "No whole reply" in str(hung.exception(0))
 
 
 def test_a_huge_reply_is_not_read_whole(endless):
