@@ -1,5 +1,5 @@
 # ACTION lines against JSON, after NDK-SDK's README. Only rows with labelled calls are tested.
-# With a hosted model, remove validation_rows.
+# With a hosted model, remove test_rows and validation_rows.
 name: action-lines
 tasks: [../datasets/shop]
 styles:
@@ -9,5 +9,7 @@ styles:
   json: {kind: json}
   native: {kind: native}
 optimizers: [fixed-demos]
+demos: 4
 calls_only: true
+test_rows: 48
 validation_rows: 2

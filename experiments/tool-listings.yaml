@@ -1,6 +1,6 @@
 # How much of each tool a model needs to see, after the post "Two ways to show a model its tools".
 # A small model needs demos to keep the form, but they give away some of what a short listing leaves out.
-# With a hosted model, use `untuned`, and remove validation_rows.
+# With a hosted model, use `untuned`, and remove test_rows and validation_rows.
 name: tool-listings
 tasks: [../datasets/shop]
 styles:
@@ -13,4 +13,5 @@ styles:
 optimizers: [fixed-demos]
 demos: 4
 calls_only: true
+test_rows: 48
 validation_rows: 2
