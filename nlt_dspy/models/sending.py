@@ -4,6 +4,7 @@ import asyncio
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from itertools import count
 
@@ -15,7 +16,7 @@ from nlt_dspy.errors import NltError
 from nlt_dspy.models import faults
 from nlt_dspy.models.bounded import bounded_replies
 from nlt_dspy.models.capabilities import capabilities
-from nlt_dspy.models.features import STRICT, blamed, not_strict, without
+from nlt_dspy.models.features import STRICT, blamed, not_strict, with_config, without
 from nlt_dspy.models.strict import send_strictly
 
 _LONGEST_QUEUE_SECONDS = 3600
@@ -46,6 +47,11 @@ class Usage:
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
 
 
+def limit_after_timeout(tokens: int) -> AbstractContextManager[None]:
+    """A model that writes on and on would time out at every try. The first has no limit, so that a model can reason."""
+    return dspy.context(nlt_retry_tokens=tokens)
+
+
 async def send(
     lm: dspy.BaseLM,
     request: Request,
@@ -67,6 +73,8 @@ async def send(
                 guessed += [] if blame[1] else [blame[0]]
             elif (delay := _delay(error, failures)) is not None and failures < lm.num_retries:
                 failures += 1
+                if isinstance(error, dspy.LMTimeoutError) and request.config.max_tokens is None:
+                    request = with_config(request, max_tokens=dspy.settings.get("nlt_retry_tokens"))
                 before_wait(delay, faults.explained(error, lm, failures))
                 await asyncio.sleep(delay)
             else:

@@ -13,7 +13,7 @@ import pytest
 from support import world
 from support.command import at, nlt
 from support.scripted import STATUS, TOOLS, grid_for
-from support.server import HANG, ChatServer, Fault
+from support.server import HANG, ChatServer, Fault, Say
 
 import nlt_dspy
 from nlt_dspy import lab, limits
@@ -21,6 +21,7 @@ from nlt_dspy.agent.execution import Executor
 from nlt_dspy.catalog.tool import Call
 from nlt_dspy.concurrency import off_loop, stop_if_abandoned
 from nlt_dspy.lab.spending.journal import Journal
+from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.models import outages
 
 
@@ -83,6 +84,21 @@ def test_replies_to_later_requests_do_not_keep_a_hung_one_waiting():
             if server.requests:
                 selector("Where is it?")
         assert "No whole reply" in str(hung.exception(0))
+
+
+@pytest.mark.parametrize("metered", [False, True])
+def test_a_model_that_writes_on_and_on_is_cut_off_and_corrected(metered):
+    def reply(body):
+        if "cannot be used" in str(body["messages"]):
+            return grid_for(STATUS)
+        limited = body.get("max_tokens") or body.get("max_completion_tokens")
+        return Say("First, roast the bones", finish_reason="length") if limited else HANG
+
+    with ChatServer(reply) as server:
+        lm = server.lm(timeout=1, num_retries=1)
+        selector = nlt_dspy.Selector(TOOLS, lm=Meter().wrap(lm) if metered else lm)
+        assert selector("A recipe for stock? And where is my order?").tools == [STATUS]
+    assert [any(key.startswith("max_") for key in body) for body in server.requests] == [False, True, False]
 
 
 def test_a_huge_reply_is_not_read_whole(endless):

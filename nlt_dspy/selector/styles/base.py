@@ -17,7 +17,7 @@ from nlt_dspy.errors import ReplyError
 from nlt_dspy.models.capabilities import capabilities
 from nlt_dspy.models.features import with_config
 from nlt_dspy.models.local.plan import Plan
-from nlt_dspy.models.sending import Usage
+from nlt_dspy.models.sending import Usage, limit_after_timeout
 from nlt_dspy.program.conversation import Conversation
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
@@ -117,9 +117,12 @@ class StyleExchange(Exchange[Reading]):
         return "\n".join([request, *_THINKING_FORM[self.style.thinking], *lines])
 
     def plan(self) -> Plan:
-        # A small model that loses the form writes on to the limit, so that is no higher than a reply needs.
+        return {"max_tokens": self._needed_tokens()}
+
+    def _needed_tokens(self) -> int:
+        """A small model that loses the form writes on to the limit, so that is no higher than a reply needs."""
         opening = 256 if self.style.writes_calls or self.style.thinking == "steps" else 96
-        return {"max_tokens": opening + sum(8 + len(name) // 2 + 40 * self.style.reasons for name in self.names)}
+        return opening + sum(8 + len(name) // 2 + 40 * self.style.reasons for name in self.names)
 
     def lead(self) -> Plan:
         """How the in-process model thinks before it is scored."""
@@ -130,7 +133,8 @@ class StyleExchange(Exchange[Reading]):
         scored = capabilities(lm).in_process and not self.style.generate
         if self.uses_logprobs and self.setting.logprobs and not scored:
             request = with_config(request, logprobs=_TOP_LOGPROBS)
-        return await super().send(lm, request, usage)
+        with limit_after_timeout(self._needed_tokens()):
+            return await super().send(lm, request, usage)
 
     def read(self, response: Response) -> Reading:
         try:

@@ -42,7 +42,9 @@ class Native(CallStyle):
         return names
 
     def form(self) -> str:
-        return f"Call all the tools that are needed at once. {UNKNOWN_VALUES} If no tool applies, say so."
+        # Told only to say so, a model answers the message instead, at length.
+        otherwise = "say so." if self.setting.layout == 1 else f"do not answer the message. Reply only: {_NO_TOOL}"
+        return f"Call all the tools that are needed at once. {UNKNOWN_VALUES} If no tool applies, {otherwise}"
 
     def catalog(self, tools: Sequence[Tool]) -> str:
         return ""
