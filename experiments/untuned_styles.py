@@ -21,6 +21,7 @@ parser.add_argument("--threads", type=int)
 args = parser.parse_args()
 
 program, rows = nlt.load(args.task, "none").program, read_jsonl(args.task / f"{args.split}.jsonl")[: args.first]
+rows = [{key: value for key, value in row.items() if key != "calls"} for row in rows]  # Arguments are not scored.
 header(["Style", "Rows", "Micro-F1 (95%)", "Failed", "Seconds a message"])
 for kind in args.styles:
     styled = program.but(task=program.task.but(style=program.task.style.but(kind=kind)))

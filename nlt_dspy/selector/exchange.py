@@ -41,6 +41,13 @@ class Exchange(ABC, Generic[T]):
         """What to ask of the in-process model beyond plain text."""
         return {}
 
+    def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
+        """The same request, followed by the bad reply, what was wrong with it, and the question again."""
+        said = (response.text or "").strip()[:_ECHOED_CHARS] or "(no text)"
+        again = f"That reply cannot be used: {error}. Answer again, exactly in the form asked for.\n\n"
+        question = Message.user(again + (request.messages[-1].text or ""))
+        return replace(request, messages=(*request.messages, Message.assistant(said), question))
+
     async def send(self, lm: dspy.BaseLM, request: Request, usage: Usage) -> Response:
         response = await send(lm, request)
         usage.count(response)
@@ -65,7 +72,7 @@ class Exchange(ABC, Generic[T]):
         except ReplyError as error:
             usage.malformed += 1
             usage.retried += 1
-            request = _corrected(request, response, error)
+            request = self.second_try(request, response, error)
         response = await self.send(lm, request, usage)
         try:
             return self.read(response)
@@ -91,11 +98,3 @@ def whole_text(response: Response) -> str:
 def chat(system: str, examples: list[tuple[str, str]], question: str) -> Prompt:
     shown = [turn for asked, answered in examples for turn in (Message.user(asked), Message.assistant(answered))]
     return Prompt(system=system, messages=(*shown, Message.user(question)))
-
-
-def _corrected(request: Request, response: Response, error: ReplyError) -> Request:
-    """The same request, followed by the bad reply, what was wrong with it, and the question again."""
-    said = (response.text or "").strip()[:_ECHOED_CHARS] or "(no text)"
-    again = f"That reply cannot be used: {error}. Answer again, exactly in the form asked for.\n\n"
-    question = Message.user(again + (request.messages[-1].text or ""))
-    return replace(request, messages=(*request.messages, Message.assistant(said), question))

@@ -46,7 +46,9 @@ class Selector(Part):
         self, tools: Any, *, lm: str | dspy.BaseLM | None = None, api_base: str | None = None, **task: Any
     ) -> None:
         super().__init__()
-        if not isinstance(tools, Program):
+        if isinstance(tools, Program):
+            tools = tools.with_settings(task, "Selector")
+        else:
             tools = Program(task=Task.parse({"name": "Assistant", **task, "tools": read_tools(tools)}, "Selector"))
         self._model, self.choice, self._checked = ModelChoice(lm, api_base), Choice(tools), tools
 

@@ -99,6 +99,8 @@ def test_a_model_that_writes_on_and_on_is_cut_off_and_corrected(metered):
         selector = nlt_dspy.Selector(TOOLS, lm=Meter().wrap(lm) if metered else lm)
         assert selector("A recipe for stock? And where is my order?").tools == [STATUS]
     assert [any(key.startswith("max_") for key in body) for body in server.requests] == [False, True, False]
+    second = server.requests[-1]["messages"]
+    assert "roast" not in str(second) and f"{STATUS} – <YES or NO>" in second[-1]["content"]
 
 
 def test_a_huge_reply_is_not_read_whole(endless):

@@ -70,7 +70,7 @@ def test_an_unusable_reply_is_retried_once_with_the_reason_and_counted(kind):
     selection = selector(MESSAGE)
     assert selection.tools == [STATUS, PERSON]
     assert (selection.usage.calls, selection.usage.malformed, selection.usage.retried) == (2, 1, 1)
-    assert requests[1].messages[-2].text == UNUSABLE[kind]
+    assert (UNUSABLE[kind] in [message.text for message in requests[1].messages]) == (kind != "grid")
     assert "cannot be used" in asked(requests[1]) and MESSAGE in asked(requests[1])
 
 
@@ -250,3 +250,8 @@ def test_a_fixed_threshold_and_max_tools_decide_over_the_verdicts():
 def test_contradictory_knobs_are_refused_at_once():
     with pytest.raises(nlt.InputError, match="belong to the grid"):
         selecting(kind="names", scale="five_point")
+
+
+def test_task_keys_apply_to_a_program_too():
+    program = nlt.Selector(TOOLS, lm="none").program
+    assert nlt.Selector(program, lm="none", reply_tokens=60).program.task.reply_tokens == 60

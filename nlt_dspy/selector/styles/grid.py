@@ -1,8 +1,9 @@
 """The grid: a verdict line for each tool."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from dspy.lm15 import Response
+from dspy.lm15 import Message, Request, Response
 
 from nlt_dspy.catalog.tool import Tool
 from nlt_dspy.errors import ReplyError
@@ -56,6 +57,14 @@ class Grid(StyleExchange):
         options = [[f" {level}"] for level in self.levels]
         questions = [Question(stem=self._stem(name), options=options) for name in self.names]
         return {**self.lead(), "questions": questions, "in_turn": True, "reasons": self.style.reasons}
+
+    def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
+        """Shown its bad reply, a small model repeats it. It keeps to the form when that is the last thing it reads."""
+        if self.setting.layout == 1:
+            return super().second_try(request, response, error)
+        again = f"An earlier reply cannot be used: {error}. Do not answer the message. Only fill in all these lines:"
+        question = f"{self.asked}\n\n{self.layout(again, *map(self.blank_line, self.names), *self.marker())}"
+        return replace(request, messages=(*request.messages[:-1], Message.user(question)))
 
     def understand(self, response: Response) -> Reading:
         if "chances" in (data := response.provider_data or {}):
