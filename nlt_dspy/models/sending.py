@@ -47,7 +47,7 @@ class Usage:
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
 
 
-def limit_after_timeout(tokens: int) -> AbstractContextManager[None]:
+def limit_after_timeout(tokens: int | None) -> AbstractContextManager[None]:
     """A model that writes on and on would time out at every try. The first has no limit, so that a model can reason."""
     return dspy.context(nlt_retry_tokens=tokens)
 

@@ -51,6 +51,8 @@ class Selector(Part):
         else:
             tools = Program(task=Task.parse({"name": "Assistant", **task, "tools": read_tools(tools)}, "Selector"))
         self._model, self.choice, self._checked = ModelChoice(lm, api_base), Choice(tools), tools
+        if task and tools.fitted_for:
+            self.check("Selector")
 
     @property
     def program(self) -> Program:

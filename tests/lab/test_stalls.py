@@ -103,6 +103,16 @@ def test_a_model_that_writes_on_and_on_is_cut_off_and_corrected(metered):
     assert "roast" not in str(second) and f"{STATUS} – <YES or NO>" in second[-1]["content"]
 
 
+def test_a_long_winded_yes_is_cut_to_one_word_after_a_timeout():
+    def reply(body):
+        limit = body.get("max_tokens") or body.get("max_completion_tokens")
+        return Say("Yes," + " and" * (limit - 1), finish_reason="length") if limit else HANG
+
+    with ChatServer(reply) as server:
+        selector = nlt_dspy.Selector(TOOLS[:1], lm=server.lm(timeout=1, num_retries=1), style="ask")
+        assert len(selector("Hi").tools) == 1
+
+
 def test_a_huge_reply_is_not_read_whole(endless):
     endless.piece, endless.pause = b" " * 2**20, 0
     with pytest.raises(nlt_dspy.ModelError, match="over the limit"):

@@ -27,6 +27,7 @@ from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 _OF_A_FIRST_MESSAGE = "Going by its description above, does any part of this message ask for what this tool does: {}?"
 _OF_A_REPLY = "Does this message call for the tool {}?"  # "Yes, please" asks for nothing.
 _ANSWER = re.compile(r"\W*+(?:(?:answer|verdict)\W++)?(yes|no)\b(?!\s*+(?:/|or\b)|[ -](?:idea|one|way)\b)", re.I)
+_ONE_WORD_TOKENS = 8
 _AT_ONCE = 16
 _LISTED_WHOLE = 50  # A fixed list of so many tools is cached, so a shortlist then only limits the questions.
 
@@ -53,9 +54,12 @@ class Ask(StyleExchange):
         ending = "" if self._branches else _question(self._only or self.names[0], self.setting.conversation)
         return chat(self.system(instructions), examples, f"{self.asked}\n\n{ending}")
 
+    def needed_tokens(self) -> int:
+        return _ONE_WORD_TOKENS
+
     def plan(self) -> Plan:
         if not self._branches:
-            return {"max_tokens": 8}
+            return super().plan()
         questions = [Question(stem="", options=[["No"], ["Yes"]]) for _ in self.names]
         return {"questions": questions, "endings": [_question(name, self.setting.conversation) for name in self.names]}
 
@@ -79,7 +83,7 @@ class Ask(StyleExchange):
         if (said := _ANSWER.match(visible(text))) is None:
             raise ReplyError("the reply does not begin with Yes or No")
         # A limit that small was set to get one word. After more, the word may open unfinished thinking.
-        if response.finish_reason == "length" and (response.usage.output_tokens or len(text) // 4) > 8:
+        if response.finish_reason == "length" and (response.usage.output_tokens or len(text) // 4) > _ONE_WORD_TOKENS:
             raise ReplyError(CUT_OFF)
         tokens = Tokens(response, text)
         shares, verdict = share_of(["No", "Yes"], tokens.alternatives(said.start(1))), said[1].lower() == "yes"

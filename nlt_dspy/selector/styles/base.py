@@ -117,9 +117,9 @@ class StyleExchange(Exchange[Reading]):
         return "\n".join([request, *_THINKING_FORM[self.style.thinking], *lines])
 
     def plan(self) -> Plan:
-        return {"max_tokens": self._needed_tokens()}
+        return {"max_tokens": self.needed_tokens()}
 
-    def _needed_tokens(self) -> int:
+    def needed_tokens(self) -> int:
         """A small model that loses the form writes on to the limit, so that is no higher than a reply needs."""
         opening = 256 if self.style.writes_calls or self.style.thinking == "steps" else 96
         return opening + sum(8 + len(name) // 2 + 40 * self.style.reasons for name in self.names)
@@ -133,7 +133,8 @@ class StyleExchange(Exchange[Reading]):
         scored = capabilities(lm).in_process and not self.style.generate
         if self.uses_logprobs and self.setting.logprobs and not scored:
             request = with_config(request, logprobs=_TOP_LOGPROBS)
-        with limit_after_timeout(self._needed_tokens()):
+        # A reply that is cut off is no outage, so it would keep the screen from standing in.
+        with limit_after_timeout(None if self.setting.task.screen.fallback else self.needed_tokens()):
             return await super().send(lm, request, usage)
 
     def read(self, response: Response) -> Reading:
