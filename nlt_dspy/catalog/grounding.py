@@ -25,10 +25,18 @@ class Incomplete(NamedTuple):
 
 def ground(tool: Tool, arguments: dict[str, Any], conversation: str) -> Call | Incomplete:
     """A valid call, or the required values that are missing. Raises InvalidCallError for a wrong value."""
+    if _takes_nothing(tool):  # There is only one way to call it, so what a model adds is no reason to fail.
+        return Call(tool.name, {})
     said = conversation.casefold()
     given = {name: value for name, value in arguments.items() if _is_given(tool, name, value, said)}
     missing = tuple(name for name in tool.required if name not in given)
     return Incomplete(tool.name, missing) if missing else Call(tool.name, conform(tool.name, given, tool.parameters))
+
+
+def _takes_nothing(tool: Tool) -> bool:
+    rules = {keyword for keyword, rule in tool.parameters.items() if rule}
+    is_open = tool.parameters.get("additionalProperties", False) is not False
+    return not is_open and rules <= {"type", "title", "description", "$schema"}
 
 
 def _is_given(tool: Tool, name: str, value: Any, said: str) -> bool:

@@ -18,7 +18,9 @@ def server():
         message = body["messages"][-1]["content"]
         if "unsure" in message:
             return say_grid({"Refund": 0.45, "Parcel": 0.01, "Human": 0.01})
-        return {"garble": "Hm.", "locked": Fault(401, "bad key")}.get(message.split()[-1]) or world.served(body)
+        if "garble" in message:
+            return "Hm."
+        return Fault(401, "bad key") if "locked" in message else world.served(body)
 
     with ChatServer(reply) as running:
         yield running

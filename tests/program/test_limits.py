@@ -50,7 +50,7 @@ def test_an_endless_reply_is_refused_and_not_sent_back_whole(kind):
     lm = scripted_lm(lambda _: "x" * (limits.REPLY_CHARS + 1))
     with pytest.raises(nlt.ReplyError, match="over the limit"):
         nlt.Selector(TOOLS, lm=lm, style=kind)("Hello")
-    assert len(lm.engine.requests[1].messages[-2].text) < 10_000
+    assert sum(len(turn.text) for turn in lm.engine.requests[1].messages) < 10_000
 
 
 def test_too_many_tools_are_refused_from_code_a_task_or_an_artifact():

@@ -25,6 +25,7 @@ def test_a_server_gets_a_short_request_for_each_tool_over_one_prefix():
     assert selection.scores == pytest.approx(dict(zip(NAMES, [0.1, 0.8, 0.1], strict=True)))
     assert (selection.tools, selection.usage.calls, selection.basis) == ([STATUS], 3, "probabilities")
     assert len({(sent.system, asked(sent).rpartition("\n")[0]) for sent in lm.engine.requests}) == 1
+    assert all(asked(sent).endswith("Reply with one word.") for sent in lm.engine.requests)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,21 @@ def test_an_invented_broken_or_invalid_call_gets_the_one_retry(call):
     assert (selection.tools, selection.usage.retried) == ([STATUS], 1)
 
 
+@pytest.mark.parametrize(
+    ("parameters", "kept"),
+    [
+        ({}, {}),
+        ({"type": "object", "properties": {}, "additionalProperties": False}, {}),
+        ({"type": "object", "additionalProperties": True}, {"why": "upset"}),
+        ({"type": "object", "additionalProperties": {}}, {"why": "upset"}),
+    ],
+)
+def test_arguments_are_dropped_only_for_a_tool_that_takes_none(parameters, kept):
+    with ChatServer([Say(calls=[("Escalate", {"why": "upset"})])]) as server:
+        selection = native(server, [{"name": "Escalate", "parameters": parameters}])("A human, please")
+    assert (selection.calls, selection.usage.retried) == ([nlt.Call("Escalate", kept)], 0)
+
+
 def test_a_server_that_ignores_tools_fails_loudly():
     with ChatServer([Say("Hello!", prompt_tokens=34)]) as server, pytest.raises(nlt.ModelError, match="ignores it"):
         native(server)("Where is order 41?")

@@ -26,6 +26,7 @@ from nlt_dspy.selector.styles.logprobs import Tokens, share_of
 # The name comes last, so that the questions share all their other tokens.
 _OF_A_FIRST_MESSAGE = "Going by its description above, does any part of this message ask for what this tool does: {}?"
 _OF_A_REPLY = "Does this message call for the tool {}?"  # "Yes, please" asks for nothing.
+_NO_REASONS = "Reply with one word."  # Last, or a model explains each answer.
 _ANSWER = re.compile(r"\W*+(?:(?:answer|verdict)\W++)?(yes|no)\b(?!\s*+(?:/|or\b)|[ -](?:idea|one|way)\b)", re.I)
 _ONE_WORD_TOKENS = 8
 _AT_ONCE = 16
@@ -51,8 +52,8 @@ class Ask(StyleExchange):
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         examples = [pair for number, demo in enumerate(demos) for pair in self._shown(demo, number)]
-        ending = "" if self._branches else _question(self._only or self.names[0], self.setting.conversation)
-        return chat(self.system(instructions), examples, f"{self.asked}\n\n{ending}")
+        written = f"{_question(self._only or self.names[0], self.setting.conversation)} {_NO_REASONS}"
+        return chat(self.system(instructions), examples, f"{self.asked}\n\n{'' if self._branches else written}")
 
     def needed_tokens(self) -> int:
         return _ONE_WORD_TOKENS
