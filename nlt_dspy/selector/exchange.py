@@ -84,7 +84,8 @@ class Exchange(ABC, Generic[T]):
 def text_of(response: Response) -> str:
     text = "".join(part.text for part in response.message.parts if part.type == "text")
     if not text.strip():
-        raise ReplyError("the reply has no text (reasoning may have used up max_tokens)")
+        hint = " (reasoning may have used up max_tokens)" if response.finish_reason == "length" else ""
+        raise ReplyError(f"the reply has no text{hint}")
     return text
 
 

@@ -54,6 +54,17 @@ def test_arguments_are_dropped_only_for_a_tool_that_takes_none(parameters, kept)
     assert (selection.calls, selection.usage.retried) == ([nlt.Call("Escalate", kept)], 0)
 
 
+@pytest.mark.parametrize("empty", [None, "", "\n"])
+def test_a_call_that_the_server_dropped_is_asked_for_again_with_that_cause(empty):
+    with ChatServer([GOOD, Say(empty), GOOD]) as server:
+        selector = native(server)
+        selector("Where is order 41?")  # Shows that the server takes tools, so that it is not probed.
+        assert selector("Where is order 41?").tools == [STATUS]
+    again = server.requests[-1]["messages"][-1]["content"]
+    assert "drops a broken call" in again
+    assert "max_tokens" not in again
+
+
 def test_a_server_that_ignores_tools_fails_loudly():
     with ChatServer([Say("Hello!", prompt_tokens=34)]) as server, pytest.raises(nlt.ModelError, match="ignores it"):
         native(server)("Where is order 41?")

@@ -27,6 +27,11 @@ from nlt_dspy.selector.styles.calls import UNKNOWN_VALUES, CallStyle
 
 _MOST_TOOLS = 128
 _NO_TOOL = "No tool is needed."
+# Ollama sends an empty reply in place of a call that it cannot parse.
+_DROPPED = (
+    "the reply is empty, as when the server drops a broken call. "
+    "A call must be valid JSON, name a listed tool, and give each argument's value, not its schema"
+)
 
 
 class Native(CallStyle):
@@ -73,6 +78,8 @@ class Native(CallStyle):
         if response.tool_calls and response.finish_reason != "length":
             _refuse_repaired_json(response.provider_data or {})
             made, text = [Call(call.name, dict(call.input)) for call in response.tool_calls], response.text or ""
+        elif response.finish_reason != "length" and not (response.text or "").strip():
+            raise InvalidCallError(_DROPPED)
         elif text := visible(whole_text(response)).strip():
             made = leaked_calls(text, self.wire_names.values())
             text = "" if made else text
