@@ -66,7 +66,8 @@ def test_each_line_of_a_grid_is_scored_after_the_earlier_ones(lm, plain_pass):
 def test_the_branches_of_ask_equal_a_plain_pass_for_each_question(lm, plain_pass):
     selector = with_demo(lm, kind="ask")
     selection, (*earlier, last) = selector(MESSAGE), selector.messages(MESSAGE)
-    asked = {name: [*earlier, last | {"content": last["content"].replace(RETURN, name)}] for name in NAMES}
+    question = last["content"].removesuffix(" Reply with one word.")  # Only a model that writes is told so.
+    asked = {name: [*earlier, last | {"content": question.replace(RETURN, name)}] for name in NAMES}
     expected = {name: plain_pass(messages, "", ["Yes", "No"])[0] for name, messages in asked.items()}
     assert selection.scores == pytest.approx(expected, abs=1e-3)
     assert selection.usage.calls == 1
