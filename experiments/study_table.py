@@ -1,4 +1,4 @@
-"""A finished sweep of one model as a table: each style pooled over tasks and wordings, and paired with a baseline."""
+"""A finished sweep as one table: each trial pooled over the tasks, and paired with a baseline."""
 
 import argparse
 from collections import defaultdict
@@ -11,20 +11,20 @@ from nlt_dspy.lab.sweep.folder import SweepFolder
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sweep", type=Path, help="the folder that the sweep wrote")
-parser.add_argument("baseline", help="the name of a style in the sweep's file")
+parser.add_argument("baseline", help="a trial's name, as on the leaderboard")
 args = parser.parse_args()
 
 runs = SweepFolder(args.sweep).read()[1]
 names = sorted({name for run in runs for name in run.per_tool})
-# A message stays one cluster in all its wordings, since those answers are not independent.
+# Each task numbers its clusters from zero.
 clusters, pooled = {}, defaultdict(list)
 for run in runs:
     for outcome in run.outcomes:
         cluster = clusters.setdefault((run.settings["task"], outcome.cluster), len(clusters))
-        pooled[run.name.partition(", ")[0]].append(outcome.but(cluster=cluster))
-tables = {style: Table(outcomes, names) for style, outcomes in pooled.items()}
+        pooled[run.name].append(outcome.but(cluster=cluster))
+tables = {trial: Table(outcomes, names) for trial, outcomes in pooled.items()}
 if args.baseline not in tables:
-    parser.error(f"the styles of this sweep are: {', '.join(tables)}")
+    parser.error(f"the trials of this sweep are: {'; '.join(tables)}")
 
 
 def against_baseline(table: Table, figure: str) -> str:
@@ -34,12 +34,12 @@ def against_baseline(table: Table, figure: str) -> str:
     return "{:+.1f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (paired["difference"], *paired["interval"])))
 
 
-header(["Style", "Answers", "Micro-F1", "Paired", "Exact", "Paired", "Whole calls", "Failed", "Tokens"])
-for style, table in tables.items():
+header(["Trial", "Answers", "Micro-F1", "Paired", "Exact", "Paired", "Whole calls", "Failed", "Tokens"])
+for trial, table in tables.items():
     (micro, _, exact), spent = 100 * table.headlines()[0], costs(table.outcomes)
     whole = argument_figures(table.outcomes).get("full_success")
     line(
-        *(style, spent["rows"]),
+        *(trial, spent["rows"]),
         *(f"{micro:.1f}", against_baseline(table, "micro_f1")),
         *(f"{exact:.1f}", against_baseline(table, "exact_match")),
         *("" if whole is None else f"{100 * whole:.1f}", spent["failed"]),
