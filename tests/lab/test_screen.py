@@ -146,6 +146,22 @@ def test_a_weak_lm_is_combined_with_the_screen():
     assert run.micro_f1 > 0.7
 
 
+@pytest.mark.parametrize(
+    ("known", "said"), [(TRAIN + TEST, []), ([], ["that"]), (TRAIN, ["on"])], ids=["all", "none", "training rows"]
+)
+def test_a_model_that_adds_nothing_is_pointed_out_once(known, said, capsys):
+    labels, names = {row["message"]: row["tools"] for row in known}, [tool.name for tool in nlt.load(SHOP).tools]
+
+    def partly(request):
+        needed = labels.get(asked(request).rpartition("Message: ")[2], ())
+        return grid_reply({name: 0.95 if name in needed else 0.05 for name in names})
+
+    lab.compile(shop(scripted_lm(partly), screen="on"), TRAIN[:120], test=TEST, optimizer="none", track=False)
+    told = " ".join("".join(capsys.readouterr()).split())
+    assert re.findall(r"adds nothing to the screen (\w+)", told) == said
+    assert told.count("--model none") == len(said)
+
+
 def test_the_screen_can_be_turned_off():
     lab.compile(shop(scripted_lm(knowing), screen="off"), TRAIN[:60], **QUIET).save("shop.json")
     assert "screen" not in json.loads(Path("shop.json").read_text())

@@ -2,19 +2,17 @@
 
 from typing import NamedTuple
 
+from nlt_dspy.lab.compiling.worth import FEWEST_ROWS, held_out_notes
 from nlt_dspy.lab.data.scores import DecisionTable
 from nlt_dspy.lab.fitting import calibration
 from nlt_dspy.lab.fitting.cascade import fit_bound
-from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.demands import shortfall
 from nlt_dspy.lab.fitting.narrowing import fit_narrowing
 from nlt_dspy.lab.fitting.origins import written_share
 from nlt_dspy.lab.fitting.screen import FittedScreen
-from nlt_dspy.lab.measuring.scorer import Scored, parts_in_f1
+from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.program.decision import Decider, Route, features
 from nlt_dspy.program.program import Program
-
-_FEWEST_ROWS = 30  # To show that the screen helps the LM, or can stand in for it.
 
 
 class Fitted(NamedTuple):
@@ -52,10 +50,12 @@ def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | No
     if screen is None:
         return by_lm
     fitted = by_lm._replace(program=by_lm.program.but(screen=screen.weights))
-    if len(by_lm.table.rows) >= _FEWEST_ROWS or task.screen.use == "on":
+    if len(by_lm.table.rows) >= FEWEST_ROWS or task.screen.use == "on":
         fitted = _combined(fitted, scored.answered, screen, seed)
     if alone:
-        fitted = _with_cascade(fitted._replace(notes=[*fitted.notes, *_worth(fitted.table, alone.table)]), alone)
+        fitted = _with_cascade(
+            fitted._replace(notes=[*fitted.notes, *held_out_notes(fitted.table, alone.table)]), alone
+        )
     needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
@@ -82,28 +82,12 @@ def _combined(by_lm: Fitted, scored: Scored, screen: FittedScreen, seed: int) ->
     return Fitted(_with(by_lm.program, "both", both), both.table, [])
 
 
-def _worth(with_lm: DecisionTable, alone: DecisionTable) -> list[str]:
-    alone = alone.take(with_lm.of_user.rows)
-    with_lm, level = with_lm.take(alone.rows), alone.micro_f1
-    gains = parts_in_f1(with_lm, level) - parts_in_f1(alone, level)
-    if (
-        len(gains) < _FEWEST_ROWS
-        or wins([dict(zip((row.id for row in alone.rows), gains, strict=True))], alone.rows)[0]
-    ):
-        return []
-    return [
-        f"The model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "
-        f"{with_lm.micro_f1:.3f} with it, and {level:.3f} without. To ship without it, use --model none, or "
-        'nlt.load(PATH, "none").'
-    ]
-
-
 def _with_cascade(fitted: Fitted, alone: calibration.Calibrated) -> Fitted:
     program, by_screen = _with(fitted.program, "screen", alone), alone.table.take(fitted.table.rows)
     by_lm = fitted.table.take(by_screen.rows)
     sureness = Decider(program.task, alone.calibration).sureness(by_screen.scores)
     sureness *= [program.may_be_sure(row.conversation) for row in by_screen.rows]
-    bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm) if len(sureness) >= _FEWEST_ROWS else None
+    bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm) if len(sureness) >= FEWEST_ROWS else None
     if bound is None or not (sureness >= bound).any():
         return fitted._replace(program=program)
     return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), fitted.notes)

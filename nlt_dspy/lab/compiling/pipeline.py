@@ -15,6 +15,7 @@ from nlt_dspy.lab.compiling.propose import Proposals, propose
 from nlt_dspy.lab.compiling.select import Winner, select
 from nlt_dspy.lab.compiling.steps import StepTuner
 from nlt_dspy.lab.compiling.test import HELD_OUT, out_of_fold, test
+from nlt_dspy.lab.compiling.worth import WITHOUT_IT, tested_notes
 from nlt_dspy.lab.data.splits import apart_from
 from nlt_dspy.lab.fitting.demands import demand_notes, promise
 from nlt_dspy.lab.fitting.screen import FittedScreen, fit_screen, learning_curve, small_talk_for
@@ -101,6 +102,8 @@ class _Pipeline:
             program = self._stamped(tuned.fitted.program, tuned.scored)
         if tuned:
             self.notes += [*tuned.fitted.notes, *demand_notes(program.task, tuned.fitted.table.of_user)]
+        if run and not any(WITHOUT_IT in note for note in self.notes):
+            self.notes += tested_notes(run)
         if meter.resumed.calls:
             self.notes.append(f"Resumed: {meter.resumed.calls:.0f} finished calls were not paid for again.")
         program = program.but(provenance=program.provenance | self._provenance(run, tuned))
