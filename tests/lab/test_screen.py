@@ -147,16 +147,19 @@ def test_a_weak_lm_is_combined_with_the_screen():
 
 
 @pytest.mark.parametrize(
-    ("known", "said"), [(TRAIN + TEST, []), ([], ["that"]), (TRAIN, ["on"])], ids=["all", "none", "training rows"]
+    ("known", "cap", "said"),
+    [(TRAIN + TEST, None, []), ([], None, ["that"]), (TRAIN, None, ["on"]), (TRAIN, 250, ["on"])],
+    ids=["all", "none", "training rows", "under a cap"],
 )
-def test_a_model_that_adds_nothing_is_pointed_out_once(known, said, capsys):
+def test_a_model_that_adds_nothing_is_pointed_out_once(known, cap, said, capsys):
     labels, names = {row["message"]: row["tools"] for row in known}, [tool.name for tool in nlt.load(SHOP).tools]
 
     def partly(request):
         needed = labels.get(asked(request).rpartition("Message: ")[2], ())
         return grid_reply({name: 0.95 if name in needed else 0.05 for name in names})
 
-    lab.compile(shop(scripted_lm(partly), screen="on"), TRAIN[:120], test=TEST, optimizer="none", track=False)
+    selector = shop(scripted_lm(partly), screen="on")
+    lab.compile(selector, TRAIN[:120], test=TEST, optimizer="none", max_calls=cap, track=False)
     told = " ".join("".join(capsys.readouterr()).split())
     assert re.findall(r"adds nothing to the screen (\w+)", told) == said
     assert told.count("--model none") == len(said)

@@ -3,7 +3,7 @@ import re
 import dspy
 import pytest
 from support.scripted import PERSON, STATUS, TOOLS
-from support.server import ChatServer, Say
+from support.server import ChatServer, Fault, Say
 
 import nlt_dspy as nlt
 
@@ -63,6 +63,16 @@ def test_a_call_that_the_server_dropped_is_asked_for_again_with_that_cause(empty
     again = server.requests[-1]["messages"][-1]["content"]
     assert "drops a broken call" in again
     assert "max_tokens" not in again
+
+
+def test_a_reply_with_only_reasoning_is_not_taken_for_a_dropped_call():
+    message = {"role": "assistant", "content": None, "reasoning_content": "No tool fits."}
+    thought = Fault(200, {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+    with ChatServer([GOOD, thought]) as server:
+        selector = native(server)
+        selector("Where is order 41?")
+        with pytest.raises(nlt.ReplyError, match="has no text"):
+            selector("Hello")
 
 
 def test_a_server_that_ignores_tools_fails_loudly():

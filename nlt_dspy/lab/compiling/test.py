@@ -10,7 +10,7 @@ from nlt_dspy.lab.data.scores import DecisionTable
 from nlt_dspy.lab.measuring.evaluation import all_lines
 from nlt_dspy.lab.measuring.outcome import Outcome, kept_scores
 from nlt_dspy.lab.measuring.run import Run, origin_notes
-from nlt_dspy.lab.measuring.runner import Runner, other_lines
+from nlt_dspy.lab.measuring.runner import SCREEN, Runner, other_lines
 from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.program.program import Program
@@ -28,7 +28,9 @@ def test(program: Program, inputs: Inputs, runner: Runner, progress: Progress, c
     wanted = "arguments" in inputs.recipe.steps and not free
     filling = wanted and inputs.recipe.unlimited
     progress.expect(len(rows) * (1 + compare) + filling * sum(bool(row.calls) for row in rows))
-    others = other_lines(program, runner.lm is not None) if compare else {}
+    lines = other_lines(program, runner.lm is not None) if inputs.compare else {}
+    # The screen calls no model, so a cap always has room for its line.
+    others = {name: line for name, line in lines.items() if compare or name == SCREEN}
     run = all_lines(runner, program, others, rows, progress, free or filling)
     left_out = ["Under a cap, the test leaves arguments out. `nlt eval` measures them."] * (wanted and not filling)
     return run and run.but(notes=(*run.notes, *left_out))

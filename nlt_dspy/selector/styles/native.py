@@ -78,7 +78,7 @@ class Native(CallStyle):
         if response.tool_calls and response.finish_reason != "length":
             _refuse_repaired_json(response.provider_data or {})
             made, text = [Call(call.name, dict(call.input)) for call in response.tool_calls], response.text or ""
-        elif response.finish_reason != "length" and not (response.text or "").strip():
+        elif _is_empty(response):
             raise InvalidCallError(_DROPPED)
         elif text := visible(whole_text(response)).strip():
             made = leaked_calls(text, self.wire_names.values())
@@ -124,6 +124,12 @@ class Native(CallStyle):
         forced = await super().send(lm, with_config(request, tool_choice=lm15.ToolChoice(mode="required")), usage)
         if not forced.tool_calls:
             raise ModelError(f"The server of {lm.model} accepts tools= but ignores it. Use the json style instead.")
+
+
+def _is_empty(response: lm15.Response) -> bool:
+    """Finished with neither text nor reasoning."""
+    said = "".join(part.text for part in response.message.parts if part.type in ("text", "thinking"))
+    return response.finish_reason != "length" and not said.strip()
 
 
 def _spellings(plain: str, index: int) -> Iterator[str]:
