@@ -53,9 +53,8 @@ def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | No
     if len(by_lm.table.rows) >= FEWEST_ROWS or task.screen.use == "on":
         fitted = _combined(fitted, scored.answered, screen, seed)
     if alone:
-        fitted = _with_cascade(
-            fitted._replace(notes=[*fitted.notes, *held_out_notes(fitted.table, alone.table)]), alone
-        )
+        notes = [*fitted.notes, *held_out_notes(fitted.table, alone.table)]
+        fitted = _with_cascade(fitted._replace(notes=notes), alone)
     needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
