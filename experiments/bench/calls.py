@@ -91,7 +91,9 @@ class Contest:
     def _select_then_fill(self, case: Case, usage: Usage) -> list[Any]:
         selector, tools = self._compiled or self._selector(case), case.tools
         if not self._tool_is_given:
-            selection = selector(**case.conversation.inputs)
+            # A small model may finish its grid, and then answer the message at length.
+            brief = self._compiled or self._selector(case, reply_tokens=40 + 16 * len(tools))
+            selection = brief(**case.conversation.inputs)
             usage.add(selection.usage)
             tools = [tool for tool in tools if tool.name in selection.tools]
         filler = nlt.Agent(selector).arguments

@@ -1,21 +1,25 @@
-"""Filling in the arguments of one selected tool."""
+"""Filling in the arguments of the selected tools."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
 import dspy
 from dspy.adapters import Prompt
-from dspy.lm15 import Response
+from dspy.lm15 import Message, Request, Response
 
+from nlt_dspy.agent.argument_prompts import for_one, for_several
 from nlt_dspy.agent.demos import nearest, values_in
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.dates import current_day, date_note, takes_dates
 from nlt_dspy.conversation.transcript import DEMO_BUDGET, HISTORY_BUDGET, briefing, transcript
-from nlt_dspy.errors import InputError, InvalidCallError, suggest
-from nlt_dspy.lm.exchange import Exchange, chat, whole_text
+from nlt_dspy.conversation.turns import encodable
+from nlt_dspy.errors import InputError, InvalidCallError, ReplyError, suggest
+from nlt_dspy.lm.exchange import Exchange, whole_text
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import json_values, visible
 from nlt_dspy.lm.sending import Usage
@@ -25,47 +29,11 @@ from nlt_dspy.signatures import FindValues
 from nlt_dspy.styles.action import read_actions
 from nlt_dspy.styles.json import as_call
 from nlt_dspy.tools.grounding import Incomplete, ground
-from nlt_dspy.tools.listing import parameters_in_words
 from nlt_dspy.tools.schema import conform, kinds_of
 from nlt_dspy.tools.tool import Call, NameIndex, Tool
 
 _MOST_CALLS = 8  # A small model held to a list can otherwise repeat itself to the token limit.
 _NO_CALL = re.compile(r"(?:^|:)[ \t`]*+\[\s*+\](?![\s,]*+[})])", re.M)  # Not an argument's empty list.
-_FORM = (
-    "Reply with a JSON list that has one object of values for each call of this tool. A value from an earlier turn "
-    "holds until it is changed. Leave out optional values that were not given. Write null for a required value that "
-    "was not given. If the user does not want this tool used, reply []."
-)
-_TAXI = """Tool: book_taxi: Order a taxi.
-Parameters:
-- destination (text, required): Where to go.
-- seats (whole number, optional): How many people.
-- size (one of small, large, optional): The kind of car.
-
-Message: """
-_PLANT = """Tool: water_plant: Water one plant.
-Parameters:
-- plant (text, required): Which plant.
-- litres (number, optional): How much water.
-- note (text, optional): A remark for the log.
-
-Message: """
-# For a tool without demos. Unshown, small models fill in every optional value and invent further calls.
-_OF_OTHER_TOOLS = [
-    (f"{_TAXI}Get me a taxi to the harbour, and then play some jazz.", '[{"destination": "the harbour"}]'),
-    (f"{_PLANT}Water the fern and the cactus.", '[{"plant": "fern"}, {"plant": "cactus"}]'),
-    (f"{_PLANT}Thanks, the roses look lovely now.", "[]"),
-    (f"{_TAXI}We need a cab for 3 people.", '[{"destination": null, "seats": 3}]'),
-    (f"{_PLANT}Set the oven to 180, give the basil 0.5 litres, and call Ana.", '[{"plant": "basil", "litres": 0.5}]'),
-]
-# Shown once there are results. Without it, a small model does not look in them for a value.
-_FROM_A_RESULT = (
-    f"{_TAXI}Find the nearest pharmacy and get me a taxi there.\n\n"
-    "Already done for this message, and not to be done again:\n"
-    'Assistant called find_place(kind="pharmacy")\n'
-    'Result of find_place: "The nearest is at 9 Mill Lane, open until six."',
-    '[{"destination": "9 Mill Lane"}]',
-)
 
 
 class ArgumentPredictor(Predictor):
@@ -98,38 +66,64 @@ class ArgumentPredictor(Predictor):
         forced: bool = False,
         system: str = "",
         asked: bool = True,
+        others: Sequence[str] = (),
     ) -> list[Call | Incomplete]:
-        """The calls, or none unless the tool is known to be `asked` for. Raises ReplyError if one repair fails."""
+        """The calls, or none unless the tool is known to be `asked` for. Raises ReplyError if one repair fails.
+
+        `others` are the other tools that were selected.
+        """
         if not tool.properties and not tool.required:
             return [Call(tool.name, {})]
-        exchange, inputs = _Values(tool, conversation, forced, system, asked), conversation.inputs | {"tool": tool.name}
+        exchange = _Values(tool, conversation, forced, system, asked, others)
+        inputs = conversation.inputs | {"tool": tool.name}
         return (await self.acall(exchange=exchange, lm=self.lm or lm, usage=usage, **inputs)).result
+
+    async def fill_together(
+        self, tools: Sequence[Tool], conversation: Conversation, lm: Any, usage: Usage, system: str = ""
+    ) -> list[Call | Incomplete]:
+        """In one request, for the tools that have no demos. Asked alone, each tends to take the others' values.
+
+        A tool that gets no call here is left to `fill`.
+        """
+        demos, lm = self.shown, self.lm or lm
+        tools = [tool for tool in tools if tool.properties and not any(values_in(demo, tool) for demo in demos)]
+        if len(tools) < 2 or conversation.steps:
+            return []
+        exchange = _Together(tools, conversation, system)
+        inputs = conversation.inputs | {"tool": ", ".join(tool.name for tool in tools)}
+        try:
+            return (await self.acall(exchange=exchange, lm=lm, usage=usage, **inputs)).result
+        except ReplyError:
+            return []
 
 
 class _Values(Exchange[list[Call | Incomplete]]):
-    def __init__(self, tool: Tool, conversation: Conversation, forced: bool, system: str, asked: bool) -> None:
-        self._asked = asked
-        self.forced, self._last_shown = forced, [_FROM_A_RESULT] if conversation.steps else []
+    def __init__(
+        self, tool: Tool, conversation: Conversation, forced: bool, system: str, asked: bool, others: Sequence[str] = ()
+    ) -> None:
+        self._asked, self._others, self.forced = asked, others, forced
         self.tool, self.words = tool, f"{conversation.words}\n{system}"
-        self._conversation, self._takes_dates = conversation, takes_dates(tool)
-        self.transcript = briefing(system) + self._told(conversation, current_day(system), HISTORY_BUDGET)
+        self._conversation = conversation
+        self.transcript = briefing(system) + _told([tool], conversation, current_day(system), HISTORY_BUDGET)
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        tool = self.tool
-        cue = f"\n\nWhich values are for {tool.name}?"  # Else a small model makes a call of every request it sees.
+        tool, conversation = self.tool, self._conversation
         shown = [
             (
-                self._told(demo.conversation, demo.today, DEMO_BUDGET) + cue,
+                _told([tool], demo.conversation, demo.today, DEMO_BUDGET),
                 json.dumps(values_in(demo, tool), ensure_ascii=False),
             )
-            for demo in nearest(tool, demos, self._conversation)
+            for demo in nearest(tool, demos, conversation)
         ]
         self.keeps_demos = sum(bool(values_in(demo, tool)) for demo in demos) <= 1
-        parameters = "\n".join(f"- {phrase}" for phrase in parameters_in_words(tool, detailed=True))
-        about = f"Tool: {tool.name}: {tool.description}\nParameters:\n{parameters}"
-        if shown:
-            return chat(f"{instructions}\n\n{about}\n\n{_FORM}", shown + self._last_shown, self.transcript + cue)
-        return chat(f"{instructions}\n\n{_FORM}", _OF_OTHER_TOOLS + self._last_shown, f"{about}\n\n{self.transcript}")
+        return for_one(instructions, tool, self.transcript, shown, self._others, bool(conversation.steps))
+
+    def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
+        """The bad reply is not shown, since a small model would repeat it."""
+        keys = f" Use no other keys than {', '.join(self.tool.properties)}." * bool(self.tool.properties)
+        again = f"An earlier reply cannot be used: {error}. Reply with only the JSON list.{keys}"
+        question = Message.user(encodable(f"{request.messages[-1].text}\n\n{again}"))
+        return replace(request, messages=(*request.messages[:-1], question))
 
     def plan(self) -> ReplyPlan:
         tool = self.tool
@@ -162,14 +156,10 @@ class _Values(Exchange[list[Call | Incomplete]]):
             given = self.tool.completed(given)
             schema = self.tool.parameters | {"required": [name for name in self.tool.required if name in given]}
             return [Call(self.tool.name, conform(self.tool.name, given, schema))]
-        calls = [ground(self.tool, values, self.words) for values in self._written(visible(whole_text(response)))]
-        return list({json.dumps(call, sort_keys=True): call for call in calls}.values())
+        return _grounded(self.tool, self._written(visible(whole_text(response))), self.words)
 
     def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
         return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
-
-    def _told(self, conversation: Conversation, today: date | None, budget: int) -> str:
-        return transcript(conversation, budget) + (date_note(today, conversation) if self._takes_dates else "")
 
     def _takes_null(self, name: str) -> bool:
         return isinstance(own := self.tool.properties.get(name), dict) and "null" in kinds_of(own, self.tool.parameters)
@@ -187,3 +177,40 @@ class _Values(Exchange[list[Call | Incomplete]]):
             raise InvalidCallError("the reply holds no JSON list of objects")
         wrapped = "arguments" not in self.tool.properties
         return [as_call({"name": "", **item}).arguments if wrapped and "arguments" in item else item for item in items]
+
+
+class _Together(Exchange[list[Call | Incomplete]]):
+    """It gets no second try, since asking about each tool alone is one."""
+
+    def __init__(self, tools: Sequence[Tool], conversation: Conversation, system: str) -> None:
+        self._tools, self._words = tools, f"{conversation.words}\n{system}"
+        self._transcript = briefing(system) + _told(tools, conversation, current_day(system), HISTORY_BUDGET)
+
+    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
+        return for_several(instructions, self._tools, self._transcript)
+
+    def plan(self) -> ReplyPlan:
+        return {"max_tokens": 128 * (len(self._tools) + 1)}
+
+    def read(self, response: Response) -> list[Call | Incomplete]:
+        try:
+            written = read_actions(visible(whole_text(response)), self._tools)[0]
+        except ReplyError:
+            return []
+        found: list[Call | Incomplete] = []
+        for tool in self._tools:
+            with suppress(InvalidCallError):
+                found += _grounded(tool, [values for own, values in written if own.name == tool.name], self._words)
+        return found
+
+    def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
+        return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
+
+
+def _told(tools: Sequence[Tool], conversation: Conversation, today: date | None, budget: int) -> str:
+    return transcript(conversation, budget) + (date_note(today, conversation) if any(map(takes_dates, tools)) else "")
+
+
+def _grounded(tool: Tool, written: list[dict[str, Any]], words: str) -> list[Call | Incomplete]:
+    calls = [ground(tool, values, words) for values in written]
+    return list({json.dumps(call, sort_keys=True): call for call in calls}.values())

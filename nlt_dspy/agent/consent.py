@@ -40,9 +40,9 @@ _RESERVATION = re.compile(
 SELECTED = 0.5  # The screen's score for a tool that it would pick.
 _SURE = 0.9  # A model that gives its answer this chance prevails over any screen.
 _IS_WANTED = (
-    "An assistant is about to use a tool. Reply Yes if the user's latest message asks for what the tool does, agrees "
-    "to it, or needs it. Reply No if the user refuses it, takes it back, only mentions it, or wants something else. "
-    "Reply with one word."
+    "An assistant is about to use a tool. Reply Yes if any part of the user's latest message asks for what the tool "
+    "does, agrees to it, or needs it. Reply No if the user refuses it, takes it back, only mentions it, or wants only "
+    "other things. Reply with one word."
 )
 _TAXI, _PLANTS = ("Book taxi", "ordering a taxi"), ("Water plants", "watering the plants")
 _DEMOS = [
@@ -50,7 +50,9 @@ _DEMOS = [
     ("Don't get me a cab, just water the ferns.", _PLANTS, "Yes"),
     ("The ride last week was great, thanks.", _TAXI, "No"),
     ("I can't walk to the station with these bags.", _TAXI, "Yes"),
+    ("Get me a cab. On second thought I'll walk, so only check the weather.", _TAXI, "No"),
     ("Water the roses. Wait, no, it is raining.", _PLANTS, "No"),
+    ("First tell me if it will rain. Then order a cab to the zoo, and text Jo 'Do not wait'.", _TAXI, "Yes"),
 ]
 _FINDS_A_VALUE = (
     "An assistant lacks a value. Reply Yes if the tool only looks things up, and could find that value. "
@@ -143,7 +145,7 @@ def screen_scores(program: Program, conversation: Conversation) -> dict[str, flo
 
 def _wanted(told: str, name: str, description: str) -> str:
     # The tool comes last, so that the questions about one message share all before it.
-    return f"{told}\n\nThe tool: {name}: {one_line(description)}\nDoes the user want this now?"
+    return f"{told}\n\nThe tool: {name}: {one_line(description)}\nDoes the user want this now, with or without other things?"
 
 
 def _finds(lacking: str, name: str, description: str) -> str:

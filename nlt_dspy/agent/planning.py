@@ -53,7 +53,12 @@ class Planner:
         `written` are the calls of a style that writes them. The tools in `asked` are never declined.
         """
         consent = Consent(self.program, conversation, self.lm, self.usage, self.system, self.screens)
-        calls_of = partial(self._calls_of, consent, written or ())
+        # A style's own calls were checked against the task's schema, so they serve only if that is the function's.
+        same = {tool.name for tool in tools if tool.parameters == self.program.task.by_name[tool.name].parameters}
+        written = [call for call in written or () if call.name in same]
+        unwritten = [tool for tool in tools if not any(call.name == tool.name for call in written)]
+        filled = await self.filler.fill_together(unwritten, conversation, self.lm, self.usage, self.system)
+        calls_of = partial(self._calls_of, consent, written, filled, [tool.name for tool in tools])
         found = await together(calls_of(tool, tool.read_only or tool.name in asked) for tool in tools)
         lacking = _lacking(tools, found, conversation)
         for place, tool in enumerate(tools):
@@ -65,19 +70,20 @@ class Planner:
         """For a caller that demands a call, even if a value has to be guessed."""
         return Call(*(await self.filler.fill(tool, conversation, self.lm, self.usage, True, self.system))[0])
 
-    async def _calls_of(self, consent: Consent, written: Any, tool: Tool, asked: bool) -> list[Call | Result]:
+    async def _calls_of(
+        self, consent: Consent, written: Any, filled: Any, selected: list[str], tool: Tool, asked: bool
+    ) -> list[Call | Result]:
         """Empty if the user did not ask for the tool."""
-        # A style's own calls were checked against the task's schema, so they serve only if that is the function's.
-        same = tool.parameters == self.program.task.by_name[tool.name].parameters
-        calls = [call for call in written if call.name == tool.name and same]
-        skips_arguments = bool(calls) or not (tool.properties or tool.required)
+        calls = [call for call in (*written, *filled) if call.name == tool.name]
+        skips_arguments = any(call.name == tool.name for call in written) or not (tool.properties or tool.required)
         try:
             if not asked and (skips_arguments or await consent.in_doubt(tool)):
                 if not await consent.is_wanted(tool):
                     return []
                 asked = True
+            others = [name for name in selected if name != tool.name]
             calls = calls or await self.filler.fill(
-                tool, consent.conversation, self.lm, self.usage, system=self.system, asked=asked
+                tool, consent.conversation, self.lm, self.usage, system=self.system, asked=asked, others=others
             )
             for call in calls:
                 if isinstance(call, Call):  # A schema may demand values without listing any properties.

@@ -22,6 +22,7 @@ _ABOUT_DATES = re.compile(
     re.I,
 )
 _STATES_THE_DATE = re.compile(r"\b(?:today|now|current(?:ly| date| time| day)|date:)[^.\n]{0,40}\b\d{4}\b", re.I)
+_USER_STATES_IT = re.compile(r"\b(?:today(?:['’]s date)?|the current date) is\b[^.\n]{0,30}\b(?:19|20)\d\d\b", re.I)
 _given: ContextVar[date | None] = ContextVar("today", default=None)
 
 
@@ -57,9 +58,10 @@ def takes_dates(tool: Tool) -> bool:
 def date_note(today: date | None, conversation: Conversation) -> str:
     """It follows the conversation in a prompt, so that all before it stays cached from day to day.
 
-    Small models cannot count days, so those that the conversation names are worked out for them.
+    Small models cannot count days, so those that the conversation names are worked out for them. A message that
+    says what day it is, is not contradicted.
     """
-    if today is None:
+    if today is None or _USER_STATES_IT.search(conversation.message):
         return ""
     said = " ".join(turn.content for turn in conversation.turns if turn.role != "tool").casefold()
     ahead = {"yesterday": -1, "tomorrow": 1, "the day after tomorrow": 2}

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import asdict
+from datetime import date
 from functools import partial
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ from starlette.types import Receive, Scope, Send
 from nlt_dspy import limits
 from nlt_dspy.agent.execution import CallRecord, Result
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.conversation.dates import on_day
 from nlt_dspy.conversation.turns import Turn, turns_in
 from nlt_dspy.errors import InputError, NltError, without_passwords
 from nlt_dspy.gateway.bill import Ledger
@@ -56,6 +58,10 @@ class Asked(BaseModel):
         if limits.too_deep(history):
             raise ValueError(f"it nests deeper than {limits.NESTING} levels")
         return history
+
+
+class AskedOnADay(Asked):
+    today: date | None = Field(default=None, description="The user's date, where it may not be the server's.")
 
 
 class Selected(BaseModel):
@@ -210,10 +216,10 @@ def _add_selecting(app: FastAPI, service: Service, secured: list[Any]) -> None:
     if service.served.agent:
         replies = Replies(service.places + service.queue)
 
-        async def answered(asked: Asked, headers: dict[str, str]) -> AskReply:
+        async def answered(asked: AskedOnADay, headers: dict[str, str]) -> AskReply:
             served, record = service.served, CallRecord()
             try:
-                with record.kept():
+                with record.kept(), on_day(asked.today):
                     answer = await _call(service.slots, served.agent, asked)
                 row = recorded(served, asked, answer.selection, headers)
                 calls = [asdict(call) for call in answer.calls]
@@ -228,7 +234,7 @@ def _add_selecting(app: FastAPI, service: Service, secured: list[Any]) -> None:
 
         @app.post("/ask", response_model=Answered, dependencies=secured)
         async def ask(
-            asked: Asked, request: Request, idempotency_key: Annotated[str | None, Header()] = None
+            asked: AskedOnADay, request: Request, idempotency_key: Annotated[str | None, Header()] = None
         ) -> Response:
             """Select, run the tools and answer. A request that repeats a key gets the first one's reply."""
             work = partial(answered, asked, _id_header(request))

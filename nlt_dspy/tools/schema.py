@@ -21,6 +21,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,300}(?:\.[0-9]{0,300})?|\.[0-9]{1,300})(?
 _WORDS = {"true": True, "false": False}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _NO_FIT = object()
+_OPENING = {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"}  # They may allow keys beyond `properties`.
 
 
 def validator_for(schema: dict[str, Any]) -> Any:
@@ -130,8 +131,11 @@ def conform(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> dic
 
     if limits.too_deep(arguments):
         raise InvalidCallError(f"{name}: the arguments nest deeper than {limits.NESTING} levels")
-    if not {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"} & schema.keys():
+    if not {"additionalProperties", *_OPENING} & schema.keys():
         schema = schema | {"additionalProperties": False}  # An invented argument would crash the function.
+    if schema.get("additionalProperties") is False and not _OPENING & schema.keys():
+        known = schema.get("properties", {})  # One that is null says nothing, so it is no reason to fail.
+        arguments = {key: value for key, value in arguments.items() if value is not None or key in known}
     try:
         coerced = coerce(arguments, schema, schema)
         error = best_match(validator_for(schema).iter_errors(coerced))

@@ -12,6 +12,7 @@ class Desk:
     def __init__(self):
         self.needed, self.values = [], {}
         self.requests = {"select": [], "arguments": [], "respond": []}
+        self.together, self.asked_together = "[]", []
         self.check, self.checks = lambda _: "Yes", []
         self.select, self.respond = lambda _: grid_for(*self.needed), lambda _: "Here you are."
         self.lm = scripted_lm(self._reply)
@@ -31,6 +32,9 @@ class Desk:
         if request.system.startswith(("An assistant is about to", "An assistant lacks")):
             self.checks.append(request)
             return self.check(request)
+        if "There are several tools" in request.system:
+            self.asked_together.append(request)
+            return self.together
         for tool, replies in self.values.items():
             if f"Tool: {tool}" in request.system + request.messages[-1].text:
                 self.requests["arguments"].append(request)

@@ -5,6 +5,7 @@ import pytest
 from support.scripted import PERSON, RETURN, STATUS, asked, prompt_of
 
 import nlt_dspy as nlt
+from nlt_dspy.tools.tool import written_call
 
 
 def order_status(order_id: str):
@@ -68,7 +69,8 @@ def test_an_invalid_call_gets_one_repair_that_shows_the_error(desk):
     desk.needed, desk.values = [STATUS], {STATUS: ['[{"order_id": "41", "speed": 9}]', '[{"order_id": "41"}]']}
     answer = desk.agent([order_status])("Where is 41?")
     assert (answer.calls[0].status, answer.usage.retried) == ("ok", 1)
-    assert "'speed' was unexpected" in asked(desk.requests["arguments"][1])
+    again = asked(desk.requests["arguments"][1])
+    assert "'speed' was unexpected" in again and "no other keys than order_id" in again
 
 
 def test_a_call_that_stays_invalid_never_runs_and_the_others_do(desk, ask):
@@ -150,3 +152,41 @@ def test_an_id_may_come_from_a_descriptions_list_of_codes(desk, description, wri
     desk.values = {STATUS: [json.dumps([{"service_id": written, "rush": True}])]}
     (call,) = desk.agent({STATUS: lambda **_: "Booked."}, catalog=[tool])("I need an ironing service, fast.").calls
     assert (call.status, call.arguments) == (status, {"service_id": 2, "rush": "True"} if status == "ok" else {})
+
+
+def product_return(item: str):
+    return f"The {item} can go back."
+
+
+def calls(*pairs):
+    return "\n".join(f"ACTION: {written_call(*pair)}" for pair in pairs)
+
+
+def test_several_tools_are_filled_in_one_request(desk, ask):
+    desk.needed = [RETURN, STATUS]
+    desk.together = calls((STATUS, {"order_id": "41"}), (RETURN, {"item": "hat"}), (STATUS, {"order_id": "52"}))
+    answer = ask(desk.agent([order_status, product_return]), "Where is 41? Take the hat back. And where is 52?")
+    assert [call.arguments for call in answer.calls] == [{"item": "hat"}, {"order_id": "41"}, {"order_id": "52"}]
+    assert (len(desk.asked_together), desk.requests["arguments"]) == (1, [])
+
+
+@pytest.mark.parametrize("for_status", [[], [(STATUS, {"order_id": "41"}), (STATUS, {"order_id": "52", "speed": 9})]])
+def test_a_tool_that_the_joint_reply_leaves_out_or_gets_wrong_is_asked_about_alone(desk, for_status):
+    desk.needed, desk.values = [RETURN, STATUS], {STATUS: ['[{"order_id": "41"}, {"order_id": "52"}]']}
+    desk.together = calls((RETURN, {"item": "hat"}), *for_status)
+    answer = desk.agent([order_status, product_return])("Take the hat back. Where are 41 and 52?")
+    assert [call.arguments for call in answer.calls] == [{"item": "hat"}, {"order_id": "41"}, {"order_id": "52"}]
+    [alone] = desk.requests["arguments"]
+    assert asked(alone).endswith(f"Those of {RETURN} are listed elsewhere.")
+
+
+def test_a_joint_reply_gets_the_same_checks(desk):
+    desk.needed, desk.together = [RETURN, STATUS], calls((RETURN, {"item": "hat"}), (STATUS, {"order_id": "999"}))
+    desk.check = lambda request: "No" if f"The tool: {RETURN}" in asked(request) else "Yes"
+    answer = desk.agent([order_status, product_return])("Don't take the hat back. Where is my order?")
+    assert [call.status for call in answer.calls] == ["declined", "missing"]
+
+
+def test_an_invented_key_that_is_null_needs_no_repair(desk):
+    desk.needed, desk.values = [STATUS], {STATUS: ['[{"order_id": "41", "cost": null}]']}
+    assert outcomes(desk.agent([order_status])("Where is 41?")) == [(STATUS, {"order_id": "41"}, "ok")]

@@ -60,6 +60,11 @@ def test_the_date_is_the_machines_unless_it_is_set_or_a_system_prompt_states_it(
         prompts("A room", today="03/01/19")
 
 
+def test_a_message_that_says_what_day_it_is_is_not_contradicted():
+    assert "Today is Friday" not in prompt_of(prompts("Today is 25 April 2023. A room, please", today="2019-03-01")[1])
+    assert "Today is Friday" in prompt_of(prompts("A room now, for 25 April 2023", today="2019-03-01")[1])
+
+
 @pytest.mark.parametrize("name", ["checkInDate", "due_date", "created_at", "when", "Abreisedatum"])
 def test_a_parameter_is_known_for_a_date_by_its_name(name):
     assert takes_dates(tool(**{name: {"type": "string"}}))

@@ -19,7 +19,7 @@ TOOLS = """
 import itertools
 _count = itertools.count(1)
 def parcel(): return next(_count)
-def refund(): return "Refunded"
+def refund(due_date: str = ""): return "Refunded"
 def human(): return "Soon"
 def approve(call): return {"Parcel": True, "Refund": False}[call.name]
 """
@@ -28,13 +28,17 @@ def approve(call): return {"Parcel": True, "Refund": False}[call.name]
 class Model:
     def __init__(self):
         self.reached, self.released, self.is_down = threading.Event(), threading.Event(), False
+        self.asked = []
 
     def __call__(self, body):
         system, message = body["messages"][0]["content"], body["messages"][-1]["content"]
+        self.asked.append(message)
         if self.is_down:
             return Fault(401, "bad key")
         if system.startswith("You choose tools"):
             return world.served(body)
+        if system.startswith("Find the values"):
+            return "[{}]"
         if "about to use a tool" in system:
             return "Yes"
         if "slowly" in message:
@@ -111,3 +115,10 @@ def test_memory_is_bounded_and_a_dropped_reply_does_not_run_again():
         return [reply.status_code for reply in found], len(ran)
 
     assert asyncio.run(statuses()) == ([200, 503, 200, 410, 200, 422], 2)
+
+
+@pytest.mark.slow
+def test_the_caller_may_say_what_day_it_is(client):
+    client.post("/ask", json={"message": "a refund", "today": "2019-03-01"})
+    assert any("Today is Friday, 2019-03-01." in asked for asked in client.model.asked)
+    assert client.post("/ask", json={"message": "a refund", "today": "soon"}).status_code == 422
