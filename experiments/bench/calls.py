@@ -80,7 +80,7 @@ class Contest:
         }
 
     def _selector(self, case: Case, **settings: Any) -> nlt.Selector:
-        settings |= {"screen": "off", "deadline": _WAIT_SECONDS}
+        settings["deadline"] = _WAIT_SECONDS
         return nlt.Selector(case.tools, lm=self._args.model, api_base=self._args.api_base, **settings)
 
     def _native(self, case: Case, usage: Usage) -> list[Any]:

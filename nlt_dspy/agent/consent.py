@@ -23,6 +23,7 @@ from nlt_dspy.lm.replies import visible
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Demo
+from nlt_dspy.screen.mentions import Screened
 from nlt_dspy.screen.replies import answers_an_offer
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.styles.ask import chance_of_yes
@@ -38,7 +39,9 @@ _RESERVATION = re.compile(
     re.I,
 )
 SELECTED = 0.5  # The screen's score for a tool that it would pick.
-_SURE = 0.9  # A model that gives its answer this chance prevails over any screen.
+_SURE = 0.9  # A model that gives its answer this chance prevails over the screen's score.
+# The chance of a Yes that is needed where the screen hears a request, or a refusal. Set on development messages.
+_IF_REQUESTED, _IF_REFUSED = 0.2, 0.97
 _IS_WANTED = (
     "An assistant is about to use a tool. Reply Yes if any part of the user's latest message asks for what the tool "
     "does, agrees to it, or needs it. Reply No if the user refuses it, takes it back, only mentions it, or wants only "
@@ -90,13 +93,32 @@ class Consent:
             if question.hesitated or self._has_reservation:
                 raise
             return True
-        # A weak model is seldom sure either way, so the screen tips the balance.
+        if not 1 - _SURE < chance <= _IF_REFUSED:
+            return chance > 0.5
+        return chance > await self._chance_needed(tool)
+
+    async def _chance_needed(self, tool: Tool) -> float:
+        """A weak model is seldom sure either way, and takes any "not" for a refusal. So the screen tips the balance."""
+        if self._has_reservation and (heard := await off_loop(lambda: self._heard(tool))):
+            return heard
         needed = min(max(1 - await self._screen_score(tool), 1 - _SURE), _SURE)
         if self._has_reservation:
             needed = max(needed, 0.5)
         if self.program.fitted_for or self.conversation.steps:  # A compile or a result knows more than the screen.
             needed = min(needed, 0.5)
-        return chance > needed
+        return needed
+
+    def _heard(self, tool: Tool) -> float | None:
+        """The chance that is needed, if the screen can tell whether the message's reservation is about this tool."""
+        program, name = self.program, self.program.scored_names[tool.name]
+        if program.task.screen.use == "off" or (screened := self._screened) is None:
+            return None
+        place = program.scored_task.names.index(name)
+        score, relevance = screened.scores[place], screened.relevance[place]
+        if score < relevance / 2:
+            return _IF_REFUSED
+        is_request = score >= SELECTED and screen_of(program).would_hear_refusal(self.conversation.message, name)
+        return _IF_REQUESTED if is_request else None
 
     async def spares(self, tool: Tool, lacking: Sequence[str]) -> bool:
         """Whether a declined tool must run after all: it was confirmed, or it finds what the `lacking` tools need."""
@@ -125,20 +147,28 @@ class Consent:
         """Without a screen, a score that leans neither way."""
         if not (self.program.screen or self.screens):
             return SELECTED
-        scores = await off_loop(lambda: self._screen_scores)
-        return scores[tool.name] if scores else SELECTED
+        screened = await off_loop(lambda: self._screened)
+        return _by_name(self.program, screened)[tool.name] if screened else SELECTED
 
     @cached_property
-    def _screen_scores(self) -> dict[str, float] | None:
-        return screen_scores(self.program, self.conversation)
+    def _screened(self) -> Screened | None:
+        return _judged(self.program, self.conversation)
 
 
 def screen_scores(program: Program, conversation: Conversation) -> dict[str, float] | None:
     """How far the screen finds each tool asked for. None if its embedder cannot be had."""
+    screened = _judged(program, conversation)
+    return _by_name(program, screened) if screened else None
+
+
+def _judged(program: Program, conversation: Conversation) -> Screened | None:
     try:
-        screened = screen_of(program).judge([conversation])[0]
+        return screen_of(program).judge([conversation])[0]
     except ModelError:
         return None
+
+
+def _by_name(program: Program, screened: Screened) -> dict[str, float]:
     scores = dict(zip(program.scored_task.names, screened.scores.tolist(), strict=True))
     return {name: scores[scored] for name, scored in program.scored_names.items()}
 

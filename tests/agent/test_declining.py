@@ -133,3 +133,23 @@ def test_the_screen_tips_the_balance_only_where_the_model_is_unsure(message, cha
     selector = nlt.Selector(TOOLS, lm=scripted_lm([response(said, [(said, {"Yes": chance, "No": 1 - chance})])]))
     consent = Consent(selector.program, Conversation(message), selector.get_lm(), Usage(), screens=True)
     assert blocking(consent.is_wanted(selector.task.by_name[PERSON])) == is_wanted
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("message", "screen", "chance", "is_wanted"),
+    [
+        ("I don't want to speak to a person.", "auto", 0.9, False),
+        ("I don't want to speak to a person.", "auto", 0.99, True),
+        ("I don't want to speak to a person.", "off", 0.9, True),
+        (f"Don't send anything back. {CALL_ME}.", "auto", 0.3, True),
+        (f"Don't send anything back. {CALL_ME}.", "auto", 0.15, False),
+        (f"Don't send anything back. {CALL_ME}.", "off", 0.3, False),
+    ],
+)
+def test_a_screen_with_no_rows_tells_an_unsure_model_what_is_refused(message, screen, chance, is_wanted):
+    said = "Yes" if chance > 0.5 else "No"
+    lm = scripted_lm([response(said, [(said, {"Yes": chance, "No": 1 - chance})])])
+    selector = nlt.Selector(TOOLS, lm=lm, screen=screen)
+    consent = Consent(selector.program, Conversation(message), lm, Usage())
+    assert blocking(consent.is_wanted(selector.task.by_name[PERSON])) == is_wanted
