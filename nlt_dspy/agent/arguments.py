@@ -33,6 +33,7 @@ from nlt_dspy.tools.schema import conform, kinds_of
 from nlt_dspy.tools.tool import Call, NameIndex, Tool
 
 _MOST_CALLS = 8  # A small model held to a list can otherwise repeat itself to the token limit.
+_REPLY_TOKENS = 256
 _NO_CALL = re.compile(r"(?:^|:)[ \t`]*+\[\s*+\](?![\s,]*+[})])", re.M)  # Not an argument's empty list.
 
 
@@ -146,8 +147,11 @@ class _Values(Exchange[list[Call | Incomplete]]):
                 "maxItems": _MOST_CALLS,
                 **definitions,
             },
-            "max_tokens": 256,
+            "max_tokens": _REPLY_TOKENS,
         }
+
+    def tokens_after_timeout(self) -> int:
+        return _REPLY_TOKENS
 
     def read(self, response: Response) -> list[Call | Incomplete]:
         if self.forced:
@@ -190,7 +194,10 @@ class _Together(Exchange[list[Call | Incomplete]]):
         return for_several(instructions, self._tools, self._transcript)
 
     def plan(self) -> ReplyPlan:
-        return {"max_tokens": 128 * (len(self._tools) + 1)}
+        return {"max_tokens": self.tokens_after_timeout()}
+
+    def tokens_after_timeout(self) -> int:
+        return _REPLY_TOKENS // 2 * len(self._tools)
 
     def read(self, response: Response) -> list[Call | Incomplete]:
         try:

@@ -26,7 +26,7 @@ from nlt_dspy.program.row import Demo
 from nlt_dspy.screen.mentions import Screened
 from nlt_dspy.screen.replies import answers_an_offer
 from nlt_dspy.screen.screen import screen_of
-from nlt_dspy.styles.ask import chance_of_yes
+from nlt_dspy.styles.ask import ONE_WORD_TOKENS, chance_of_yes
 from nlt_dspy.styles.base import TOP_LOGPROBS
 from nlt_dspy.tools.tool import Tool
 
@@ -39,7 +39,7 @@ _RESERVATION = re.compile(
     re.I,
 )
 SELECTED = 0.5  # The screen's score for a tool that it would pick.
-_SURE = 0.9  # A model that gives its answer this chance prevails over the screen's score.
+SURE = 0.9  # A model that gives its answer this chance prevails over the screen's score.
 # The chance of a Yes that is needed where the screen hears a request, or a refusal. Set on development messages.
 _IF_REQUESTED, _IF_REFUSED = 0.2, 0.97
 _IS_WANTED = (
@@ -93,7 +93,7 @@ class Consent:
             if question.hesitated or self._has_reservation:
                 raise
             return True
-        if not 1 - _SURE < chance <= _IF_REFUSED:
+        if not 1 - SURE < chance <= _IF_REFUSED:
             return chance > 0.5
         return chance > await self._chance_needed(tool)
 
@@ -101,7 +101,7 @@ class Consent:
         """A weak model is seldom sure either way, and takes any "not" for a refusal. So the screen tips the balance."""
         if self._has_reservation and (heard := await off_loop(lambda: self._heard(tool))):
             return heard
-        needed = min(max(1 - await self._screen_score(tool), 1 - _SURE), _SURE)
+        needed = min(max(1 - await self._screen_score(tool), 1 - SURE), SURE)
         if self._has_reservation:
             needed = max(needed, 0.5)
         if self.program.fitted_for or self.conversation.steps:  # A compile or a result knows more than the screen.
@@ -175,7 +175,8 @@ def _by_name(program: Program, screened: Screened) -> dict[str, float]:
 
 def _wanted(told: str, name: str, description: str) -> str:
     # The tool comes last, so that the questions about one message share all before it.
-    return f"{told}\n\nThe tool: {name}: {one_line(description)}\nDoes the user want this now, with or without other things?"
+    question = "Does the user want this now, with or without other things?"
+    return f"{told}\n\nThe tool: {name}: {one_line(description)}\n{question}"
 
 
 def _finds(lacking: str, name: str, description: str) -> str:
@@ -194,6 +195,9 @@ class YesOrNo(Exchange[float]):
 
     def plan(self) -> ReplyPlan:
         return {"questions": [Question(stem="", options=[["No"], ["Yes"]])]}
+
+    def tokens_after_timeout(self) -> int:
+        return ONE_WORD_TOKENS
 
     async def chance(self, lm: dspy.BaseLM, usage: Usage) -> float:
         """Of a Yes: 0 or 1 from a model that gives no probabilities."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import dspy
@@ -12,19 +12,19 @@ from pydantic import PositiveInt
 
 from nlt_dspy import limits
 from nlt_dspy.agent.agent import Agent
-from nlt_dspy.agent.consent import SELECTED, screen_scores
 from nlt_dspy.agent.execution import Result
 from nlt_dspy.agent.planning import AgentTurn, Planner
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.conversation.conversation import Conversation, check_message
 from nlt_dspy.conversation.transcript import briefing
 from nlt_dspy.conversation.turns import holds_attachment
-from nlt_dspy.errors import InputError, ReplyError
+from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.dialects.base import Completion, Dialect
+from nlt_dspy.gateway.untuned import steadied_selection
 from nlt_dspy.lm.models import with_options
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
-from nlt_dspy.program.task import Style, Temperature
+from nlt_dspy.program.task import Temperature
 from nlt_dspy.responder import AgentContext
 from nlt_dspy.screen.narrowing import narrower_of
 from nlt_dspy.selector import Selection, Selector
@@ -37,8 +37,6 @@ from nlt_dspy.tools.tool import Call, Tool
 
 _CACHED_CATALOGS = 32
 _FEW_TOOLS, _SHORTLIST = 20, 12  # Past the first, each turn shows the model only the second.
-_MANY_TOOLS = 3
-_LIKELIEST = 0.4  # The score with which the screen still backs its top tool. Set on development requests.
 _CALLS_OF_A_TOOL = 3  # For one message. A small model can otherwise reword the same call for ever.
 _UNSEEN = "The conversation came with an image or a file, which you cannot see. If the answer depends on it, say so."
 
@@ -87,7 +85,7 @@ class Caller:
             selector = await off_loop(
                 lambda: self._selector_for(json.dumps(self._shortlist(usable, request)), request.system)
             )
-            selection = await _selection(selector, conversation)
+            selection = await steadied_selection(selector, conversation)
             planned = await _planned(selector, selection, conversation, planner)
             notes = [item for item in planned if isinstance(item, Result) and item.status != "declined"]
             if calls := [item for item in planned if isinstance(item, Call)]:
@@ -159,42 +157,6 @@ async def _until_stop(pieces: AsyncGenerator[str, None], stops: list[str], reply
                 held = held[sure:]
     reply.cut = reply.cut and not reply.stopped_at
     yield held
-
-
-async def _selection(selector: Selector, conversation: Conversation) -> Selection:
-    """Untuned, a small model says Yes to most tools, if it keeps the form at all. The screen then holds it back."""
-    program = selector.program
-    may_ask = not (program.fitted_for or program.task.style.kind == "ask" or program.task.deadline)
-    screen = partial(off_loop, lambda: screen_scores(program, conversation))
-    try:
-        selection = await selector.acall(**conversation.inputs)
-    except ReplyError as error:
-        spent = getattr(error, "usage", Usage())
-        if spent.malformed < 2 or not may_ask:
-            raise
-    else:
-        spent = selection.usage
-        if not program.fitted_for and len(selection.tools) >= _MANY_TOOLS:
-            selection.tools = _held_back(selection, await screen(), is_weak=False)
-        # Told to mend its reply, such a model may write No on every line.
-        gave_up = may_ask and spent.malformed and not selection.tools
-        if not (gave_up and (scores := await screen()) and max(scores.values()) >= SELECTED):
-            return selection
-    # It can still say Yes or No about one tool at a time.
-    asking = Selector(program.but(task=program.task.but(style=Style(kind="ask"))), lm=selector.get_lm())
-    selection = await asking.acall(**conversation.inputs)
-    selection.usage.add(spent)
-    selection.tools = _held_back(selection, await screen(), is_weak=True)
-    return selection
-
-
-def _held_back(selection: Selection, screen: dict[str, float] | None, is_weak: bool) -> list[str]:
-    """Of a model that picks mostly what the screen finds no sign of, only the picks that the screen backs."""
-    if screen is None:
-        return sorted(selection.tools, key=lambda name: -selection.scores[name])[:1] if is_weak else selection.tools
-    enough = min(SELECTED, max(_LIKELIEST, *screen.values()))
-    backed = [name for name in selection.tools if screen[name] >= enough]
-    return backed if is_weak or 2 * len(backed) < len(selection.tools) else selection.tools
 
 
 async def _planned(

@@ -14,7 +14,7 @@ from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.local.plan import PLAN, ReplyPlan
 from nlt_dspy.lm.refusals import with_config
-from nlt_dspy.lm.sending import Usage, send
+from nlt_dspy.lm.sending import Usage, limit_after_timeout, send
 from nlt_dspy.program.row import Demo
 
 T = TypeVar("T")
@@ -42,6 +42,10 @@ class Exchange(ABC, Generic[T]):
         """What to ask of the in-process model beyond plain text."""
         return {}
 
+    def tokens_after_timeout(self) -> int | None:
+        """The limit for a try that follows a timeout, in case the model was writing on and on."""
+        return None
+
     def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
         """The same request, followed by the bad reply, what was wrong with it, and the question again."""
         said = encodable(response.text or "").strip()[:_ECHOED_CHARS] or "(no text)"
@@ -50,7 +54,8 @@ class Exchange(ABC, Generic[T]):
         return replace(request, messages=(*request.messages, Message.assistant(said), question))
 
     async def send(self, lm: dspy.BaseLM, request: Request, usage: Usage) -> Response:
-        response = await send(lm, request)
+        with limit_after_timeout(self.tokens_after_timeout()):
+            response = await send(lm, request)
         usage.count(response)
         refusal = " ".join(part.text for part in response.message.parts if part.type == "refusal")
         if refusal or response.finish_reason == "content_filter":  # Asking again would only be refused again.

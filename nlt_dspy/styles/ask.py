@@ -29,7 +29,7 @@ _OF_A_REPLY = "Does this message call for the tool {}?"  # "Yes, please" asks fo
 _NO_REASONS = "Reply with one word."  # Last, or a model explains each answer.
 _ANSWER = re.compile(r"\W*+(?:(?:answer|verdict)\W++)?(yes|no)\b(?!\s*+(?:/|or\b)|[ -](?:idea|one|way)\b)", re.I)
 _TURNS = re.compile(r"\W*+(?:but|or|well|although|however|unless|let)\b|\s*+(?:,|…|\.\.\.)\s*+\Z", re.I)
-_ONE_WORD_TOKENS = 8
+ONE_WORD_TOKENS = 8
 _AT_ONCE = 16
 _LISTED_WHOLE = 50  # A fixed list of so many tools is cached, so a shortlist then only limits the questions.
 
@@ -57,7 +57,7 @@ class Ask(StyleExchange):
         return chat(self.system(instructions), examples, f"{self.asked}\n\n{'' if self._branches else written}")
 
     def needed_tokens(self) -> int:
-        return _ONE_WORD_TOKENS
+        return ONE_WORD_TOKENS
 
     def plan(self) -> ReplyPlan:
         if not self._branches:
@@ -109,7 +109,7 @@ def _yes_or_no(response: Response) -> re.Match[str]:
     rest = said.string[said.end() :]
     if response.finish_reason == "length":
         # A limit that small was set to get one word. After more, the word may open unfinished thinking.
-        is_long = (response.usage.output_tokens or len(text) // 4) > _ONE_WORD_TOKENS
+        is_long = (response.usage.output_tokens or len(text) // 4) > ONE_WORD_TOKENS
         if is_long or SECOND_THOUGHT.search(rest) or _TURNS.match(rest):
             raise ReplyError(CUT_OFF)
     elif SECOND_THOUGHT.match(rest.lstrip(" \n,.!…*-–—")):

@@ -23,7 +23,7 @@ from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.exchange import CUT_OFF, Exchange, chat
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.refusals import with_config
-from nlt_dspy.lm.sending import Usage, limit_after_timeout
+from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import SCALES, Task
@@ -150,9 +150,11 @@ class StyleExchange(Exchange[Reading]):
         scored = capabilities(lm).follows_plans and not self.style.generate
         if self.uses_logprobs and self.input.logprobs and not scored:
             request = with_config(request, logprobs=TOP_LOGPROBS)
+        return await super().send(lm, request, usage)
+
+    def tokens_after_timeout(self) -> int | None:
         # A reply that is cut off is no outage, so it would keep the screen from standing in.
-        with limit_after_timeout(None if self.input.task.screen.fallback else self.needed_tokens()):
-            return await super().send(lm, request, usage)
+        return None if self.input.task.screen.fallback else self.needed_tokens()
 
     def read(self, response: Response) -> Reading:
         try:

@@ -1,12 +1,13 @@
 """Calls that the user did not ask for."""
 
 import pytest
-from support.scripted import PERSON, RETURN, STATUS, TOOLS, asked, response, scripted_lm
+from support.scripted import PERSON, RETURN, STATUS, TOOLS, asked, grid_reply, response, scripted_lm
 
 import nlt_dspy as nlt
 from nlt_dspy.agent.consent import Consent
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.gateway.untuned import steadied_selection
 from nlt_dspy.lm.sending import Usage
 
 CALL_ME = "I want to speak to a person"
@@ -153,3 +154,12 @@ def test_a_screen_with_no_rows_tells_an_unsure_model_what_is_refused(message, sc
     selector = nlt.Selector(TOOLS, lm=lm, screen=screen)
     consent = Consent(selector.program, Conversation(message), lm, Usage())
     assert blocking(consent.is_wanted(selector.task.by_name[PERSON])) == is_wanted
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("message", "chance", "tools"), [(CALL_ME, 0.4, [PERSON]), (CALL_ME, 0.05, []), ("Bye", 0.4, [])]
+)
+def test_in_tool_calling_mode_the_screen_overturns_only_an_unsure_no(message, chance, tools):
+    selector = nlt.Selector(TOOLS, lm=scripted_lm([grid_reply({RETURN: 0.01, STATUS: 0.01, PERSON: chance})]))
+    assert blocking(steadied_selection(selector, Conversation(message))).tools == tools

@@ -103,6 +103,21 @@ def test_a_model_that_writes_on_and_on_is_cut_off_and_corrected(metered):
     assert "roast" not in str(second) and f"{STATUS} – <YES or NO>" in second[-1]["content"]
 
 
+def test_arguments_that_run_on_are_cut_off_and_asked_for_again():
+    def reply(body):
+        system, limited = body["messages"][0]["content"], body.get("max_tokens") or body.get("max_completion_tokens")
+        if not system.startswith("Find the values"):
+            return grid_for(STATUS) if system.startswith("You choose tools") else "In Leeds."
+        if "cannot be used" in str(body["messages"]):
+            return '[{"order_id": "41"}]'
+        return Say('[{"order_id": "41"}, {"order_id"', finish_reason="length") if limited else HANG
+
+    with ChatServer(reply) as server:
+        selector = nlt_dspy.Selector(TOOLS, lm=server.lm(timeout=1, num_retries=1))
+        answer = nlt_dspy.Agent(selector, {STATUS: lambda order_id: "Leeds"})("Where is order 41?")
+    assert [(call.arguments, call.status) for call in answer.calls] == [({"order_id": "41"}, "ok")]
+
+
 def test_a_long_winded_yes_is_cut_to_one_word_after_a_timeout():
     def reply(body):
         limit = body.get("max_tokens") or body.get("max_completion_tokens")
