@@ -15,14 +15,14 @@ _LIKELIEST = 0.4  # The score with which the screen still backs its top tool. Se
 
 
 async def steadied_selection(selector: Selector, conversation: Conversation) -> Selection:
-    """A tool that the screen picks is added where the model's No is less sure than the screen's Yes."""
+    """Where the model picks nothing, but is unsure, a tool that both it and the screen rank first may still count."""
     program, selection = selector.program, await _selection(selector, conversation)
-    if program.fitted_for or program.task.max_tools:
+    top, chance = max(selection.scores.items(), key=lambda pair: pair[1])
+    if program.fitted_for or selection.tools or not 1 - SURE < chance < 0.5:
         return selection
-    unsure = {name: score for name, score in selection.scores.items() if 1 - SURE < score < 0.5}
-    if unsure and (screen := await off_loop(lambda: screen_scores(program, conversation))):
-        added = [name for name, score in unsure.items() if score + screen[name] > 1]
-        selection.tools = list(dict.fromkeys([*selection.tools, *added]))
+    screen = await off_loop(lambda: screen_scores(program, conversation))
+    if screen and screen[top] == max(screen.values()) and chance + screen[top] > 1:
+        selection.tools = [top]
     return selection
 
 

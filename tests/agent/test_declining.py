@@ -4,7 +4,7 @@ import pytest
 from support.scripted import PERSON, RETURN, STATUS, TOOLS, asked, grid_reply, response, scripted_lm
 
 import nlt_dspy as nlt
-from nlt_dspy.agent.consent import Consent
+from nlt_dspy.agent.consent import Consent, screen_scores
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.gateway.untuned import steadied_selection
@@ -163,3 +163,12 @@ def test_a_screen_with_no_rows_tells_an_unsure_model_what_is_refused(message, sc
 def test_in_tool_calling_mode_the_screen_overturns_only_an_unsure_no(message, chance, tools):
     selector = nlt.Selector(TOOLS, lm=scripted_lm([grid_reply({RETURN: 0.01, STATUS: 0.01, PERSON: chance})]))
     assert blocking(steadied_selection(selector, Conversation(message))).tools == tools
+
+
+@pytest.mark.model
+def test_an_unsure_no_stands_for_a_tool_that_is_only_alike_in_wording():
+    tools = {"Order status": "whether an order has shipped", "Cancel order": "cancel an order that has not shipped"}
+    selector = nlt.Selector(tools, lm=scripted_lm([grid_reply({"Order status": 0.9, "Cancel order": 0.49})]))
+    conversation = Conversation("Tell me whether my order has shipped")
+    assert screen_scores(selector.program, conversation)["Cancel order"] > 0.51
+    assert blocking(steadied_selection(selector, conversation)).tools == ["Order status"]

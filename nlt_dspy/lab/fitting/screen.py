@@ -1,6 +1,6 @@
 """Fitting the screen: the arrays that its features read, the model that joins them, and the dialogue's heads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,25 +103,10 @@ def fit_screen(
     taught = singles if follows and truth[singles].sum() >= truth.sum() / 3 else np.ones(len(rows), bool)
     moments, answered = _moments(reader, task, conversations, training.vectors, set(scored)) if follows else ([], {})
 
-    def look(text: str) -> Views:
-        return reader.look_at([Conversation(text)])[0]
-
-    measured, offers, splits, tagger = dict[int, Arrays](), {}, dict[int, Any](), tagger_for(encoder)
-    for part in np.unique(fold[scored]):
-        catalog = training.catalog((fold != part) & taught)
-        first: dict[str, int] = {}  # A log's message comes again after each result.
-        for index in (index for index in scored if fold[index] == part):
-            if seen := follows and answered.get(moments[index].texts[1]):
-                offers[index] = features.measure(seen.all, catalog), seen
-            if follows and (same := first.setdefault(asked[index].message, index)) != index:
-                measured[index] = measured[same]
-                splits |= {index: splits[same]} if same in splits else {}
-                continue
-            measured[index] = features.measure(training.views[index].all, catalog)
-            if split := tagger and tagger.split(training.views[index].whole, look):
-                parts = map(look, parts_of(split))
-                splits[index] = split, [(features.measure(own.all, catalog), own) for own in parts]
-        tick(0.8 + 0.2 * len(measured) / len(scored))
+    offered_in = {index: seen for index in scored if follows and (seen := answered.get(moments[index].texts[1]))}
+    keys = {index: asked[index].message if follows else index for index in scored}
+    measured, offers, splits = _measure_out_of_fold(training, fold, taught, keys, offered_in, reader, tick)
+    tagger = tagger_for(encoder)
 
     catalog, teaching = training.catalog(taught), [index for index in scored if taught[index]] or scored
     catalog.by_tool["rows"] = truth[taught].sum(axis=0)
@@ -162,6 +147,42 @@ def fit_screen(
         mentions=heeding if tagger else None,
     )
     return heeding_mentions(weights, relevance, mentions)
+
+
+def _measure_out_of_fold(
+    training: "_Training",
+    fold: np.ndarray,
+    taught: np.ndarray,
+    keys: Mapping[int, str | int],
+    offered_in: Mapping[int, Views],
+    reader: CachingReader,
+    tick: Tick,
+) -> tuple[dict[int, Arrays], dict[int, tuple[Arrays, Views]], dict[int, Any]]:
+    """By row: the features of its message, of the offer that it answers, and of its parts if it has a mention.
+
+    Rows with the same key are measured once, since a log's message comes again after each result.
+    """
+
+    def look(text: str) -> Views:
+        return reader.look_at([Conversation(text)])[0]
+
+    measured, offers, splits, tagger = dict[int, Arrays](), {}, dict[int, Any](), tagger_for(reader.encoder)
+    for part in np.unique(fold[list(keys)]):
+        catalog = training.catalog((fold != part) & taught)
+        first: dict[str | int, int] = {}
+        for index in (index for index in keys if fold[index] == part):
+            if seen := offered_in.get(index):
+                offers[index] = features.measure(seen.all, catalog), seen
+            if (same := first.setdefault(keys[index], index)) != index:
+                measured[index] = measured[same]
+                splits |= {index: splits[same]} if same in splits else {}
+                continue
+            measured[index] = features.measure(training.views[index].all, catalog)
+            if split := tagger and tagger.split(training.views[index].whole, look):
+                parts = map(look, parts_of(split))
+                splits[index] = split, [(features.measure(own.all, catalog), own) for own in parts]
+        tick(0.8 + 0.2 * len(measured) / len(keys))
+    return measured, offers, splits
 
 
 def heeding_mentions(weights: ScreenWeights, relevance: ScoreTable, mentions: dict[str, Mention]) -> FittedScreen:
