@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -81,7 +80,7 @@ class ArgumentPredictor(Predictor):
 
     async def fill_together(
         self, tools: Sequence[Tool], conversation: Conversation, lm: Any, usage: Usage, system: str = ""
-    ) -> list[Call | Incomplete]:
+    ) -> list[Call]:
         """In one request, for the tools that have no demos. Asked alone, each tends to take the others' values.
 
         A tool that gets no call here is left to `fill`.
@@ -183,35 +182,42 @@ class _Values(Exchange[list[Call | Incomplete]]):
         return [as_call({"name": "", **item}).arguments if wrapped and "arguments" in item else item for item in items]
 
 
-class _Together(Exchange[list[Call | Incomplete]]):
+class _Together(Exchange[list[Call]]):
     """It gets no second try, since asking about each tool alone is one."""
 
     def __init__(self, tools: Sequence[Tool], conversation: Conversation, system: str) -> None:
         self._tools, self._words = tools, f"{conversation.words}\n{system}"
+        self._most_tokens = _REPLY_TOKENS // 2 * len(tools)
         self._transcript = briefing(system) + _told(tools, conversation, current_day(system), HISTORY_BUDGET)
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         return for_several(instructions, self._tools, self._transcript)
 
     def plan(self) -> ReplyPlan:
-        return {"max_tokens": self.tokens_after_timeout()}
+        return {"max_tokens": self._most_tokens}
 
     def tokens_after_timeout(self) -> int:
-        return _REPLY_TOKENS // 2 * len(self._tools)
+        return self._most_tokens
 
-    def read(self, response: Response) -> list[Call | Incomplete]:
+    def read(self, response: Response) -> list[Call]:
         try:
             written = read_actions(visible(whole_text(response)), self._tools)[0]
         except ReplyError:
             return []
-        found: list[Call | Incomplete] = []
-        for tool in self._tools:
-            with suppress(InvalidCallError):
-                found += _grounded(tool, [values for own, values in written if own.name == tool.name], self._words)
-        return found
+        return [call for tool in self._tools for call in self._sound_calls(tool, written)]
 
-    def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
-        return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
+    def _sound_calls(self, tool: Tool, written: list[tuple[Tool, dict[str, Any]]]) -> list[Call]:
+        """All the tool's calls, or none if any is empty, incomplete or invalid."""
+        own = [values for called, values in written if called.name == tool.name]
+        try:
+            calls = _grounded(tool, own, self._words) if all(own) and len(own) <= _MOST_CALLS else []
+        except InvalidCallError:
+            return []
+        whole = [call for call in calls if isinstance(call, Call)]
+        return whole if len(whole) == len(calls) else []
+
+    def fields(self, result: list[Call]) -> dict[str, Any]:
+        return {"calls": [call._asdict() for call in result]}
 
 
 def _told(tools: Sequence[Tool], conversation: Conversation, today: date | None, budget: int) -> str:

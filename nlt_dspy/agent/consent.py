@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import dspy
+import numpy as np
 from dspy.adapters import Prompt
 from dspy.lm15 import Request, Response
 
@@ -39,9 +40,10 @@ _RESERVATION = re.compile(
     re.I,
 )
 SELECTED = 0.5  # The screen's score for a tool that it would pick.
-SURE = 0.9  # A model that gives its answer this chance prevails over the screen's score.
-# The chance of a Yes that is needed where the screen hears a request, or a refusal. Set on development messages.
-_IF_REQUESTED, _IF_REFUSED = 0.2, 0.97
+_SPOKEN_OF = 0.25  # With less relevance, a fall in the score is noise.
+_SURE = 0.9  # A model that gives its answer this chance prevails over the screen's score.
+# The chance of a Yes that is needed where the screen hears this tool refused, or another. Set on development messages.
+_IF_REFUSED, _IF_ANOTHER_IS = 0.97, 0.2
 _IS_WANTED = (
     "An assistant is about to use a tool. Reply Yes if any part of the user's latest message asks for what the tool "
     "does, agrees to it, or needs it. Reply No if the user refuses it, takes it back, only mentions it, or wants only "
@@ -93,32 +95,32 @@ class Consent:
             if question.hesitated or self._has_reservation:
                 raise
             return True
-        if not 1 - SURE < chance <= _IF_REFUSED:
-            return chance > 0.5
-        return chance > await self._chance_needed(tool)
+        screen_has_a_say = 1 - _SURE < chance <= _IF_REFUSED
+        return chance > (await self._chance_needed(tool) if screen_has_a_say else 0.5)
 
     async def _chance_needed(self, tool: Tool) -> float:
         """A weak model is seldom sure either way, and takes any "not" for a refusal. So the screen tips the balance."""
-        if self._has_reservation and (heard := await off_loop(lambda: self._heard(tool))):
-            return heard
-        needed = min(max(1 - await self._screen_score(tool), 1 - SURE), SURE)
+        if self._has_reservation and self.program.task.screen.use != "off":
+            refused, requested = await off_loop(self._refused_and_requested)
+            if tool.name in refused:
+                return _IF_REFUSED
+            if refused and tool.name in requested:
+                return _IF_ANOTHER_IS
+        needed = min(max(1 - await self._screen_score(tool), 1 - _SURE), _SURE)
         if self._has_reservation:
             needed = max(needed, 0.5)
         if self.program.fitted_for or self.conversation.steps:  # A compile or a result knows more than the screen.
             needed = min(needed, 0.5)
         return needed
 
-    def _heard(self, tool: Tool) -> float | None:
-        """The chance that is needed, if the screen can tell whether the message's reservation is about this tool."""
-        program, name = self.program, self.program.scored_names[tool.name]
-        if program.task.screen.use == "off" or (screened := self._screened) is None:
-            return None
-        place = program.scored_task.names.index(name)
-        score, relevance = screened.scores[place], screened.relevance[place]
-        if score < relevance / 2:
-            return _IF_REFUSED
-        is_request = score >= SELECTED and screen_of(program).would_hear_refusal(self.conversation.message, name)
-        return _IF_REQUESTED if is_request else None
+    def _refused_and_requested(self) -> tuple[set[str], set[str]]:
+        """The tools that the screen finds only spoken of, and those that it finds asked for."""
+        if self._screened is None:
+            return set(), set()
+        scores, relevance = (_by_name(self.program, own) for own in (self._screened.scores, self._screened.relevance))
+        refused = {name for name in scores if scores[name] < relevance[name] / 2 and relevance[name] >= _SPOKEN_OF}
+        spared = {tool.name for tool in self.program.task.tools if tool.min_recall}  # A refusal may not lower these.
+        return refused, {name for name in scores if scores[name] >= SELECTED} - spared
 
     async def spares(self, tool: Tool, lacking: Sequence[str]) -> bool:
         """Whether a declined tool must run after all: it was confirmed, or it finds what the `lacking` tools need."""
@@ -148,7 +150,7 @@ class Consent:
         if not (self.program.screen or self.screens):
             return SELECTED
         screened = await off_loop(lambda: self._screened)
-        return _by_name(self.program, screened)[tool.name] if screened else SELECTED
+        return _by_name(self.program, screened.scores)[tool.name] if screened else SELECTED
 
     @cached_property
     def _screened(self) -> Screened | None:
@@ -158,7 +160,7 @@ class Consent:
 def screen_scores(program: Program, conversation: Conversation) -> dict[str, float] | None:
     """How far the screen finds each tool asked for. None if its embedder cannot be had."""
     screened = _judged(program, conversation)
-    return _by_name(program, screened) if screened else None
+    return _by_name(program, screened.scores) if screened else None
 
 
 def _judged(program: Program, conversation: Conversation) -> Screened | None:
@@ -168,8 +170,8 @@ def _judged(program: Program, conversation: Conversation) -> Screened | None:
         return None
 
 
-def _by_name(program: Program, screened: Screened) -> dict[str, float]:
-    scores = dict(zip(program.scored_task.names, screened.scores.tolist(), strict=True))
+def _by_name(program: Program, values: np.ndarray) -> dict[str, float]:
+    scores = dict(zip(program.scored_task.names, values.tolist(), strict=True))
     return {name: scores[scored] for name, scored in program.scored_names.items()}
 
 

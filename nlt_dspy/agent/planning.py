@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from nlt_dspy.agent.arguments import ArgumentPredictor
 from nlt_dspy.agent.consent import Consent, YesOrNo
@@ -36,6 +36,14 @@ _IS_ID_DEMOS = [
 ]
 
 
+class _Drafts(NamedTuple):
+    """The calls that exist before any tool is asked about alone."""
+
+    selected: list[Tool]
+    by_style: list[Call | Incomplete]
+    filled_together: list[Call]
+
+
 @dataclass(frozen=True)
 class Planner:
     program: Program
@@ -58,7 +66,7 @@ class Planner:
         written = [call for call in written or () if call.name in same]
         unwritten = [tool for tool in tools if not any(call.name == tool.name for call in written)]
         filled = await self.filler.fill_together(unwritten, conversation, self.lm, self.usage, self.system)
-        calls_of = partial(self._calls_of, consent, written, filled, [tool.name for tool in tools])
+        calls_of = partial(self._calls_of, consent, _Drafts(tools, written, filled))
         found = await together(calls_of(tool, tool.read_only or tool.name in asked) for tool in tools)
         lacking = _lacking(tools, found, conversation)
         for place, tool in enumerate(tools):
@@ -70,18 +78,17 @@ class Planner:
         """For a caller that demands a call, even if a value has to be guessed."""
         return Call(*(await self.filler.fill(tool, conversation, self.lm, self.usage, True, self.system))[0])
 
-    async def _calls_of(
-        self, consent: Consent, written: Any, filled: Any, selected: list[str], tool: Tool, asked: bool
-    ) -> list[Call | Result]:
+    async def _calls_of(self, consent: Consent, drafts: _Drafts, tool: Tool, asked: bool) -> list[Call | Result]:
         """Empty if the user did not ask for the tool."""
-        calls = [call for call in (*written, *filled) if call.name == tool.name]
-        skips_arguments = any(call.name == tool.name for call in written) or not (tool.properties or tool.required)
+        calls: list[Call | Incomplete] = [call for call in drafts.by_style if call.name == tool.name]
+        skips_arguments = bool(calls) or not (tool.properties or tool.required)
+        calls += [call for call in drafts.filled_together if call.name == tool.name]
         try:
             if not asked and (skips_arguments or await consent.in_doubt(tool)):
                 if not await consent.is_wanted(tool):
                     return []
                 asked = True
-            others = [name for name in selected if name != tool.name]
+            others = [other.name for other in drafts.selected if other.name != tool.name]
             calls = calls or await self.filler.fill(
                 tool, consent.conversation, self.lm, self.usage, system=self.system, asked=asked, others=others
             )

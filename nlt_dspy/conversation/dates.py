@@ -22,7 +22,13 @@ _ABOUT_DATES = re.compile(
     re.I,
 )
 _STATES_THE_DATE = re.compile(r"\b(?:today|now|current(?:ly| date| time| day)|date:)[^.\n]{0,40}\b\d{4}\b", re.I)
-_USER_STATES_IT = re.compile(r"\b(?:today(?:['’]s date)?|the current date) is\b[^.\n]{0,30}\b(?:19|20)\d\d\b", re.I)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = r"(?:the )?\d\d?(?:st|nd|rd|th)?"
+_USER_STATES_IT = re.compile(
+    r"\b(?:today(?:['’]s date)?|the current date) is (?:[a-z]+day,? )?"
+    rf"(?:(?:{_MONTH} {_DAY}|{_DAY} (?:of )?{_MONTH}),? \d{{4}}|\d{{4}}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{{4}})",
+    re.I,
+)
 _given: ContextVar[date | None] = ContextVar("today", default=None)
 
 

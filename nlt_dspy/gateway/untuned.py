@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from nlt_dspy.agent.consent import SELECTED, SURE, screen_scores
+from nlt_dspy.agent.consent import SELECTED, screen_scores
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.errors import ReplyError
@@ -15,18 +15,6 @@ _LIKELIEST = 0.4  # The score with which the screen still backs its top tool. Se
 
 
 async def steadied_selection(selector: Selector, conversation: Conversation) -> Selection:
-    """Where the model picks nothing, but is unsure, a tool that both it and the screen rank first may still count."""
-    program, selection = selector.program, await _selection(selector, conversation)
-    top, chance = max(selection.scores.items(), key=lambda pair: pair[1])
-    if program.fitted_for or selection.tools or not 1 - SURE < chance < 0.5:
-        return selection
-    screen = await off_loop(lambda: screen_scores(program, conversation))
-    if screen and screen[top] == max(screen.values()) and chance + screen[top] > 1:
-        selection.tools = [top]
-    return selection
-
-
-async def _selection(selector: Selector, conversation: Conversation) -> Selection:
     """Untuned, a small model says Yes to most tools, if it keeps the form at all. The screen then holds it back."""
     program = selector.program
     may_ask = not (program.fitted_for or program.task.style.kind == "ask" or program.task.deadline)

@@ -86,11 +86,6 @@ class Screen:
         """A mask of the tools that were offered, and that the message agrees to."""
         return accepted(self.encoder, self._understood(conversation), self._score_text)
 
-    def would_hear_refusal(self, message: str, tool: str) -> bool:
-        """Whether this tool's score would fall if the message refused it."""
-        can_tag = tagger_for(self.encoder) is not None and not self.encoder.cannot_read(message)
-        return can_tag and tool not in self._mentions.spared
-
     def _understood(self, conversation: Conversation) -> Conversation:
         """The person's own words, with the message's typos corrected."""
         text = self._speller.corrected(conversation.heard.message)

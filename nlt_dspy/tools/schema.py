@@ -109,6 +109,10 @@ class Bare(str):
     """A value written without quotes. Only the schema can say whether 00501 is text or a number."""
 
 
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, Bare) and value in ("null", "None"))
+
+
 def check_schema(schema: dict[str, Any], tool: str) -> None:
     from jsonschema import SchemaError
 
@@ -135,7 +139,7 @@ def conform(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> dic
         schema = schema | {"additionalProperties": False}  # An invented argument would crash the function.
     if schema.get("additionalProperties") is False and not _OPENING & schema.keys():
         known = schema.get("properties", {})  # One that is null says nothing, so it is no reason to fail.
-        arguments = {key: value for key, value in arguments.items() if value is not None or key in known}
+        arguments = {key: value for key, value in arguments.items() if key in known or not _is_null(value)}
     try:
         coerced = coerce(arguments, schema, schema)
         error = best_match(validator_for(schema).iter_errors(coerced))
@@ -238,7 +242,7 @@ def coerce(value: Any, schema: Any, root: dict[str, Any]) -> Any:
         items: Any = next((option["items"] for option in options if "items" in option), {})
         places = items if isinstance(items, list) else [items] * len(value)  # Older drafts list one for each place.
         return [coerce(item, places[index] if index < len(places) else {}, root) for index, item in enumerate(value)]
-    if isinstance(value, Bare) and value in ("null", "None"):
+    if _is_null(value):
         return None
     if isinstance(value, str) and "string" not in kinds and (parsed := _as_structure(value, kinds)) is not None:
         return coerce(parsed, schema, root)

@@ -170,10 +170,13 @@ def test_several_tools_are_filled_in_one_request(desk, ask):
     assert (len(desk.asked_together), desk.requests["arguments"]) == (1, [])
 
 
-@pytest.mark.parametrize("for_status", [[], [(STATUS, {"order_id": "41"}), (STATUS, {"order_id": "52", "speed": 9})]])
+@pytest.mark.parametrize(
+    "for_status",
+    [[], [{}], [{"id": "41"}], [{"order_id": "41"}, {"order_id": "52", "speed": 9}], [{"order_id": "41"}] * 9],
+)
 def test_a_tool_that_the_joint_reply_leaves_out_or_gets_wrong_is_asked_about_alone(desk, for_status):
     desk.needed, desk.values = [RETURN, STATUS], {STATUS: ['[{"order_id": "41"}, {"order_id": "52"}]']}
-    desk.together = calls((RETURN, {"item": "hat"}), *for_status)
+    desk.together = calls((RETURN, {"item": "hat"}), *((STATUS, values) for values in for_status))
     answer = desk.agent([order_status, product_return])("Take the hat back. Where are 41 and 52?")
     assert [call.arguments for call in answer.calls] == [{"item": "hat"}, {"order_id": "41"}, {"order_id": "52"}]
     [alone] = desk.requests["arguments"]
@@ -182,11 +185,15 @@ def test_a_tool_that_the_joint_reply_leaves_out_or_gets_wrong_is_asked_about_alo
 
 def test_a_joint_reply_gets_the_same_checks(desk):
     desk.needed, desk.together = [RETURN, STATUS], calls((RETURN, {"item": "hat"}), (STATUS, {"order_id": "999"}))
+    desk.values = {STATUS: ['[{"order_id": "999"}]']}
     desk.check = lambda request: "No" if f"The tool: {RETURN}" in asked(request) else "Yes"
     answer = desk.agent([order_status, product_return])("Don't take the hat back. Where is my order?")
     assert [call.status for call in answer.calls] == ["declined", "missing"]
 
 
-def test_an_invented_key_that_is_null_needs_no_repair(desk):
-    desk.needed, desk.values = [STATUS], {STATUS: ['[{"order_id": "41", "cost": null}]']}
+@pytest.mark.parametrize(
+    "reply", ['[{"order_id": "41", "cost": null}]', "ACTION: Order status(order_id=41, cost=null)"]
+)
+def test_an_invented_key_that_is_null_needs_no_repair(desk, reply):
+    desk.needed, desk.values = [STATUS], {STATUS: [reply]}
     assert outcomes(desk.agent([order_status])("Where is 41?")) == [(STATUS, {"order_id": "41"}, "ok")]

@@ -60,9 +60,19 @@ def test_the_date_is_the_machines_unless_it_is_set_or_a_system_prompt_states_it(
         prompts("A room", today="03/01/19")
 
 
-def test_a_message_that_says_what_day_it_is_is_not_contradicted():
-    assert "Today is Friday" not in prompt_of(prompts("Today is 25 April 2023. A room, please", today="2019-03-01")[1])
-    assert "Today is Friday" in prompt_of(prompts("A room now, for 25 April 2023", today="2019-03-01")[1])
+@pytest.mark.parametrize(
+    ("message", "is_told"),
+    [
+        ("Today is 25 April 2023. A room, please", False),
+        ("A room. today is Tuesday April 25th, 2023", False),
+        ("Today's date is 2023-04-25.", False),
+        ("A room now, for 25 April 2023", True),
+        ("The balance due today is 2000 dollars.", True),
+        ("All I need today is a room until 3 May 2027", True),
+    ],
+)
+def test_a_message_that_says_what_day_it_is_is_not_contradicted(message, is_told):
+    assert ("Today is Friday" in prompt_of(prompts(message, today="2019-03-01")[1])) == is_told
 
 
 @pytest.mark.parametrize("name", ["checkInDate", "due_date", "created_at", "when", "Abreisedatum"])

@@ -1,13 +1,12 @@
 """Calls that the user did not ask for."""
 
 import pytest
-from support.scripted import PERSON, RETURN, STATUS, TOOLS, asked, grid_reply, response, scripted_lm
+from support.scripted import PERSON, RETURN, STATUS, TOOLS, asked, response, scripted_lm
 
 import nlt_dspy as nlt
-from nlt_dspy.agent.consent import Consent, screen_scores
+from nlt_dspy.agent.consent import Consent
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.gateway.untuned import steadied_selection
 from nlt_dspy.lm.sending import Usage
 
 CALL_ME = "I want to speak to a person"
@@ -143,9 +142,11 @@ def test_the_screen_tips_the_balance_only_where_the_model_is_unsure(message, cha
         ("I don't want to speak to a person.", "auto", 0.9, False),
         ("I don't want to speak to a person.", "auto", 0.99, True),
         ("I don't want to speak to a person.", "off", 0.9, True),
-        (f"Don't send anything back. {CALL_ME}.", "auto", 0.3, True),
-        (f"Don't send anything back. {CALL_ME}.", "auto", 0.15, False),
-        (f"Don't send anything back. {CALL_ME}.", "off", 0.3, False),
+        (f"Don't send the item back. {CALL_ME}.", "auto", 0.3, True),
+        (f"Don't send the item back. {CALL_ME}.", "auto", 0.15, False),
+        (f"Don't send the item back. {CALL_ME}.", "off", 0.3, False),
+        ("What happens if I speak to a person?", "auto", 0.3, False),
+        ("Who said I want to speak to a person?", "auto", 0.3, False),
     ],
 )
 def test_a_screen_with_no_rows_tells_an_unsure_model_what_is_refused(message, screen, chance, is_wanted):
@@ -154,21 +155,3 @@ def test_a_screen_with_no_rows_tells_an_unsure_model_what_is_refused(message, sc
     selector = nlt.Selector(TOOLS, lm=lm, screen=screen)
     consent = Consent(selector.program, Conversation(message), lm, Usage())
     assert blocking(consent.is_wanted(selector.task.by_name[PERSON])) == is_wanted
-
-
-@pytest.mark.model
-@pytest.mark.parametrize(
-    ("message", "chance", "tools"), [(CALL_ME, 0.4, [PERSON]), (CALL_ME, 0.05, []), ("Bye", 0.4, [])]
-)
-def test_in_tool_calling_mode_the_screen_overturns_only_an_unsure_no(message, chance, tools):
-    selector = nlt.Selector(TOOLS, lm=scripted_lm([grid_reply({RETURN: 0.01, STATUS: 0.01, PERSON: chance})]))
-    assert blocking(steadied_selection(selector, Conversation(message))).tools == tools
-
-
-@pytest.mark.model
-def test_an_unsure_no_stands_for_a_tool_that_is_only_alike_in_wording():
-    tools = {"Order status": "whether an order has shipped", "Cancel order": "cancel an order that has not shipped"}
-    selector = nlt.Selector(tools, lm=scripted_lm([grid_reply({"Order status": 0.9, "Cancel order": 0.49})]))
-    conversation = Conversation("Tell me whether my order has shipped")
-    assert screen_scores(selector.program, conversation)["Cancel order"] > 0.51
-    assert blocking(steadied_selection(selector, conversation)).tools == ["Order status"]
