@@ -3,22 +3,20 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from datetime import date
 from typing import Any
 
 import dspy
 from dspy.adapters import Prompt
-from dspy.lm15 import Message, Request, Response
+from dspy.lm15 import Request, Response
 
 from nlt_dspy.agent.argument_prompts import for_one, for_several
 from nlt_dspy.agent.demos import nearest, values_in
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.dates import current_day, date_note, takes_dates
 from nlt_dspy.conversation.transcript import DEMO_BUDGET, HISTORY_BUDGET, briefing, transcript
-from nlt_dspy.conversation.turns import encodable
 from nlt_dspy.errors import InputError, InvalidCallError, ReplyError, suggest
-from nlt_dspy.lm.exchange import Exchange, whole_text
+from nlt_dspy.lm.exchange import Exchange, asking_instead, whole_text
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import json_values, visible
 from nlt_dspy.lm.sending import Usage
@@ -119,11 +117,9 @@ class _Values(Exchange[list[Call | Incomplete]]):
         return for_one(instructions, tool, self.transcript, shown, self._others, bool(conversation.steps))
 
     def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
-        """The bad reply is not shown, since a small model would repeat it."""
         keys = f" Use no other keys than {', '.join(self.tool.properties)}." * bool(self.tool.properties)
         again = f"An earlier reply cannot be used: {error}. Reply with only the JSON list.{keys}"
-        question = Message.user(encodable(f"{request.messages[-1].text}\n\n{again}"))
-        return replace(request, messages=(*request.messages[:-1], question))
+        return asking_instead(request, f"{request.messages[-1].text}\n\n{again}")
 
     def plan(self) -> ReplyPlan:
         tool = self.tool

@@ -138,7 +138,7 @@ class Consent:
         if answers_an_offer(self.conversation):
             with suppress(ModelError):  # With no embedder at hand, the model's word stands.
                 accepted = await off_loop(lambda: screen_of(self.program).accepted(self.conversation))
-                return bool(accepted[self.program.scored_task.names.index(self.program.scored_names[tool.name])])
+                return bool(_by_name(self.program, accepted)[tool.name])
         return False
 
     @property

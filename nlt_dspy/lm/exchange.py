@@ -102,6 +102,11 @@ def whole_text(response: Response) -> str:
     return text_of(response)
 
 
+def asking_instead(request: Request, question: str) -> Request:
+    """For a second try that does not show the bad reply, since a small model would repeat it."""
+    return replace(request, messages=(*request.messages[:-1], Message.user(encodable(question))))
+
+
 def chat(system: str, examples: list[tuple[str, str]], question: str) -> Prompt:
     shown = [turn for asked, answered in examples for turn in (Message.user(asked), Message.assistant(answered))]
     return Prompt(system=system, messages=(*shown, Message.user(question)))

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dspy.lm15 import Message, Request, Response
+from dspy.lm15 import Request, Response
 
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.lm.exchange import CUT_OFF, text_of
+from nlt_dspy.lm.exchange import CUT_OFF, asking_instead, text_of
 from nlt_dspy.lm.local.plan import Question, ReplyPlan
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.program.decision import Basis
@@ -62,10 +62,10 @@ class Grid(StyleExchange):
         return {**self.lead(), "questions": questions, "in_turn": True, "reasons": self.style.reasons}
 
     def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
-        """Shown its bad reply, a small model repeats it. It keeps to the form when that is the last thing it reads."""
+        """A small model keeps to the form when that is the last thing it reads."""
         again = f"An earlier reply cannot be used: {error}. Do not answer the message. Only fill in all these lines:"
-        question = f"{self.asked}\n\n{self.reply_form(again, *map(self.blank_line, self.names), *self.marker())}"
-        return replace(request, messages=(*request.messages[:-1], Message.user(question)))
+        form = self.reply_form(again, *map(self.blank_line, self.names), *self.marker())
+        return asking_instead(request, f"{self.asked}\n\n{form}")
 
     def understand(self, response: Response) -> Reading:
         if "chances" in (data := response.provider_data or {}):
