@@ -2,16 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 # In the order of their names, the slow files come early, and neither process is left to finish alone.
 PYTEST := $(BIN)/pytest --quiet -n 2 --dist loadfile --no-loadscope-reorder
+SELDOM_IMPORTED := /(tests|testing|pip|databricks|transformers/models|litellm/proxy|torch/_inductor|ray/(data|rllib|serve))/
 
 .PHONY: install lint check test pytest check-install demo
 
 install: .venv/installed
 
 # pip would spend minutes compiling bytecode on one core. A few files are for other Pythons, and fail harmlessly.
+# Python compiles the rest when it needs them.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib || true
 	touch $@
 
 lint: install

@@ -1,4 +1,5 @@
 import os
+from functools import lru_cache
 
 # Before any import: these libraries read their settings once, and would otherwise call outside hosts.
 os.environ.update(
@@ -22,6 +23,25 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=50, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_text_embedded_once():
+    """The tests fit the same rows many times over. The vectors are the real embedder's."""
+    from nlt_dspy.screen.encoder import OnnxEncoder
+
+    run = OnnxEncoder._run
+
+    @lru_cache(maxsize=10_000)
+    def remembered(encoder, rows):
+        return run(encoder, [list(row) for row in rows])
+
+    def recalled(encoder, rows):
+        return [vectors.copy() for vectors in remembered(encoder, tuple(map(tuple, rows)))]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OnnxEncoder, "_run", recalled)
+        yield
 
 
 @pytest.fixture(scope="session")
