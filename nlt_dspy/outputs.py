@@ -3,46 +3,54 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import check_writable, read_json, write_text
 
 RECORDS = ".nlt-written"  # Beside the files, so that it moves with their folder.
+_FIX = "Choose another path, or give --force to replace it."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     path: Path
     kind: str  # Only a command that writes this kind may replace the file.
     force: bool = False
     private: bool = False
+    _seen: str = field(default="", init=False)  # The checksum of what may be replaced.
 
-    def check(self, looks_ours: bool = False) -> None:
+    def check(self, looks_ours: bool = False, may_replace: bool = False) -> None:
         """Call it before the work. `looks_ours` decides for a file with no record, as from an earlier release."""
         if self.path.is_dir():
             raise InputError(f"{self.path} is a folder. Name a file.")
-        if not self.force and self.path.exists() and self.path.stat().st_size:
+        if not (self.force or may_replace) and self.path.exists() and self.path.stat().st_size:
             record = self._record()
-            fix = "Choose another path, or give --force to replace it."
             if record.get("kind") != self.kind:
                 if record or not looks_ours:
-                    raise InputError(f"{self.path} already exists, and this command did not write it. {fix}")
+                    raise InputError(f"{self.path} already exists, and this command did not write it. {_FIX}")
             elif record.get("sha256") != self._checksum():
-                raise InputError(f"{self.path} has changed since it was written. {fix}")
+                raise InputError(f"{self.path} has changed since it was written. {_FIX}")
         check_writable(self.path)
+        self._seen = self._checksum()
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether someone else wrote here during the work."""
+        return not self.force and self._checksum() not in ("", self._seen)
 
     def write(self, text: str | bytes) -> None:
+        if self.is_taken:
+            raise InputError(f"{self.path} has changed since this command began. {_FIX}")
         write_text(self.path, text, self.private)
         self.remember()
 
     def remember(self, version: str = "") -> None:
         """Note the file as it is now. `version` is something in it that an edit by hand would leave alone."""
-        record, ignore = (
-            {"kind": self.kind, "sha256": self._checksum(), "version": version},
-            self._records / ".gitignore",
-        )
+        self._seen, ignore = self._checksum(), self._records / ".gitignore"
+        record = {"kind": self.kind, "sha256": self._seen, "version": version}
         with suppress(InputError):  # The result is saved, and at worst a rerun asks for --force.
             write_text(self._records / f"{self.path.resolve().name}.json", json.dumps(record))
             if not ignore.exists():
@@ -51,7 +59,7 @@ class Output:
     def was_edited(self, version: str) -> bool:
         """False if another version has taken the file's place, as after a checkout."""
         record = self._record()
-        return record.get("version") == version and record.get("sha256") != self._checksum()
+        return record.get("version") in (version, "") and record.get("sha256") != self._checksum()
 
     @property
     def _records(self) -> Path:
@@ -65,8 +73,16 @@ class Output:
         return record if isinstance(record, dict) else {}
 
     def _checksum(self) -> str:
+        if not self.path.is_file() or not self.path.stat().st_size:
+            return ""
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def unused(path: Path) -> Path:
+    """This path or, if something is there, the first that is free with a number added."""
+    numbered = (path.with_name(f"{path.stem}-{number}{path.suffix}") for number in count(2))
+    return next(own for own in chain([path], numbered) if not own.exists())
 
 
 def is_stored(path: Path, key: str) -> bool:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Span = tuple[int, int]
 
 _PREFIXES = (
     r"sk-(?:proj-|svcacct-|admin-|ant-[a-z]+\d\d-|or-v1-)?|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-"
@@ -18,7 +19,8 @@ _PREFIXES = (
 _PASSWORD = r"pass(?:word|wort|wd|phrase|code)|pwd|contraseña|mot de passe|senha"
 _KEY = r"(?:api|access|secret|private|license|auth)[ _-]?key|secret|token|credentials?|authorization"
 _CODE = r"cvv2?|cvc2?|security[ _]code|pin(?:[ _]?code)?"
-_IS = r"""["']?(?:\s{1,3}(?:is|was|to|ist|est|es)\b)?[\s:="'`]{1,6}"""
+_QUOTES = "\"'`“”„‘’«»"
+_IS = rf"""["']?(?:\s{{1,3}}(?:(?:is|was|to|ist|est|es)\b|[-–—]))?[\s:={_QUOTES}]{{1,6}}"""
 # The first group of each is the secret. A prefix stays, since it tells the kind of key.
 _PATTERNS = [
     re.compile(rf"(?<![A-Za-z0-9])(?:{_PREFIXES})(?=[\w-]{{0,99}}[\dA-Z])([\w-]{{16,}}(?:\.[\w-]{{16,}})*)", re.ASCII),
@@ -31,18 +33,32 @@ _PATTERNS = [
     re.compile(rf"(?<![a-z])(?:{_CODE}){_IS}(\d{{3,8}})\b", re.I),
     # After such a word, only what has a digit or a sign is taken: "my password is wrong" holds no secret.
     re.compile(
-        rf"""(?:{_PASSWORD}){_IS}(?=[^\s"']{{0,40}}(?:[\d@#$%^*+]|!\w))([^\s"'`]{{5,200}}[^\s"'`.,;?)}}])""", re.I
+        rf"""(?:{_PASSWORD}){_IS}(?=[^\s"']{{0,40}}(?:[\d@#$%^*+]|!\w))"""
+        rf"([^\s{_QUOTES}]{{5,200}}[^\s{_QUOTES}.,;?)}}])",
+        re.I,
     ),
     re.compile(rf"(?:{_KEY}|\bkey|bearer|basic){_IS}(?=[\w+/.~-]{{0,40}}\d)([\w+/.~-]{{15,}}\w)", re.I | re.ASCII),
 ]
+# It may as well be a commit or an order, so it is a secret only near a word for a key.
+_OPAQUE = re.compile(
+    r"(?<![A-Za-z0-9])(?=(?:[A-Za-z/+-]{0,30}\d){2})(?=[\w/+-]{0,40}[A-Za-z])"
+    r"(?:[A-Za-z0-9/+]{40}|[A-Za-z0-9]{20,}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})(?![A-Za-z0-9])",
+    re.ASCII,
+)
+_ABOUT_A_KEY = re.compile(
+    rf"(?<![a-z])(?:{_KEY}|keys?|bearer|clé|clave|chave|chiave)(?![a-z])|schlüssel|ключ|密钥|キー|\bA[KS]IA\w{{16}}",
+    re.I,
+)
+_NEAR_CHARS = 50
 _SECRET_FIELDS = [
     (re.compile(rf"(?:{_PASSWORD})$", re.I), re.compile(r".{4,}")),
     (re.compile(rf"(?:{_KEY})$", re.I), re.compile(r"(?=.*\d)\S{8,}")),
+    (re.compile(r"key$", re.I), _OPAQUE),
     (re.compile(rf"(?<![a-z])(?:{_CODE})$", re.I), re.compile(r"\d{3,8}")),
 ]
 _LONG_WORD = re.compile(r"[A-Za-z0-9+]{32,}")
 _IBAN = re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b")
-_DIGIT_GROUPS = re.compile(r"(?<!\d)(?<!\b0\.)\d{3,}(?:(?:[\s./\u2010-\u2015-]{1,3})\d+)*")
+_DIGIT_GROUPS = re.compile(r"(?<!\d)(?<!\b0\.)\d{3,}(?:(?:[\s./_+\u2010-\u2015-]{1,3})\d+)*")
 _CARD_START = re.compile(r"[3-6]|2[2-7]")
 _CARD_LENGTHS = (16, 15, 19, 14, 13, 18, 17)  # The likeliest first, since an expiry date may follow.
 _CARD_GROUPS = 5
@@ -93,13 +109,27 @@ def _secrets_in(value: Any, field: str = "") -> Iterator[str]:
     elif isinstance(value, str) or type(value) is int:
         text = str(value)
         found = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
-        found += [match.span() for match in _LONG_WORD.finditer(text) if _looks_random(match[0])]
+        found += _apart(found, [match.span() for match in _OPAQUE.finditer(text) if _is_near_a_key(match)], text)
+        found += _apart(found, [match.span() for match in _LONG_WORD.finditer(text) if _looks_random(match[0])], text)
         found += [(match.start() + 2, match.end()) for match in _IBAN.finditer(text) if _is_iban(match[0])]
         if any(name.search(field) and shape.fullmatch(text) for name, shape in _SECRET_FIELDS):
             found.append((0, len(text)))
         # Of those that end together, the shortest has left its prefix out.
         starts = {end: start for start, end in sorted(found)}
         yield from (text[start:end] for end, start in starts.items())
+
+
+def _apart(found: list[Span], more: list[Span], text: str) -> list[Span]:
+    """Those that overlap nothing found so far, since a part of a stand-in would be replaced again."""
+    taken = bytearray(len(text) if more else 0)
+    for start, end in found if more else ():
+        taken[start:end] = b"\1" * (end - start)
+    return [(start, end) for start, end in more if 1 not in taken[start:end]]
+
+
+def _is_near_a_key(word: re.Match[str]) -> bool:
+    before, after = (max(word.start() - _NEAR_CHARS, 0), word.start()), (word.end(), word.end() + _NEAR_CHARS)
+    return any(_ABOUT_A_KEY.search(word.string, *span) for span in (before, after))
 
 
 def _looks_random(word: str) -> bool:

@@ -68,9 +68,9 @@ class AnswerPredictor(Predictor):
 
     @property
     def learned(self) -> Learned:
-        if not (given := self.model.given):
+        if not self.model.given:
             return super().learned.but(model=self._saved_model, needs_api_base=self._needs_api_base)
-        served = not isinstance(given, str) and has_api_base(given)
+        served = has_api_base(self.model.resolve(None))
         return super().learned.but(model=self.model.name(None), needs_api_base=served)
 
     def restore(self, learned: Learned) -> None:

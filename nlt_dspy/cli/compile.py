@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from nlt_dspy.cli import options, output
+from nlt_dspy.cli.destinations import RunFolder, program_at, program_file, save_program, usual_out
 from nlt_dspy.cli.hints import teach_hint
 from nlt_dspy.cli.output import resumable, show, show_json, tell
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.lab.optimizers import OPTIMIZERS
-from nlt_dspy.outputs import Output, is_stored
 
 if TYPE_CHECKING:
     from nlt_dspy.lab.compiling.pipeline import Compiled
@@ -66,25 +66,27 @@ def compile(
     program = _opened(task, style, screen)
     usual = program.task.deadline  # The flag is for this compile, not for production.
     program = program.with_settings(asdict(model.settings), "nlt compile")
-    out = _checked_out(out, task, program, force)
-    output.check_run_folder(run, force)
+    out = out or usual_out(task, program.task)
+    file, folder, replaced = program_file(out, task, program.task, force), RunFolder(run, force), program_at(out)
     train, held, set_aside = _rows(task, program, data or [], test, columns, seed)
     lm = ModelChoice(model.model, model.api_base).resolve(program.task.model, program.task.lm_options)
     guide = open_lm(teacher, teacher_api_base) if teacher else None
-    inputs = Inputs(program, lm, train, held, recipe, guide, previous=_previous(out, program), refit=set_aside)
+    previous = _previous(replaced, out, program) if replaced else None
+    inputs = Inputs(program, lm, train, held, recipe, guide, previous=previous, refit=set_aside)
     estimate = inputs.estimate()
     if dry_run:
         return output.show_estimate(estimate, as_json)
-    for own in (lm, guide):
+    for own in (lm, inputs.teacher):
         check_api_base(own, program.task)
+        if replaced and not force:  # A task file need not say that its model is a private server's.
+            check_api_base(own, replaced.task, f" For the provider's own model, give --force to replace {out}.")
     who = lm.model if lm else "the screen alone"
     tell(f"Compiling {program.task.name} for {who}: {len(inputs.train)} rows, {len(held)} to test.")
     with resumable(inputs.key if lm else None) as journal, Progress(True) as progress:
         compiled = compile_program(inputs, progress, journal)
         compiled = compiled._replace(program=compiled.program.but(task=compiled.program.task.but(deadline=usual)))
-        compiled.program.save(out)
-        Output(out, "program").remember(output.version_of(out))
-    return _present(compiled, out, run, track, as_json)
+        save_program(compiled.program, file)
+    return _present(compiled, out, folder, track, as_json)
 
 
 def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
@@ -103,21 +105,6 @@ def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
     if screen:
         task = task.but(screen=task.screen.but(use=ScreenSettings.parse({"use": screen}, "--screen").use))
     return program.but(task=task)
-
-
-def _checked_out(out: Path | None, source: str, program: "Program", force: bool) -> Path:
-    """Checked now, since finding out after the compile would waste it."""
-    path = Path(source).resolve()
-    named = path.name if path.is_dir() else path.parent.name if path.stem.lower() == "task" else path.stem
-    out = out or Path(f"{output.slug(program.task.name) if source.startswith('models:/') else named}.json")
-    if out.suffix.lower() != ".json" or out.is_dir():
-        raise InputError(f"--out {out}: a program is one JSON file. Give a file name that ends in .json")
-    # Any program may be compiled over. An edit by hand would be lost, though, unless the compile starts from it.
-    is_free = is_stored(out, "task") and (
-        out.resolve() == path or not Output(out, "program").was_edited(output.version_of(out))
-    )
-    Output(out, "program", force or is_free).check()
-    return out
 
 
 def _rows(
@@ -141,14 +128,8 @@ def _rows(
     return train, columns.rows(program.task, [tested], source), False
 
 
-def _previous(out: Path, program: "Program") -> "Program | None":
+def _previous(previous: "Program", out: Path, program: "Program") -> "Program | None":
     """The program about to be replaced, if it is this task's from before a change of tools."""
-    from nlt_dspy.program.opening import open_program
-
-    try:
-        previous = open_program(out)
-    except InputError:
-        return None
     changed = previous.but(task=program.task).changed_tools or set(previous.task.names) - set(program.task.names)
     if not changed or program.fitted_for or previous.task.name != program.task.name:
         return None
@@ -157,10 +138,10 @@ def _previous(out: Path, program: "Program") -> "Program | None":
     return previous
 
 
-def _present(compiled: "Compiled", out: Path, folder: Path | None, track: bool, as_json: bool) -> None:
+def _present(compiled: "Compiled", out: Path, folder: RunFolder, track: bool, as_json: bool) -> None:
     from nlt_dspy.lab.tracking.runs import track_compile
 
-    run, spent, files = compiled.run, compiled.spent, None
+    run, spent = compiled.run, compiled.spent
     summary = {"out": str(out), "calls": round(spent.calls), "tokens": round(spent.tokens), "seconds": spent.seconds}
     if as_json:
         told = {"capped": compiled.capped, "changes": compiled.changes, "notes": compiled.notes}
@@ -170,6 +151,5 @@ def _present(compiled: "Compiled", out: Path, folder: Path | None, track: bool, 
         if run:
             output.show_run(run)
         show("\n".join([*compiled.notes, f"Saved {out} after {spent.calls:,.0f} calls and {spent.seconds:.0f} s."]))
-    if run:
-        folder, files = output.store(run, folder, "compile")
-    output.tell_where(folder if run else None, track_compile(compiled, files) if track else None)
+    stored, files = folder.store(run, "compile") if run else (None, None)
+    output.tell_where(stored, track_compile(compiled, files) if track else None)

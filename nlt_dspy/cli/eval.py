@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from nlt_dspy import lab
 from nlt_dspy.cli import options, output
+from nlt_dspy.cli.destinations import RunFolder, report_file
 from nlt_dspy.cli.output import show, show_json, tell
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
@@ -50,7 +51,7 @@ def eval(
     from nlt_dspy.lab.measuring.gate import GateResult, ReleaseGate
     from nlt_dspy.lab.tracking.runs import track_evaluation
 
-    output.check_run_folder(run, force)
+    folder = RunFolder(run, force)
     selector, rival = model.load(program), model.load(against) if against else None
     opened = selector.program
     if rival:
@@ -75,8 +76,8 @@ def eval(
         output.show_run(scored, wrong=True)
         for note in (*scored.notes, *verdict.lines):
             show(note)
-    folder, files = output.store(scored, run, "eval")
-    output.tell_where(folder, track_evaluation(scored, opened, files) if track else None)
+    stored, files = folder.store(scored, "eval")
+    output.tell_where(stored, track_evaluation(scored, opened, files) if track else None)
     if missed:
         tell(f"Gate missed: {'; '.join(missed)}.")
         raise Exit(1)
@@ -107,7 +108,8 @@ def report(
 
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out}: the report is a page. End the name with .html")
-    output.report_file(out, force).check()
+    file = report_file(out, force)
+    file.check()
     sweeps = {path: SweepFolder(path).read() for path in runs if (path / INDEX_FILE).exists()}
     for path, (_, trials) in sweeps.items():
         if not trials:
@@ -118,7 +120,7 @@ def report(
     else:  # Among other runs, a sweep stands for its winner.
         found = [(min(sweeps[p][1], key=rank) if p in sweeps else read_run(p)).but(name=str(p)) for p in runs]
         page = report_of(found)
-    output.report_file(out).write(page)
+    file.write(page)
     if len(runs) == 2:
         _show_changes(*found)
     tell(f"Report: {out}")

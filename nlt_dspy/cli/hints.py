@@ -4,28 +4,44 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nlt_dspy.cli.destinations import program_file, usual_out
+from nlt_dspy.errors import InputError
 from nlt_dspy.extras import install_command, installed
+from nlt_dspy.outputs import unused
 
 if TYPE_CHECKING:
     from nlt_dspy.program.task import Task
 
 
-def compile_hint(source: str | Path, *flags: str) -> str:
+def compile_hint(source: str | Path, *flags: str, api_base: str | None = None) -> str:
+    """`api_base` is the address of the task's model, if it is known."""
     from nlt_dspy.lm.models import NO_MODEL
 
     task = _task(source)
+    try:
+        program_file(out := usual_out(source, task), source, task)
+    except InputError:
+        flags += ("--out", str(unused(out)))
     if task.model is None and not installed("local") and task.screen.use != "off":
         return _command(NO_MODEL, "compile", str(source), *flags, "--model", NO_MODEL)
-    return _command(task.model, "compile", str(source), *flags)
+    return _command(task.model, "compile", str(source), *flags, *_address(task, api_base))
 
 
 def teach_hint(source: str | Path) -> str:
     """The rows go where a compile looks for them."""
     from nlt_dspy.lm.models import NO_MODEL
 
-    model, folder = _task(source).model, Path(source) if Path(source).is_dir() else Path(source).parent
+    task, folder = _task(source), Path(source) if Path(source).is_dir() else Path(source).parent
     out = "train.csv" if str(source).startswith("models:/") else str(folder / "train.csv")
-    return _command(None if model and model.lower() == NO_MODEL else model, "teach", str(source), "--out", out)
+    model = None if task.model and task.model.lower() == NO_MODEL else task.model
+    return _command(model, "teach", str(source), "--out", out, *_address(task, None))
+
+
+def _address(task: "Task", api_base: str | None) -> list[str]:
+    """Without it, the rows would go to the provider. One that may hold a key is left for the user to fill in."""
+    if not (api_base or task.needs_api_base):
+        return []
+    return ["--api-base", api_base if api_base and not {"@", "?"} & set(api_base) else "URL"]
 
 
 def _task(source: str | Path) -> "Task":

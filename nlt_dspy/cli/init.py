@@ -53,6 +53,10 @@ def init(
     else:
         files = _task_files(_asked(folder))
     make_folder(folder)
+    [rows] = [folder / name for name in files if name.startswith("train.")]
+    has_others = any(path.stem.lower() == "train" and path != rows for path in folder.iterdir())
+    if has_others and files[rows.name] == _NO_ROWS:
+        del files[rows.name]
     # Rows from the user's sources hold what their users wrote.
     outputs = [Output(folder / name, "task", force, bool(sources) and name.startswith("train.")) for name in files]
     for file in outputs:
@@ -60,10 +64,10 @@ def init(
     for file in outputs:
         file.write(files[file.path.name])
     show(f"Wrote {', '.join(files)} in {folder}.")
-    rows = folder / "train.csv"
     if files.get("train.csv") == _NO_ROWS:
         show(f"Next: add labelled messages to {rows}, or have a model write them: {teach_hint(folder)}")
-    show(f"{'Then' if files.get('train.csv') == _NO_ROWS else 'Next'}: {compile_hint(folder)}")
+    which = ("--data", str(rows)) if has_others and rows.name in files else ()
+    show(f"{'Then' if files.get('train.csv') == _NO_ROWS else 'Next'}: {compile_hint(folder, *which)}")
 
 
 def listed_sources(sources: list[str], more: list[str] | None) -> list[str]:

@@ -1,6 +1,5 @@
 """What commands print and store. Users' and models' text is never markup, and never an escape sequence."""
 
-import hashlib
 import json
 import re
 import shlex
@@ -8,15 +7,11 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from nlt_dspy import lab
 from nlt_dspy.errors import ModelError
-from nlt_dspy.files import read_json
-from nlt_dspy.outputs import Output, is_stored
 
 _TOOLS_SHOWN, _WRONG_SHOWN = 50, 5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -82,41 +77,6 @@ def resumable(key: str | None, what: str = "calls") -> Iterator[Any]:
                 tell(f"Stopped. The same command resumes, and does not pay again for {kept} finished {what}.")
             raise
         journal.discard()
-
-
-def slug(name: str) -> str:
-    return re.sub(r"[\W_]+", "-", name.lower()).strip("-")[:60] or "task"
-
-
-def report_file(path: Path, force: bool = False) -> Output:
-    return Output(path, "report", force, private=True)
-
-
-def check_run_folder(folder: Path | None, force: bool) -> None:
-    from nlt_dspy.lab.measuring.run import RUN_FILE
-    from nlt_dspy.lab.report.page import RUN_FILES
-
-    if folder is None:
-        return
-    is_run = is_stored(folder / RUN_FILE, "outcomes")
-    for name in RUN_FILES:
-        report_file(folder / name, force).check(looks_ours=is_run)
-
-
-def version_of(program: Path) -> str:
-    """The same after an edit by hand, and different for another compile."""
-    return hashlib.sha256(json.dumps(read_json(program).get("provenance")).encode()).hexdigest()
-
-
-def store(run: "lab.Run", folder: Path | None, verb: str) -> tuple[Path, dict[str, str]]:
-    from nlt_dspy.lab.report.page import run_files
-
-    name = f"{slug(run.settings['task'])}-{verb}-{datetime.now():%Y%m%d-%H%M%S}"
-    fresh = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
-    folder, files = folder or next(path for path in fresh if not path.exists()), run_files(run)
-    for file, text in files.items():
-        report_file(folder / file).write(text)
-    return folder, files
 
 
 def as_json(run: "lab.Run") -> dict[str, Any]:

@@ -8,7 +8,8 @@ import typer
 from typer import Argument, Option
 
 from nlt_dspy.cli import options
-from nlt_dspy.cli.output import show, slug, version_of
+from nlt_dspy.cli.destinations import save_program, slug
+from nlt_dspy.cli.output import show
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.files import read_bytes
@@ -58,8 +59,7 @@ def pull(
     program = open_program(f"models:/{model}{'@champion' * (name == model)}")
     # A program that was compiled here may never have been pushed, so only an earlier pull, or a copy, is replaced.
     is_copy = out.is_file() and read_bytes(out) == program.to_text().encode()
-    file = Output(out, "pulled program", force or is_copy)
-    file.check()
-    program.save(out)
-    file.remember(version_of(out))
+    file = Output(out, "pulled program", force)
+    file.check(may_replace=is_copy)
+    save_program(program, file)
     show(f"Wrote {out}")

@@ -81,7 +81,6 @@ def _write(file: Output, rows: list[dict[str, Any]]) -> None:
         for row in rows:
             likeliest = sorted(row["scores"].items(), key=lambda pair: -pair[1])[:3]
             row["likeliest"] = "; ".join(f"{name} {score:.2f}" for name, score in likeliest)
-    file.check()  # Again, since it may have been corrected meanwhile.
     file.write(rows_text(file.path, rows, ["message", "tools", "likeliest", "history"]))
     tell(f"Wrote {len(rows)} rows to {file.path}.")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from nlt_dspy.cli import options, output
+from nlt_dspy.cli.destinations import slug
 from nlt_dspy.cli.output import show, show_json, show_table
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
@@ -23,6 +24,7 @@ def sweep(
     ] = None,
     model: Annotated[str | None, Option(help="Use this model in place of the file's.")] = None,
     api_base: options.ApiBase = None,
+    teacher_api_base: Annotated[str | None, Option(help="The teacher's server.")] = None,
     *,
     settings: options.ModelSettings,
     none_label: options.NoneLabel = None,
@@ -47,17 +49,18 @@ def sweep(
     from nlt_dspy.lab.sweep.trial import SweepFolder
     from nlt_dspy.lab.tracking.tracker import Tracker
 
-    spec = read_sweep(file, model, **asdict(settings))
+    spec = read_sweep(file, model, teacher_api_base=teacher_api_base, **asdict(settings))
     spec = spec.but(threads=threads or spec.threads)
     planned, name = plan_trials(spec, file, api_base, options.ColumnNames(none_label=none_label).read), str(spec.name)
     if api_base and not any(own.trial.api_base for own in planned):
         raise InputError("--api-base: none of this sweep's models uses a server. Name the server's with --model.")
     if dry_run:
         return _estimate(planned, as_json)
-    out = out or Path("runs", output.slug(name))
-    SweepFolder(out).check(force)
+    out = out or Path("runs", slug(name))
+    folder = SweepFolder(out, force)
+    folder.check()
     with Progress(True) as progress:
-        swept = Driver(name, SweepFolder(out), Tracker(name, track), progress).run(planned, workers, ray)
+        swept = Driver(name, folder, Tracker(name, track), progress).run(planned, workers, ray)
     _show_json(swept, out) if as_json else _show(swept)
     output.tell_where(out, None)
     raise Exit(int(swept.failed > 0))
@@ -72,7 +75,8 @@ def _estimate(planned: list["Planned"], as_json: bool) -> None:
     if as_json:
         listed = [{"task": task, "name": name, **asdict(own)} for task, name, own in trials]
         return show_json({"trials": listed, **asdict(total)})
-    show_table(["Trial", "calls", "tokens", "dollars"], ([f"{t}: {n}", *asdict(own).values()] for t, n, own in trials))
+    rows = ([f"{task}: {name}", own.calls, own.tokens, own.money] for task, name, own in trials)
+    show_table(["Trial", "calls", "tokens", "cost"], rows)
     return show(f"{len(trials)} trials would take {total}.")
 
 

@@ -44,6 +44,7 @@ def teach(
     from nlt_dspy.lab.data.labels import rows_of
     from nlt_dspy.lab.progress import Progress
     from nlt_dspy.lab.teaching.job import TeachJob, TeachSettings, teacher_for
+    from nlt_dspy.lm.models import is_same_model
     from nlt_dspy.program.opening import open_program
 
     given = {"languages": language, "per_tool": per_tool, "threads": threads, **asdict(caps)}
@@ -58,20 +59,20 @@ def teach(
         taught = job.run(progress, journal)
         rows = [example.toDict() for example in taught.examples]
         optional = [name for name in ("doubt", "history", "group") if any(name in row for row in rows)]
-        _checked(out, force).write(rows_text(file.path, rows, ["message", "tools", "origin", *optional]))
+        file.write(rows_text(file.path, rows, ["message", "tools", "origin", *optional]))
         journal.wanted = taught.capped
     notes = taught.notes + ["It reached its cap. With a higher cap, it resumes."] * taught.capped
     if as_json:
         return show_json({"out": str(out), "rows": len(taught.rows), "capped": taught.capped, "notes": notes})
     show("\n".join([*notes, f"Wrote {len(taught.rows)} model-labelled rows to {out}. Correct any that are wrong."]))
-    return show(f"Next: {compile_hint(task, '--data', str(out))}")
+    address = teacher_api_base if is_same_model(job.teacher.model, program.task.model) else None
+    return show(f"Next: {compile_hint(task, '--data', str(out), api_base=address)}")
 
 
 def _checked(out: Path | None, force: bool) -> Output:
-    """Before the work, which a refusal would waste, and after it, since the file may have changed meanwhile."""
     if out is None or out.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError("--out: name a .csv or .jsonl file for the rows.")
     has_no_rows = out.is_file() and read_text(out).strip() in ("", "message,tools")
-    file = Output(out, "taught rows", force or has_no_rows, private=True)
-    file.check()
+    file = Output(out, "taught rows", force, private=True)
+    file.check(may_replace=has_no_rows)
     return file

@@ -24,6 +24,9 @@ from nlt_dspy.files import OWNER_ONLY, make_folder
 MEGABYTES = 100
 _STAMP = r"\.\d{8}T\d{12}Z-[0-9a-f]{4}"
 _MARK_BYTES = 100  # Enough of a line's start to hold its id.
+_FIRST_LINE_BYTES = 1_000_000
+# Of the gateway's lines, of decisions, and of conversations. A file of labelled rows has none of these keys.
+_LOG_KEYS, _LINE_STARTS = {"nlt_log", "scores", "messages"}, (b'{"nlt_log"', b'{"message')
 
 
 def files_of(path: Path) -> list[Path]:
@@ -38,11 +41,16 @@ def now() -> str:
 
 
 def _may_be_log(path: Path) -> bool:
+    """Goes by the first line, which a crash may have cut short."""
     if not path.is_file():
         return True
     with path.open("rb") as file:
-        start = file.read(_MARK_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
-    return b'{"'.startswith(start[:2])
+        line = file.read(_FIRST_LINE_BYTES).removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0]
+    try:
+        first = json.loads(line)
+    except (ValueError, RecursionError):
+        return line != b"{" and any(line[: len(start)] == start[: len(line)] for start in _LINE_STARTS)
+    return isinstance(first, dict) and bool(first.keys() & _LOG_KEYS)
 
 
 class LineLog:

@@ -26,7 +26,7 @@ from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lab.teaching.job import TeachJob, TeachSettings, teacher_for
 from nlt_dspy.lab.tracking.runs import track_compile, track_evaluation, track_responder
-from nlt_dspy.lm.models import DEFAULT_MODEL, check_api_base, open_lm
+from nlt_dspy.lm.models import DEFAULT_MODEL, check_api_base, open_lm, teacher_beside
 from nlt_dspy.responder import Responder
 from nlt_dspy.selector import Selector
 
@@ -61,12 +61,12 @@ def compile(
             )
         return _compile_responder(program, data, recipe, teacher, metric, track, progress)
     selector, start = selector_of(program), program_of(program)
-    check_api_base(teacher, start.task)
     if metric and "respond" not in recipe.steps:
         raise InputError("metric judges answers, and a Selector writes none. Compile an Agent or a Responder.")
     train, held = rows_for(start.task, data), [] if test is None else rows_for(start.task, test)
     writer = program.responder.respond.own_lm if isinstance(program, Agent) else None
     inputs = Inputs(start, selector.get_lm(), train, held, recipe, teacher, writer, metric, own=own_module(program))
+    check_api_base(inputs.teacher, start.task)
     with Journal(Path(resume, f"{inputs.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
         compiled = compile_program(inputs, shown, journal)
         for note in compiled.notes:
@@ -127,7 +127,8 @@ def teach(
     program, lm = selector_of(selector).program, selector_of(selector).get_lm()
     own = lm if lm and lm.model != DEFAULT_MODEL else None
     asked = None if messages is None else rows_of(read_messages(messages))
-    job = TeachJob(program, teacher_for(program.task, teacher or own), teaching, asked)
+    chosen = teacher_beside(open_lm(teacher), lm) if teacher else own
+    job = TeachJob(program, teacher_for(program.task, chosen), teaching, asked)
     with Journal(Path(resume, f"{job.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
         taught = job.run(shown, journal)
         shown.say("\n".join(taught.notes))
@@ -149,6 +150,7 @@ def _compile_responder(
 ) -> Responder:
     if (lm := responder.get_lm()) is None:
         raise InputError("A Responder needs a model to be compiled. Give it one: Responder(lm).")
+    teacher = teacher_beside(teacher, lm)
     meter, tuned, rows = Meter(recipe), responder.deepcopy(), [row.redacted() for row in rows_of(data)]
     with Progress(progress) as shown, outages_as_errors():
         supervisor = Supervisor(meter.wrap(lm), threads_for(lm, recipe.threads), meter, shown)

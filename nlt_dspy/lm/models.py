@@ -93,15 +93,23 @@ def lacks_api_base(lm: dspy.BaseLM | None, saved: str | None) -> bool:
     """Whether this is the saved model, and would be sought at its provider's address."""
     if lm is None or not isinstance(getattr(lm, "engine", None), str):
         return False
-    names = {name.lower().removeprefix("openai/") for name in (lm.model, saved or "")}
-    return len(names) == 1 and not has_api_base(lm)
+    return is_same_model(lm.model, saved) and not has_api_base(lm)
 
 
-def check_api_base(lm: dspy.BaseLM | None, task: Task) -> None:
+def is_same_model(name: str, other: str | None) -> bool:
+    return name.lower().removeprefix("openai/") == (other or "").lower().removeprefix("openai/")
+
+
+def teacher_beside(teacher: dspy.BaseLM | None, student: dspy.BaseLM | None) -> dspy.BaseLM | None:
+    """A teacher with the name of a private server's model is that model, and not its provider's."""
+    return student if student and has_api_base(student) and lacks_api_base(teacher, student.model) else teacher
+
+
+def check_api_base(lm: dspy.BaseLM | None, task: Task, other_fix: str = "") -> None:
     if task.needs_api_base and lacks_api_base(lm, task.model):
         raise InputError(
             f"{task.name} was compiled for {task.model} on a server whose address is not saved. Give it again with "
-            "--api-base or api_base=, or name another model, such as none for the screen alone."
+            f"--api-base or api_base=, or name another model, such as none for the screen alone.{other_fix}"
         )
 
 

@@ -48,6 +48,30 @@ def test_a_compile_with_no_rows_suggests_a_whole_command():
     assert server.requests
 
 
+def next_step(ran):
+    return shlex.split(ran.out.splitlines()[-1].partition(": ")[2])[1:]
+
+
+def test_the_step_after_teaching_keeps_the_servers_address():
+    world.task_folder(model="openai/served")
+    Path("inbox.txt").write_text("Where is my parcel?\n")
+    with ChatServer(world.served) as server:
+        ran = nlt("teach", "desk", "--api-base", server.url, "--input", "inbox.txt", "--out", "rows.csv")
+    assert next_step(ran) == ["compile", "desk", "--data", "rows.csv", "--api-base", server.url]
+    assert hints.compile_hint("desk", api_base="http://ann:swordfish@127.0.0.1/v1").endswith("--api-base URL")
+
+
+@pytest.mark.parametrize("sources", [[], ["--from", "rows.csv"]])
+def test_the_step_after_init_works_beside_the_users_files(sources):
+    Path("desk.json").write_text('[{"name": "refund", "description": "Money back"}]')
+    Path("rows.csv").write_text("message,tools\n" + "".join(f"Refund order {n},refund\n" for n in range(20)))
+    Path("desk").mkdir()
+    Path("desk/train.tsv").write_text(Path("rows.csv").read_text().replace(",", "\t"))
+    command = next_step(nlt("init", "desk", "--from", "desk.json", *sources))
+    assert command[-2:] == ["--out", "desk-2.json"]
+    assert nlt(*command, "--model", "none", "--dry-run").code == 0
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="It runs a POSIX shell")
 def test_the_printed_mlflow_command_has_telemetry_off(capsys, monkeypatch):
     monkeypatch.setattr("nlt_dspy.program.opening.store_name", lambda: "sqlite:///my runs.db")

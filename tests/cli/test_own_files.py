@@ -10,6 +10,7 @@ from support import world
 from support.command import ROOT, at, nlt
 from support.server import ChatServer
 
+from nlt_dspy import Selector
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import write_text
 from nlt_dspy.gateway.line_log import LineLog
@@ -88,7 +89,46 @@ def test_a_replaced_file_keeps_its_permissions_and_its_link(before):
     assert (Path("link.json").is_symlink(), Path("real.json").read_text(), mode("real.json")) == (True, "new", before)
 
 
-def test_a_log_is_not_added_to_a_file_of_another_kind():
-    Path("train.csv").write_text("message,tools\n")
+@pytest.mark.parametrize("name", ["out.json", "fix.csv", "run/wrong.csv", "swept/best.json"])
+def test_a_file_that_appears_during_the_work_is_kept(server, name):
+    def reply(body):
+        write_text(Path(name), "mine")
+        return world.served(body)
+
+    with ChatServer(reply) as meddling:
+        ran = nlt(*COMMANDS[name], *at(meddling))
+    assert Path(name).read_text() == "mine"
+    if name == "run/wrong.csv":
+        assert ran.code == 0 and len(list(Path("runs").glob("*/wrong.csv"))) == 1
+    else:
+        assert ran.code == 2 and "has changed since this command began" in ran.err
+    assert name != "out.json" or open_program("out-2.json").fitted_for
+
+
+def test_another_tasks_program_and_an_edited_winner_are_not_compiled_over(server):
+    Selector(["Weather"], name="Forecasts").save("other.json")
+    Path("swept").mkdir()
+    Path("swept/calls.sqlite").write_text("mine")
+    assert nlt(*COMMANDS["swept/best.json"], *at(server)).code == 0
+    assert Path("swept/calls.sqlite").read_text() == "mine"
+    Path("swept/best.json").write_text(Path("swept/best.json").read_text() + "\n")
+    for name in ("other.json", "swept/best.json"):
+        assert "--force" in nlt(*COMPILE, *at(server), "--out", name).err
+    assert "--force" in nlt("eval", "desk", "--no-track", "--run", "swept", *at(server)).err
+
+
+@pytest.mark.parametrize(
+    "text", ["message,tools\n", '{"retries": 3}', '{\n  "retries": 3\n}', '{"a": 1,\n"b": 2}', '{"message": "Hi"}\n']
+)
+def test_a_log_is_not_added_to_a_file_of_another_kind(text):
+    Path("mine").write_text(text)
     with pytest.raises(InputError, match="no log"):
-        LineLog(Path("train.csv"), "--log")
+        LineLog(Path("mine"), "--log")
+
+
+@pytest.mark.parametrize("name", ["2/chats.jsonl", "2/decisions.jsonl", "3/chats.jsonl"])
+@pytest.mark.parametrize("length", [4, 50, None])
+def test_a_log_of_any_release_is_added_to_even_if_it_is_torn(name, length):
+    Path("log").write_bytes((ROOT / "tests" / "formats" / name).read_bytes()[:length])
+    LineLog(Path("log"), "--log").append({"new": 1})
+    assert Path("log").read_text().endswith('\n{"new": 1}\n')

@@ -18,9 +18,11 @@ from support.command import at, nlt
 from support.server import ChatServer
 
 import nlt_dspy
+from nlt_dspy import lab
 from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.lab.sweep.driver import on_ray
 from nlt_dspy.lab.tracking.tracker import start_tracing
+from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.row import Row
 from nlt_dspy.redaction import redacted
 from nlt_dspy.telemetry import RAY_NO_PROBE
@@ -28,6 +30,7 @@ from nlt_dspy.telemetry import RAY_NO_PROBE
 CARD, SPACED = "4539578763621486", "4539 5787 6362 1486"
 BODY = "Zq7Xw2Lm9Rt4Yk8Vn3Hs6Jp1"
 KEY = f"sk-proj-{BODY}"
+HEX = "9f86d081884c7d659a2feaa0c55ad015"
 
 
 def shape(text):
@@ -55,6 +58,17 @@ def shape(text):
         ("CVV 905", "905"),
         ("DE89 3704 0044 0532 0130 00", "3704"),
         (f"what is {BODY}{BODY}?", BODY),
+        (f"The API key for prod is {HEX}, rotate it", HEX),
+        (f"Our **key** ({HEX}) leaked", HEX),
+        (f"{HEX} is my token", HEX),
+        (f"Mein API-Schlüssel ist „{HEX}“", HEX),
+        (f"key-{HEX}", HEX),
+        ("my key, 3f2504e0-4f89-41d3-9a0c-0305e82c3301, fails", "0305e82c"),
+        ("AKIA" + "Q7XW2LM9RT4YK8VN wq8xkfjeutnd/K7MDWNG/bPxRfiCYqwmzpqlaKEY", "bPxRfi"),
+        ("password – “hunter22”", "hunter22"),
+        (SPACED.replace(" ", "_"), "5787"),
+        (f"?card={SPACED.replace(' ', '+')}&", "5787"),
+        (f"token eyJ{BODY}{BODY}.{BODY}{HEX}.{BODY}", BODY),
     ],
 )
 def test_a_secret_gets_a_stand_in_of_its_shape(text, secret):
@@ -71,13 +85,19 @@ def test_a_secret_gets_a_stand_in_of_its_shape(text, secret):
         "GetEC2InstanceConsoleOutputForRegion2",
         "the sk-learn-compatible-estimators page",
         "commit 9f8e7d6c5b4a39281706f5e49f8e7d6c5b4a3928",
+        "CreateEC2InstanceS3Key",
+        "the key for my-project-2024-production-eu is lost",
     ],
 )
 def test_other_text_stays(text):
     assert redacted(text) == text
 
 
-@given(st.lists(st.sampled_from([CARD, SPACED, KEY, "5555555555554444", "pin 8841", "password: x9!kfjq", "and"])))
+@given(
+    st.lists(
+        st.sampled_from([CARD, SPACED, KEY, "5555555555554444", HEX, "key", "pin 8841", "password: x9!kfjq", "and"])
+    )
+)
 def test_a_stand_in_is_not_replaced_again(words):
     safe = redacted(", ".join(words))
     assert redacted(safe) == safe
@@ -90,6 +110,11 @@ def test_a_stand_in_is_alike_in_the_message_and_the_arguments():
     old, new, password, key = row.message.split("|")
     assert row.calls[0].arguments == {"old": int(old.replace(" ", "")), "new": new, "password": password, "key": key}
     assert not {old, new, password, key} & set(message.split("|"))
+
+
+def test_an_argument_called_key_is_a_secret_only_if_it_looks_like_one():
+    assert redacted({"key": HEX})["key"] != HEX
+    assert redacted({"key": "SHOP-20418", "trace": HEX}) == {"key": "SHOP-20418", "trace": HEX}
 
 
 @pytest.mark.model
@@ -141,6 +166,49 @@ def test_a_private_servers_model_is_not_sought_at_its_provider(monkeypatch):
     assert nlt_dspy.load("desk.json", "none").get_lm() is None
     monkeypatch.setenv("OPENAI_API_BASE", server.url)
     assert loaded.get_lm()
+
+
+def test_a_responders_address_from_the_environment_counts(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_BASE", "http://127.0.0.1:1/v1")
+    nlt_dspy.Agent(world.selector(), responder=nlt_dspy.Responder("openai/writer")).save("agent.json")
+    monkeypatch.delenv("OPENAI_API_BASE")
+    with pytest.raises(InputError, match="api_base="):
+        nlt_dspy.Agent(nlt_dspy.load("agent.json")).responder.get_lm()
+
+
+@pytest.fixture
+def compiled_with(monkeypatch):
+    """What each compile was given. None is run, so that a fault could send nothing."""
+    given = []
+
+    def stop(inputs, *_):
+        given.append(inputs)
+        raise NltError("stopped")
+
+    for module in ("compiling.pipeline", "sweep.trial", "api"):
+        monkeypatch.setattr(f"nlt_dspy.lab.{module}.compile_program", stop)
+    return given
+
+
+def test_a_teacher_named_like_the_served_model_is_on_its_server(compiled_with):
+    world.task_folder(train=20, test=4)
+    Path("sweep.yaml").write_text("tasks: [desk]\noptimizers: [copro]\nteacher: openai/own\n")
+    own, other = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"
+    served = "--model", "openai/own", "--api-base", own, "--no-track"
+    nlt("compile", "desk", "--teacher", "openai/own", *served)
+    nlt("sweep", "sweep.yaml", *served)
+    with pytest.raises(NltError, match="stopped"):
+        lab.compile(nlt_dspy.load("desk", "openai/own", api_base=own), world.rows(), teacher="openai/own")
+    nlt("sweep", "sweep.yaml", *served, "--teacher-api-base", other)
+    assert [inputs.teacher.kwargs.get("api_base") for inputs in compiled_with] == [own, own, own, other]
+
+
+def test_a_task_is_not_compiled_again_without_the_address_that_it_had(compiled_with):
+    world.task_folder(train=20, test=4, model="openai/own")
+    program = open_program("desk")
+    program.but(task=program.task.but(needs_api_base=True)).save("desk.json")
+    assert "--api-base" in nlt("compile", "desk").err and not compiled_with
+    assert "stopped" in nlt("compile", "desk", "--force").err
 
 
 @pytest.mark.model

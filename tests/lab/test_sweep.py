@@ -252,7 +252,7 @@ def test_a_compiled_winner_keeps_what_it_learned(server):
     swept = sweep(*at(server)).json
     assert swept["winners"]["Desk"]["trial"] == swept["trials"][1]["trial"]
     assert nlt_dspy.load("out/best.json", api_base=server.url)(world.SLANG).tools == ["Refund"]
-    assert not Path("out/calls.sqlite").exists()
+    assert not list(Path("out").rglob("*.sqlite"))
     assert nlt("report", "out", "--out", "again.html").code == 0
     assert Path("again.html").read_text() == Path("out/report.html").read_text()
 

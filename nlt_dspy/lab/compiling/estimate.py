@@ -31,12 +31,14 @@ class Estimate:
         cost = None if self.cost is None or other.cost is None else self.cost + other.cost
         return Estimate(self.calls + other.calls, self.tokens + other.tokens, cost)
 
-    def __str__(self) -> str:
+    @property
+    def money(self) -> str:
         if self.cost is None:
-            money = "price not known"
-        else:
-            money = "under $0.01" if 0 < self.cost < 0.01 else f"${self.cost:,.2f}"
-        return f"about {self.calls:,} calls and {self.tokens:,} tokens ({money})"
+            return "price not known"
+        return "under $0.01" if 0 < self.cost < 0.01 else f"${self.cost:,.2f}"
+
+    def __str__(self) -> str:
+        return f"about {self.calls:,} calls and {self.tokens:,} tokens ({self.money})"
 
     @classmethod
     def of(cls, spend: Spend, *lms: dspy.BaseLM) -> "Estimate":

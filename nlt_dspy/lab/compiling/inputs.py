@@ -15,6 +15,7 @@ from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
 from nlt_dspy.lab.spending.budget import Spend
 from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.models import teacher_beside
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.responder import Responder
@@ -41,6 +42,7 @@ class Inputs:
         for name in ("rows", "test"):
             object.__setattr__(self, name, [row.redacted() for row in getattr(self, name)])
         object.__setattr__(self, "program", self.program.redacted())
+        object.__setattr__(self, "teacher", teacher_beside(teacher_beside(self.teacher, self.lm), self.writer))
         if not self.train:
             raise InputError("Every training row is in the test rows too. Give separate rows, or no test.")
         if self.lm is None and self.program.task.screen.use == "off":

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.lab.compiling.language import with_fitting_embedder
 from nlt_dspy.lab.data.corrections import Corrections, content_key, message_mark
 from nlt_dspy.lab.data.splits import label_matrix, unknown_matrix
 from nlt_dspy.lab.fitting.reader import CachingReader
@@ -56,7 +57,7 @@ def review_order(
     tick: Tick = lambda _: None,
 ) -> ReviewOrder:
     """Rows that are already answered teach the screen, and are not shown again."""
-    task = task.but(screen=program.task.screen) if program else task
+    task = task.but(screen=(program or with_fitting_embedder(Program(task=task), rows, lambda _: None)).task.screen)
     reader = CachingReader(open_encoder(task.screen.embedder))
     found = _scored(task, rows, program, reader, len(answered), tick)  # Each sitting draws another sample.
     scored, scores, relevance = zip(*found, strict=True)

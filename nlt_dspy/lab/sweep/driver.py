@@ -63,7 +63,7 @@ class Driver:
     def run(self, planned: list[Planned], workers: int | None, ray: str | None) -> SweepResult:
         parent = self.tracker.start(f"sweep {self.name}")
         try:
-            with Journal(self.folder.path / "calls.sqlite") as journal:
+            with Journal(self.folder.path / ".nlt" / "calls.sqlite") as journal:
                 return self._run(planned, workers, ray, parent, journal)
         except BaseException:
             self.tracker.finish(parent, Entry(self.name, note="Stopped. Running it again resumes.", failed=True))

@@ -21,7 +21,7 @@ from nlt_dspy.lab.optimizers import OPTIMIZERS
 from nlt_dspy.lab.optimizers.recipe import optimizer_name
 from nlt_dspy.lab.spending.budget import Budget
 from nlt_dspy.lab.sweep.trial import UNFITTED, Trial
-from nlt_dspy.lm.models import DEFAULT_MODEL, NO_MODEL, check_api_base, open_lm
+from nlt_dspy.lm.models import DEFAULT_MODEL, NO_MODEL, check_api_base, open_lm, teacher_beside
 from nlt_dspy.program.opening import open_program, task_file
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Effort, ScreenSettings, Style, Task, Temperature
@@ -62,6 +62,7 @@ class Sweep(Budget):
     reasoning_effort: Annotated[tuple[Effort | None, ...], _Many] = Field(default=(None,), min_length=1)
     deadline: PositiveFloat | None = None
     teacher: str | None = None
+    teacher_api_base: str | None = None
     threads: PositiveInt | None = None
     demos: PositiveInt | None = None
     screen: ScreenSettings | None = None
@@ -185,12 +186,15 @@ def _trial(sweep: Sweep, point: _Point, task: Task, data: _Data, api_base: str |
     options |= {"screen": screen, "deadline": sweep.deadline or task.deadline}
     caps = {name: getattr(sweep, name) for name in Budget.model_fields}
     if task.needs_api_base and served:
-        check_api_base(open_lm(point.model, api_base), task)
+        check_api_base(lm := open_lm(point.model, api_base), task)
+        if sweep.teacher:
+            check_api_base(teacher_beside(open_lm(sweep.teacher, sweep.teacher_api_base), lm), task)
     return Trial.model_construct(
         task=task.but(model=None, needs_api_base=False, style=style, **options),
         model=point.model,
         api_base=api_base if served else None,
         teacher=sweep.teacher,
+        teacher_api_base=sweep.teacher_api_base,
         optimizer=point.optimizer,
         recipe={"seed": point.seed, "demos": sweep.demos, "keep_style": point.style is not None} | caps,
         repeats=sweep.repeats,

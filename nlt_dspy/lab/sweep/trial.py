@@ -53,6 +53,7 @@ class Trial(Frozen):
     model: str
     api_base: str | None
     teacher: str | None
+    teacher_api_base: str | None
     optimizer: str
     recipe: dict[str, Any]
     repeats: int
@@ -81,7 +82,7 @@ class Trial(Frozen):
 
     def _inputs(self, lm: dspy.BaseLM | None) -> Inputs:
         recipe = Recipe.parse(self.recipe | {"optimizer": self.optimizer, "threads": self.threads}, "sweep")
-        teacher = open_lm(self.teacher) if self.teacher and lm else None
+        teacher = open_lm(self.teacher, self.teacher_api_base) if self.teacher and lm else None
         return Inputs(Program(task=self.task), lm, list(self.train), [], recipe, teacher, compare=False)
 
     def run(self, journal: Journal | None) -> Finished:
@@ -141,18 +142,18 @@ class Index(Frozen):
 class SweepFolder:
     """A subfolder for each trial, and an index of those that the sweep last asked for."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, force: bool = False) -> None:
+        self.path, self._force, self._files = path, force, dict[str, Output]()
 
-    def check(self, force: bool) -> None:
+    def check(self) -> None:
         """Refuses, before any trial runs, to replace what the user put here or has changed."""
         is_sweep = is_stored(self.path / INDEX_FILE, "trials")
         winners = [path.name for pattern in ("best.json", "best-*.json") for path in self.path.glob(pattern)]
         for name in (INDEX_FILE, REPORT_FILE, LEADERBOARD_FILE, *winners):
-            self.file(name, force).check(looks_ours=is_sweep)
+            self.file(name).check(looks_ours=is_sweep)
 
-    def file(self, name: str, force: bool = False) -> Output:
-        return Output(self.path / name, "report", force, private=True)
+    def file(self, name: str) -> Output:
+        return self._files.setdefault(name, Output(self.path / name, "sweep", self._force, private=True))
 
     def trial(self, key: str) -> Path:
         return self.path / "trials" / key

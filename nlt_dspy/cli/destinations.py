@@ -1,0 +1,89 @@
+"""Where programs and runs go. Each place is checked before the work, which a refusal would waste."""
+
+import hashlib
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nlt_dspy.errors import InputError
+from nlt_dspy.files import read_json
+from nlt_dspy.outputs import Output, is_stored, unused
+
+if TYPE_CHECKING:
+    from nlt_dspy.lab.measuring.run import Run
+    from nlt_dspy.program.program import Program
+    from nlt_dspy.program.task import Task
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[\W_]+", "-", name.lower()).strip("-")[:60] or "task"
+
+
+def usual_out(source: str | Path, task: "Task") -> Path:
+    """Where a compile with no --out writes."""
+    path = Path(source).resolve()
+    named = path.name if path.is_dir() else path.parent.name if path.stem.lower() == "task" else path.stem
+    return Path(f"{slug(task.name) if str(source).startswith('models:/') else named}.json")
+
+
+def program_at(path: Path) -> "Program | None":
+    from nlt_dspy.program.opening import open_program
+
+    try:
+        return open_program(path) if is_stored(path, "task") else None
+    except InputError:
+        return None
+
+
+def program_file(out: Path, source: str | Path, task: "Task", force: bool = False) -> Output:
+    """A program of this task may be compiled over, wherever it came from, unless an edit by hand would be lost."""
+    if out.suffix.lower() != ".json" or out.is_dir():
+        raise InputError(f"--out {out}: a program is one JSON file. Give a file name that ends in .json")
+    file = Output(out, "program", force)
+    there = program_at(out)
+    is_this_task = there and (there.task.name == task.name or set(there.task.names) & set(task.names))
+    is_source = out.resolve() == Path(source).resolve()
+    file.check(may_replace=bool(is_this_task) and (is_source or not file.was_edited(version_of(out))))
+    return file
+
+
+def save_program(program: "Program", file: Output) -> None:
+    own = Output(unused(file.path), file.kind) if file.is_taken else file
+    program.save(own.path)
+    own.remember(version_of(own.path))
+    if own is not file:
+        raise InputError(f"{file.path} has changed since this command began, so the program was saved as {own.path}.")
+
+
+def version_of(program: Path) -> str:
+    """The same after an edit by hand, and different for another compile."""
+    return hashlib.sha256(json.dumps(read_json(program).get("provenance")).encode()).hexdigest()
+
+
+def report_file(path: Path, force: bool = False) -> Output:
+    return Output(path, "report", force, private=True)
+
+
+class RunFolder:
+    """The one that was named, or else a new one under runs/."""
+
+    def __init__(self, path: Path | None, force: bool) -> None:
+        from nlt_dspy.lab.measuring.run import RUN_FILE
+        from nlt_dspy.lab.report.page import RUN_FILES
+
+        self._path, self._files = path, {name: report_file(path / name, force) for name in RUN_FILES if path}
+        for file in self._files.values():
+            file.check(looks_ours=is_stored(file.path.with_name(RUN_FILE), "outcomes"))
+
+    def store(self, run: "Run", verb: str) -> tuple[Path, dict[str, str]]:
+        from nlt_dspy.lab.report.page import run_files
+
+        folder, files, texts = self._path, self._files, run_files(run)
+        if folder is None or any(file.is_taken for file in files.values()):
+            folder = unused(Path("runs", f"{slug(run.settings['task'])}-{verb}-{datetime.now():%Y%m%d-%H%M%S}"))
+            files = {name: report_file(folder / name) for name in texts}
+        for name, text in texts.items():
+            files[name].write(text)
+        return folder, texts
