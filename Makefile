@@ -3,6 +3,8 @@ BIN := .venv/bin
 # In the order of their names, the slow files come early, and neither process is left to finish alone.
 PYTEST := $(BIN)/pytest --quiet -n 2 --dist loadfile --no-loadscope-reorder
 SELDOM_IMPORTED := /(tests|testing|pip|databricks|transformers/models|litellm/proxy|torch/_inductor|ray/(data|rllib|serve))/
+# Many tests start a process, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install lint check test pytest check-install demo
 
