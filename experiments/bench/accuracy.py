@@ -10,6 +10,8 @@ import numpy as np
 
 from experiments.bench import data, scoring
 from experiments.bench.tables import header, line, points
+from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.screen.screen import screen_of
 
 NLUPP_SIZES = {"nlupp-100": 100, "nlupp-500": 500, "nlupp-all": None}
 # The language that is scored, and that of the training rows.
@@ -76,7 +78,9 @@ def beside_router(name: str, domains: Sequence[data.Benchmark], args: Namespace)
             seconds.append((between - started, time.perf_counter() - between))
             by_screen.append(selection.tools)
             needed.append(row["tools"])
-            likeliest = sorted(selection.scores, key=selection.scores.get, reverse=True)[:SHORTLIST]
+            # As for a model's shortlist, a tool that is only mentioned keeps its place.
+            relevance = screen_of(selector.program).scores(Conversation(row["message"]))
+            likeliest = [selector.tools[index].name for index in np.argsort(-relevance)[:SHORTLIST]]
             shortlisted += [tool in likeliest for tool in row["tools"]]
     screen_time, router_time = np.median(seconds, axis=0)
     figures = [points(_micro_f1(chosen, needed)) for chosen in (by_screen, by_router)]
