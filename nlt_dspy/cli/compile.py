@@ -1,6 +1,6 @@
 """nlt compile"""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -75,6 +75,8 @@ def compile(
     inputs = Inputs(program, lm, train, held, recipe, guide, previous=previous, refit=set_aside)
     estimate = inputs.estimate()
     if dry_run:
+        if (whole := replace(inputs, recipe=recipe.but(**dict.fromkeys(asdict(caps)))).estimate()) != estimate:
+            tell(f"With no cap it would take {whole}. To fit the cap, it tries fewer candidates, on fewer rows.")
         return output.show_estimate(estimate, as_json)
     for own in (lm, inputs.teacher):
         check_api_base(own, program.task)

@@ -104,7 +104,7 @@ def show_run(run: "lab.Run", wrong: bool = False) -> None:
     show_table(["Weakest tools" if many else "Tool", *columns], ([name, *map(own.get, columns)] for name, own in tools))
     if untested := [name for name, own in run.per_tool.items() if not own["support"]]:
         show(f"No test row needs {', '.join(untested[:10])}{f' and {len(untested) - 10} more' * (len(untested) > 10)}.")
-    shares = {"contested_calibration_error": "Calibration error, sure NOs aside"}
+    shares = {"contested_calibration_error": "Calibration error of scores over 0.05"}
     shares |= {"false_call_rate": "False calls where no tool is needed"}
     shares |= {"argument_accuracy": "Argument accuracy", "full_success": "Full success"}
     show(" ".join(f"{title}: {figures[key]:.1%}." for key, title in shares.items() if figures.get(key) is not None))

@@ -205,6 +205,14 @@ def test_the_page_opens_with_the_demands_and_what_to_fix():
     assert "Parcel" in page.select_one(".untested").text
 
 
+def test_a_doubted_reply_is_shown_after_its_question_and_a_notes_code_as_code():
+    offer = [{"role": "assistant", "content": "Shall I refund it?"}]
+    run = run_of(outcome("Sure", [], ["Refund"], history=offer), notes=["Try `<b>`."])
+    page = BeautifulSoup(report_of([run]), "html.parser")
+    assert page.select(".advice li")[-1].text.startswith("After: Shall I refund it?“Sure”")
+    assert page.select_one(".note code").text == "<b>"
+
+
 def test_sure_nos_do_not_drown_the_calibration_error():
     run = run_of(outcome("a", [], ["Parcel"]), *(outcome(str(number), [], []) for number in range(99)))
     assert run.metrics["calibration_error"] < 0.01

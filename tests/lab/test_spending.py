@@ -50,6 +50,15 @@ def test_a_dry_run_estimates_and_calls_nothing():
     assert 0.15e-6 < estimate["cost"] / estimate["tokens"] < 0.6e-6
 
 
+def test_a_dry_run_says_when_a_cap_shrinks_the_compile():
+    with ChatServer(world.served) as server:
+        whole, tight, loose = (
+            compile_(server, "--dry-run", *cap) for cap in ([], ["--max-calls", 40], ["--max-calls", 9000])
+        )
+    assert f"With no cap it would take about {whole.json['calls']:,} calls" in tight.err
+    assert "no cap" not in whole.err + loose.err
+
+
 @pytest.mark.parametrize(("optimizer", "cap"), [("auto", 30), ("gepa", 110), ("simba", 110), ("random-search", 110)])
 def test_the_call_cap_holds_across_threads_retries_and_the_teacher(optimizer, cap):
     turns = count(1)

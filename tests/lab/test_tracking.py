@@ -72,7 +72,7 @@ def test_the_commands_log_a_compile_and_an_eval_without_the_key(server, monkeypa
     compiled = nlt("compile", "desk", "--optimizer", "labeled", "--out", "desk.json", "--json", *model)
     scored = nlt("eval", "desk.json", "--data", "desk/test.jsonl", "--json", *model)
     (first, second), runs = logged()
-    assert (first.info.run_name, second.info.run_name) == ("compile labeled", "eval")
+    assert (first.info.run_name, second.info.run_name) == ("compile labeled, keyed", "eval")
     for run, ran in ((first, compiled), (second, scored)):
         check_record(run, ran.json["per_tool"], "openai/keyed")
         assert text_of(run, "program.json") == Path("desk.json").read_text()

@@ -31,13 +31,16 @@ def _told(program: Program, other: Program) -> list[str]:
         prefix = "" if step == "select" else f"{step} "
         if step in other.steps:
             lines += [f"{prefix}instructions: {line}" for line in (learned.instructions or "").splitlines() if line]
-        lines += [prefix + line for line in _demos(learned)]
+        if step == "arguments":  # There are many, and a request sees only the nearest few.
+            lines += [f"arguments: demos from {len(learned.demos)} rows' calls"] * bool(learned.demos)
+        else:
+            lines += [prefix + line for line in _demos(learned)]
     if program.screen:
         lines.append("screen: " + ("shortlists tools" if task.shortlist else "scores every tool"))
         lines += ["screen: its embedder is tuned"] * bool(program.screen.tuned)
         lines += ["screen: its scores are combined with the LM's"] * ("both" in program.calibration)
-        lines += [f"screen: answers alone when {program.sure:.0%} sure"] if program.sure else []
-    return lines + ["thresholds: calibrated for each tool"] * bool(program.calibration)
+        lines += ["screen: answers alone where it is sure"] * bool(program.sure)
+    return lines + ["scores and thresholds: calibrated"] * bool(program.calibration)
 
 
 def _demos(learned: Learned) -> list[str]:

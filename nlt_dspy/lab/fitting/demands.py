@@ -155,7 +155,7 @@ def _fewer_false_calls(task: Task, table: DecisionTable) -> list[str]:
     quiet = ~table.truth.any(axis=1)
     if not quiet.any() or not (rate := float(table.chosen[quiet].any(axis=1).mean())):
         return []
-    note = f"Of {quiet.sum()} held-out messages that need no tool, {rate:.0%} get one."
+    note = f"Of {quiet.sum()} held-out training rows that need no tool, {rate:.0%} get one."
     demand = Demand(key="max_false_calls", wanted=max(round(rate / 2, 2), 0.01))
     offered = np.where(table.chosen, table.scores, np.nan)
     floor = _floor(task, demand, ScoreTable(table.rows, table.names, offered), np.zeros(len(table.names)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from sklearn.metrics import precision_recall_curve
 
 from nlt_dspy.gateway.bill import INSTRUCTION_TOKENS
@@ -25,6 +25,7 @@ _PAGES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoes
 _PAGES.filters["written"] = lambda call: written_call(call["name"], call["arguments"])
 # A name such as get_order_status may break between its words.
 _PAGES.filters["name"] = lambda name: Markup("<wbr>").join(re.split(r"(?<=[_./])|(?<=[a-z])(?=[A-Z])", name))
+_PAGES.filters["coded"] = lambda note: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(note))))
 TOOLS_FILE, WRONG_FILE = "tools.csv", "wrong.csv"
 RUN_FILES = (REPORT_FILE, TOOLS_FILE, WRONG_FILE, RUN_FILE)
 ENOUGH_ROWS = 10

@@ -10,6 +10,7 @@ from nlt_dspy.lab.compiling.test import HELD_OUT
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.report.page import run_files
 from nlt_dspy.lab.tracking.tracker import Entry, Tracker, metric_name
+from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.opening import PROGRAM_FILE
 from nlt_dspy.program.program import Learned, Program
@@ -23,7 +24,8 @@ def track_compile(compiled: Compiled, files: dict[str, str] | None = None) -> st
     """Gives the run's id, or None if it could not be recorded. Each candidate is a child run."""
     program, run, spent = compiled.program, compiled.run, compiled.spent
     tracker = Tracker(program.task.name)
-    name = f"compile {program.provenance['optimizer']}"
+    model = "screen alone" if program.task.model in (None, NO_MODEL) else program.task.model.rpartition("/")[2]
+    name = f"compile {program.provenance['optimizer']}, {model}"
     parent = tracker.start(name, seconds_ago=spent.seconds)
     for tried in compiled.tried:
         outcome = "kept" if tried.candidate is compiled.winner else "dropped" if tried.dropped else "did not win"
