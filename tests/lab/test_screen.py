@@ -100,6 +100,12 @@ def test_a_tool_added_after_the_compile_is_scored_and_the_others_keep_their_weig
     assert wider("Where is my parcel?").tools == [STATUS]
 
 
+def test_a_screen_that_was_never_weighed_is_not_said_to_have_lost(capsys):
+    tuned = lab.compile(shop(scripted_lm(knowing)), TRAIN[::15], track=False)
+    assert tuned.program.screen is None
+    assert "weighing it against the screen takes 30" in " ".join(capsys.readouterr().err.split())
+
+
 def test_max_tools_keeps_the_likeliest():
     selection = shop("none", max_tools=1)("I want a refund for these boots. Is there a discount code?")
     assert selection.tools == [max(selection.scores, key=selection.scores.get)]

@@ -62,6 +62,11 @@ def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | No
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
     left_out = "The screen did not win on held-out rows, so it is left out."
+    if len(by_lm.table.rows) < FEWEST_ROWS:
+        left_out = (
+            f"The model answered {len(by_lm.table.rows)} held-out rows, and weighing it against the screen takes "
+            f"{FEWEST_ROWS}. So the screen is left out, though it may be better. To keep it, give --screen on."
+        )
     return Fitted(by_lm.program.but(screen=None), by_lm.table, [*by_lm.notes, left_out])
 
 
