@@ -20,7 +20,7 @@ _PASSWORD = r"pass(?:word|wort|wd|phrase|code)|pwd|contraseña|mot de passe|senh
 _KEY = r"(?:api|access|secret|private|license|auth)[ _-]?key|secret|token|credentials?|authorization"
 _CODE = r"cvv2?|cvc2?|security[ _]code|pin(?:[ _]?code)?"
 _QUOTES = "\"'`“”„‘’«»"
-_IS = rf"""["']?(?:\s{{1,3}}(?:(?:is|was|to|ist|est|es)\b|[-–—]))?[\s:={_QUOTES}]{{1,6}}"""
+_IS = rf"""["']?(?:\s{{1,3}}(?:(?:is|was|to|ist|est|es)\b|[-–—](?=\s?[{_QUOTES}])))?[\s:={_QUOTES}]{{1,6}}"""
 # The first group of each is the secret. A prefix stays, since it tells the kind of key.
 _PATTERNS = [
     re.compile(rf"(?<![A-Za-z0-9])(?:{_PREFIXES})(?=[\w-]{{0,99}}[\dA-Z])([\w-]{{16,}}(?:\.[\w-]{{16,}})*)", re.ASCII),
@@ -34,7 +34,7 @@ _PATTERNS = [
     # After such a word, only what has a digit or a sign is taken: "my password is wrong" holds no secret.
     re.compile(
         rf"""(?:{_PASSWORD}){_IS}(?=[^\s"']{{0,40}}(?:[\d@#$%^*+]|!\w))"""
-        rf"([^\s{_QUOTES}]{{5,200}}[^\s{_QUOTES}.,;?)}}])",
+        rf"""([^\s"'`]{{5,200}}[^\s{_QUOTES}.,;?)}}])""",
         re.I,
     ),
     re.compile(rf"(?:{_KEY}|\bkey|bearer|basic){_IS}(?=[\w+/.~-]{{0,40}}\d)([\w+/.~-]{{15,}}\w)", re.I | re.ASCII),
@@ -42,7 +42,8 @@ _PATTERNS = [
 # It may as well be a commit or an order, so it is a secret only near a word for a key.
 _OPAQUE = re.compile(
     r"(?<![A-Za-z0-9])(?=(?:[A-Za-z/+-]{0,30}\d){2})(?=[\w/+-]{0,40}[A-Za-z])"
-    r"(?:[A-Za-z0-9/+]{40}|[A-Za-z0-9]{20,}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})(?![A-Za-z0-9])",
+    r"(?:(?!(?:\w{0,40}/){4})[A-Za-z0-9/+]{40}"  # As AWS writes one. With more slashes, it is a path.
+    r"|[A-Za-z0-9]{20,}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})(?![A-Za-z0-9])",
     re.ASCII,
 )
 _ABOUT_A_KEY = re.compile(
@@ -56,7 +57,8 @@ _SECRET_FIELDS = [
     (re.compile(r"key$", re.I), _OPAQUE),
     (re.compile(rf"(?<![a-z])(?:{_CODE})$", re.I), re.compile(r"\d{3,8}")),
 ]
-_LONG_WORD = re.compile(r"[A-Za-z0-9+]{32,}")
+# A slash is part of one only in base64 that ends with its padding. Elsewhere it divides a path.
+_LONG_WORD = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{32,}+(?==)|[A-Za-z0-9+]{32,}")
 _IBAN = re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b")
 _DIGIT_GROUPS = re.compile(r"(?<!\d)(?<!\b0\.)\d{3,}(?:(?:[\s./_+\u2010-\u2015-]{1,3})\d+)*")
 _CARD_START = re.compile(r"[3-6]|2[2-7]")
@@ -109,8 +111,8 @@ def _secrets_in(value: Any, field: str = "") -> Iterator[str]:
     elif isinstance(value, str) or type(value) is int:
         text = str(value)
         found = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
-        found += _apart(found, [match.span() for match in _OPAQUE.finditer(text) if _is_near_a_key(match)], text)
         found += _apart(found, [match.span() for match in _LONG_WORD.finditer(text) if _looks_random(match[0])], text)
+        found += _apart(found, [match.span() for match in _OPAQUE.finditer(text) if _is_near_a_key(match)], text)
         found += [(match.start() + 2, match.end()) for match in _IBAN.finditer(text) if _is_iban(match[0])]
         if any(name.search(field) and shape.fullmatch(text) for name, shape in _SECRET_FIELDS):
             found.append((0, len(text)))

@@ -114,7 +114,7 @@ def test_another_tasks_program_and_an_edited_winner_are_not_compiled_over(server
     Path("swept/best.json").write_text(Path("swept/best.json").read_text() + "\n")
     for name in ("other.json", "swept/best.json"):
         assert "--force" in nlt(*COMPILE, *at(server), "--out", name).err
-    assert "--force" in nlt("eval", "desk", "--no-track", "--run", "swept", *at(server)).err
+    assert nlt("report", "swept", "--out", "swept/report.html").code == 0
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,9 @@ def shape(text):
         ("my key, 3f2504e0-4f89-41d3-9a0c-0305e82c3301, fails", "0305e82c"),
         ("AKIA" + "Q7XW2LM9RT4YK8VN wq8xkfjeutnd/K7MDWNG/bPxRfiCYqwmzpqlaKEY", "bPxRfi"),
         ("password – “hunter22”", "hunter22"),
+        (f"{BODY[:12]}/{BODY[12:]}/im8b79HEq2=", "im8b79"),
+        ("password: zz’xywv123", "xywv"),
+        (f"my API key stopped working: {BODY}+im8b79HEq2=", "im8b79"),
         (SPACED.replace(" ", "_"), "5787"),
         (f"?card={SPACED.replace(' ', '+')}&", "5787"),
         (f"token eyJ{BODY}{BODY}.{BODY}{HEX}.{BODY}", BODY),
@@ -86,6 +89,8 @@ def test_a_secret_gets_a_stand_in_of_its_shape(text, secret):
         "the sk-learn-compatible-estimators page",
         "commit 9f8e7d6c5b4a39281706f5e49f8e7d6c5b4a3928",
         "CreateEC2InstanceS3Key",
+        "Reset my password - ann.lee@example.com",
+        "The key file is src/components/v2/auth/oauth2/LoginForms.tsx",
         "the key for my-project-2024-production-eu is lost",
     ],
 )
@@ -185,7 +190,8 @@ def compiled_with(monkeypatch):
         given.append(inputs)
         raise NltError("stopped")
 
-    for module in ("compiling.pipeline", "sweep.trial", "api"):
+    # The pipeline comes last, or a module that is first imported here would keep the stand-in for good.
+    for module in ("api", "sweep.trial", "compiling.pipeline"):
         monkeypatch.setattr(f"nlt_dspy.lab.{module}.compile_program", stop)
     return given
 

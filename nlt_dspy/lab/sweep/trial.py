@@ -153,7 +153,7 @@ class SweepFolder:
             self.file(name).check(looks_ours=is_sweep)
 
     def file(self, name: str) -> Output:
-        return self._files.setdefault(name, Output(self.path / name, "sweep", self._force, private=True))
+        return self._files.setdefault(name, Output(self.path / name, "report", self._force, private=True))
 
     def trial(self, key: str) -> Path:
         return self.path / "trials" / key
