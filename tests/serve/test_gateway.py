@@ -1,9 +1,9 @@
 """The gateway with an upstream."""
 
 import json
-import select
 import socket
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -121,8 +121,10 @@ def test_a_chunk_is_passed_on_at_once_and_hanging_up_cancels_the_upstream():
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nfirst\r\n")
-            if select.select([self.connection], [], [], 30)[0]:
-                cancelled.set()
+            self.connection.settimeout(30)
+            with suppress(ConnectionResetError):
+                self.connection.recv(1)  # It returns when the gateway hangs up.
+            cancelled.set()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Endless) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
