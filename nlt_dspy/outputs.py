@@ -26,15 +26,16 @@ class Output:
         """Call it before the work. `looks_ours` decides for a file with no record, as from an earlier release."""
         if self.path.is_dir():
             raise InputError(f"{self.path} is a folder. Name a file.")
-        if not (self.force or may_replace) and self.path.exists() and self.path.stat().st_size:
+        checksum = self._checksum()
+        if checksum and not (self.force or may_replace):
             record = self._record()
             if record.get("kind") != self.kind:
                 if record or not looks_ours:
                     raise InputError(f"{self.path} already exists, and this command did not write it. {_FIX}")
-            elif record.get("sha256") != self._checksum():
+            elif record.get("sha256") != checksum:
                 raise InputError(f"{self.path} has changed since it was written. {_FIX}")
         check_writable(self.path)
-        self._seen = self._checksum()
+        self._seen = checksum
 
     @property
     def is_taken(self) -> bool:
@@ -77,6 +78,10 @@ class Output:
             return ""
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def report_file(path: Path, force: bool = False) -> Output:
+    return Output(path, "report", force, private=True)
 
 
 def unused(path: Path) -> Path:

@@ -67,7 +67,8 @@ def compile(
     usual = program.task.deadline  # The flag is for this compile, not for production.
     program = program.with_settings(asdict(model.settings), "nlt compile")
     out = out or usual_out(task, program.task)
-    file, folder, replaced = program_file(out, task, program.task, force), RunFolder(run, force), program_at(out)
+    replaced = program_at(out)
+    file, folder = program_file(out, replaced, task, program.task, force), RunFolder(run, force)
     train, held, set_aside = _rows(task, program, data or [], test, columns, seed)
     lm = ModelChoice(model.model, model.api_base).resolve(program.task.model, program.task.lm_options)
     guide = open_lm(teacher, teacher_api_base) if teacher else None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_json
-from nlt_dspy.outputs import Output, is_stored, unused
+from nlt_dspy.outputs import Output, is_stored, report_file, unused
 
 if TYPE_CHECKING:
     from nlt_dspy.lab.measuring.run import Run
@@ -37,12 +37,11 @@ def program_at(path: Path) -> "Program | None":
         return None
 
 
-def program_file(out: Path, source: str | Path, task: "Task", force: bool = False) -> Output:
-    """A program of this task may be compiled over, wherever it came from, unless an edit by hand would be lost."""
+def program_file(out: Path, there: "Program | None", source: str | Path, task: "Task", force: bool = False) -> Output:
+    """`there` is the program at `out`. One of this task may be compiled over, unless an edit by hand would be lost."""
     if out.suffix.lower() != ".json" or out.is_dir():
         raise InputError(f"--out {out}: a program is one JSON file. Give a file name that ends in .json")
     file = Output(out, "program", force)
-    there = program_at(out)
     is_this_task = there and (there.task.name == task.name or set(there.task.names) & set(task.names))
     is_source = out.resolve() == Path(source).resolve()
     file.check(may_replace=bool(is_this_task) and (is_source or not file.was_edited(version_of(out))))
@@ -60,10 +59,6 @@ def save_program(program: "Program", file: Output) -> None:
 def version_of(program: Path) -> str:
     """The same after an edit by hand, and different for another compile."""
     return hashlib.sha256(json.dumps(read_json(program).get("provenance")).encode()).hexdigest()
-
-
-def report_file(path: Path, force: bool = False) -> Output:
-    return Output(path, "report", force, private=True)
 
 
 class RunFolder:

@@ -7,10 +7,11 @@ from typer import Argument, Exit, Option
 
 from nlt_dspy import lab
 from nlt_dspy.cli import options, output
-from nlt_dspy.cli.destinations import RunFolder, report_file
+from nlt_dspy.cli.destinations import RunFolder
 from nlt_dspy.cli.output import show, show_json, tell
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
+from nlt_dspy.outputs import report_file
 
 _ROWS_SHOWN = 30
 

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nlt_dspy.cli.destinations import program_file, usual_out
+from nlt_dspy.cli.destinations import program_at, program_file, usual_out
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import install_command, installed
 from nlt_dspy.outputs import unused
@@ -18,8 +18,9 @@ def compile_hint(source: str | Path, *flags: str, api_base: str | None = None) -
     from nlt_dspy.lm.models import NO_MODEL
 
     task = _task(source)
+    out = usual_out(source, task)
     try:
-        program_file(out := usual_out(source, task), source, task)
+        program_file(out, program_at(out), source, task)
     except InputError:
         flags += ("--out", str(unused(out)))
     if task.model is None and not installed("local") and task.screen.use != "off":

@@ -48,7 +48,7 @@ def _demos(learned: Learned) -> list[str]:
         return [f"demos: the {learned.nearest} nearest of {len(learned.demos)} rows, chosen for each message"]
     told = []
     for demo in learned.demos[:_DEMOS_LISTED]:
-        answer = demo.text or ", ".join(demo.tools or [call.name for call in demo.calls or ()]) or "no tool"
+        answer = demo.text or ", ".join(demo.tools) or "no tool"
         told.append(f"demo: {_short(demo.message)} -> {_short(answer)}")
     return told
 

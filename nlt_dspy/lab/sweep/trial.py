@@ -25,7 +25,7 @@ from nlt_dspy.lab.report.page import REPORT_FILE
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lm.models import NO_MODEL, has_api_base, open_lm, with_options
-from nlt_dspy.outputs import Output, is_stored
+from nlt_dspy.outputs import Output, is_stored, report_file
 from nlt_dspy.program.opening import PROGRAM_FILE, open_program, without_format
 from nlt_dspy.program.program import FORMAT, Program
 from nlt_dspy.program.row import Row
@@ -153,7 +153,7 @@ class SweepFolder:
             self.file(name).check(looks_ours=is_sweep)
 
     def file(self, name: str) -> Output:
-        return self._files.setdefault(name, Output(self.path / name, "report", self._force, private=True))
+        return self._files.setdefault(name, report_file(self.path / name, self._force))
 
     def trial(self, key: str) -> Path:
         return self.path / "trials" / key
