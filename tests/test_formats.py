@@ -57,8 +57,11 @@ def test_stored_run_and_sweep_folders_give_reports(stored):
     assert "Note 0: about my dosh" in Path("run.html").read_text("utf-8")
 
 
-PINNED = sorted(path for path in FORMATS.glob("*/pinned/*.json") if "expected" not in path.name)
-each_pinned = pytest.mark.parametrize("path", PINNED, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+# Version 0.3.0 wrote those in `released`, from the shop's rows.
+PINNED = [*sorted(FORMATS.glob("*/pinned/*.json")), *sorted(FORMATS.glob("*/released/*.json"))]
+each_pinned = pytest.mark.parametrize(
+    "path", [path for path in PINNED if "expected" not in path.name], ids=lambda path: "-".join(path.parts[-3:])
+)
 
 
 def selections_then(path):
@@ -94,6 +97,12 @@ def test_a_format_1_agent_makes_the_calls_that_it_made():
     agent = nlt_dspy.Agent(nlt_dspy.load(FORMATS / "1/pinned/agent.json", replay.model()), replay.FUNCTIONS)
     for name, said in replay.CONVERSATIONS.items():
         assert list(map(asdict, agent(*said).calls)) == then[name]["calls"]
+
+
+def test_format_3_has_samples_with_a_dialogue_model_and_with_argument_demos():
+    assert json.loads((FORMATS / "3/released/dialogue.json").read_text("utf-8"))["screen"]["dialogue"]
+    demos = open_program(FORMATS / "3/released/arguments.json").steps["arguments"].demos
+    assert ("Cancel order", {"order_id": "70412"}) in [call for demo in demos for call in demo.calls]
 
 
 def test_a_rotated_chat_log_gives_each_turn_once():

@@ -83,4 +83,8 @@ def _named(names: Sequence[str], weights: Sequence[float]) -> Json:
     return dict(zip([*names, "bias"], weights, strict=True))
 
 
-_STEPS = (_to_format_2, _to_format_3)
+def _to_format_4(program: Json, where: str) -> Json:
+    return program
+
+
+_STEPS = (_to_format_2, _to_format_3, _to_format_4)

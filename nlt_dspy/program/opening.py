@@ -14,6 +14,7 @@ from nlt_dspy.files import OWNER_ONLY, make_folder, read_json, read_yaml
 from nlt_dspy.program.migrate import migrated
 from nlt_dspy.program.program import FORMAT, Program
 from nlt_dspy.program.task import parse_task
+from nlt_dspy.settings import digest
 
 PROGRAM_FILE = "program.json"
 _PROGRAM = "a task or a compiled program"
@@ -71,7 +72,17 @@ def without_format(data: Any, where: str) -> tuple[int, dict[str, Any]]:
         raise InputError(
             f"{where}: its format, {version}, is newer than this release reads ({FORMAT}). Upgrade nlt-dspy."
         )
-    return version, {key: value for key, value in data.items() if key != "format"}
+    return version, {key: value for key, value in data.items() if key not in ("format", "checksum")}
+
+
+def was_edited(path: Path) -> bool | None:
+    """Whether a program's file was changed after it was saved, wherever it has moved. None if it has no checksum.
+
+    Spacing, line ends and the order of keys do not count.
+    """
+    data = read_json(path)
+    body = without_format(data, str(path))[1]
+    return data["checksum"] != digest(body) if "checksum" in data else None
 
 
 def task_file(path: Path) -> Path:

@@ -19,10 +19,10 @@ from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Style, Task
 from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.redaction import redacted
-from nlt_dspy.settings import Frozen
+from nlt_dspy.settings import Frozen, digest
 from nlt_dspy.tools.tool import Share, Tool, match_tools
 
-FORMAT = 3
+FORMAT = 4
 _SHORT_REPLY_CHARS = 60
 StepName = Literal["select", "gate", "arguments", "respond"]
 
@@ -216,7 +216,7 @@ class Program(Frozen):
         body = self.redacted().model_dump(mode="json", exclude_defaults=True)
         # Written in full, so that a later release's defaults cannot change a saved program.
         body["task"] |= {key: getattr(self.task, key).model_dump(mode="json") for key in ("style", "screen")}
-        return {"format": FORMAT, **body}
+        return {"format": FORMAT, "checksum": digest(body), **body}
 
     def to_text(self) -> str:
         return json.dumps(self.to_json(), indent=1, ensure_ascii=False) + "\n"

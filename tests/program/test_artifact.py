@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.scripted import TOOLS
 
 import nlt_dspy as nlt
-from nlt_dspy.program.opening import open_program, parse_program
+from nlt_dspy.program.opening import open_program, parse_program, was_edited
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.weights import Packed
 from nlt_dspy.tools.tool import name_key
@@ -91,7 +91,7 @@ def test_an_artifact_cut_short_anywhere_is_refused(body):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"format": 4, "novelty": 1}, "newer than this release.*Upgrade"),
+        ({"format": 99, "novelty": 1}, "newer than this release.*Upgrade"),
         ({"format": "1"}, "whole number"),
         ({"api_base": "http://127.0.0.1"}, "unknown key 'api_base'"),
         ({"sure": 1.5}, "sure"),
@@ -103,6 +103,20 @@ def test_an_edited_or_newer_artifact_is_refused_with_the_field(body, change, sai
     Path("shop.json").write_text(json.dumps(body | change))
     with pytest.raises(nlt.InputError, match=f"shop.json.*{said}"):
         nlt.load("shop.json")
+
+
+def test_a_program_tells_whether_it_was_edited_wherever_it_is_moved(body):
+    body = parse_program(body, "shop.json").to_json()
+    Path("moved.json").write_text(json.dumps(body, indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
+    assert was_edited(Path("moved.json")) is False
+    body["task"]["tools"][0]["description"] = "in other words"
+    Path("moved.json").write_text(json.dumps(body))
+    assert was_edited(Path("moved.json")) is True
+    assert open_program("moved.json").task.tools[0].description == "in other words"
+
+
+def test_whether_a_program_with_no_checksum_was_edited_is_not_known():
+    assert was_edited(Path(__file__).parents[1] / "formats/3/program.json") is None
 
 
 def places(value):

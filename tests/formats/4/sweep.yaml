@@ -1,0 +1,10 @@
+name: sample
+tasks: [.]
+models: [scripted/model]
+styles: [grid]
+optimizers: [untuned]
+sizes: [all]
+seeds: [0]
+wordings: [original]
+repeats: 2
+test_rows: 3
