@@ -26,6 +26,14 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
+def own_settings_folder(tmp_path_factory):
+    """Servers keep their token there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("settings")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def each_text_embedded_once():
     """The tests fit the same rows many times over. The vectors are the real embedder's."""
     from nlt_dspy.screen.encoder import OnnxEncoder

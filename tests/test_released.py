@@ -151,11 +151,11 @@ def client(tmp_path_factory):
     with ChatServer([reply]) as server:
         command = [NLT, "serve", folder, "--port", "0", "--tools", folder / "tools.py", *at(server)]
         with subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, env=os.environ | {"NLT_TOKEN": ""}
+            command, stderr=subprocess.PIPE, text=True, env=os.environ | {"NLT_TOKEN": "t"}
         ) as process:
             try:
                 url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
-                with httpx.Client(base_url=url, timeout=60, trust_env=False) as running:
+                with httpx.Client(base_url=url, headers={"x-nlt-token": "t"}, timeout=60, trust_env=False) as running:
                     yield running
             finally:
                 process.kill()

@@ -28,7 +28,7 @@ def mcp(
         str | None, Option(metavar="FILE", help="A compiled program, for its search, core and descriptions.")
     ] = None,
     port: Annotated[
-        int | None, Option(min=0, max=65535, help="Serve HTTP on loopback, not stdio. NLT_TOKEN sets a bearer token.")
+        int | None, Option(min=0, max=65535, help="Serve HTTP on loopback, not stdio. Clients need a bearer token.")
     ] = None,
     chat_log: Annotated[
         Path | None, Option(help="Append each search, with the tool that was then run, to this .jsonl file.")
@@ -46,6 +46,7 @@ def mcp(
     with redirect_stdout(sys.stderr):
         import anyio
 
+        from nlt_dspy.gateway.access import given_token, stored_token
         from nlt_dspy.gateway.chat_log import ChatLog
         from nlt_dspy.gateway.line_log import LineLog
         from nlt_dspy.gateway.mcp.proxy import McpProxy
@@ -55,8 +56,8 @@ def mcp(
         log_to_stderr(servers)
         selector = _selector(program)
     log = SearchLog(ChatLog(LineLog(chat_log.expanduser(), "--chat-log"))) if chat_log else None
+    token = "" if port is None else given_token() or stored_token(tell)
     listener = None if port is None else _listen(port)
-    token = os.environ.get("NLT_TOKEN", "").strip() or None
     anyio.run(serve, lambda: McpProxy(servers, selector, log), listener, token)
 
 

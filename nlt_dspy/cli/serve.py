@@ -63,6 +63,7 @@ def serve(
     options.limit_numpy_threads()
     import uvicorn
 
+    from nlt_dspy.gateway.access import given_token
     from nlt_dspy.gateway.chat_log import ChatLog
     from nlt_dspy.gateway.line_log import LineLog
     from nlt_dspy.gateway.upstream import Upstream
@@ -72,7 +73,7 @@ def serve(
     from nlt_dspy.serve.reloading import Watcher
     from nlt_dspy.serve.service import Served, Service
 
-    token = os.environ.get("NLT_TOKEN", "").strip() or None
+    token = given_token()
     if token is None and not is_loopback(host):
         raise InputError(f"--host {host} can be reached from other machines. Set NLT_TOKEN to a long, random token.")
     if (shadow or chat_log) and not upstream:
@@ -80,7 +81,7 @@ def serve(
     if not program and (not (upstream or model.model) or tools or fallback):
         raise InputError("Name a program. Only a gateway, with --upstream or --model, runs without one.")
     key = os.environ.get("NLT_UPSTREAM_KEY", "").strip()
-    behind = Upstream(upstream, key, token, upstream_timeout) if upstream else None
+    behind = Upstream(upstream, key, upstream_timeout) if upstream else None
     warn_if_exposed(upstream or "", "NLT_UPSTREAM_KEY")
 
     def load() -> Served:
@@ -98,7 +99,7 @@ def serve(
         return Served(selector, agent, hashlib.sha256(saved).hexdigest())  # As `sha256sum` gives it.
 
     watcher = Watcher(program, load, tell) if program else None
-    service = Service(load(), token, concurrency, queue, None, behind, top, shadow, None, cache_price)
+    service = Service(load(), token, concurrency, queue, None, behind, top, shadow, None, cache_price, tell)
     service.log = ChatLog(LineLog(log, "--log", log_size)) if log else None
     service.chat_log = ChatLog(LineLog(chat_log, "--chat-log", log_size)) if chat_log else None
     if trace:

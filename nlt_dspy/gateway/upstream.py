@@ -56,11 +56,13 @@ class UpstreamReply:
 
 
 class Upstream:
-    def __init__(self, url: str, key: str | None, token: str | None, silence: float = limits.SILENCE_SECONDS) -> None:
+    def __init__(self, url: str, key: str | None = None, silence: float = limits.SILENCE_SECONDS) -> None:
         parts = urlsplit(api_address(url))
         self._base = URL(parts._replace(path=parts.path or "/v1").geturl())
         self._key, self._silence = key, silence
-        self._token = re.compile(rf"(?<![\w-]){re.escape(token)}(?![\w-])") if token else None
+        self.token: str | None = None  # The service's own, which is never passed on.
+        # The operator's address may hold a key too, as its password or in its query.
+        self.lends_key = bool(key or parts.username or parts.password or self._base.query.keys() - {"api-version"})
         self.host = parts.hostname or ""
         # aiohttp's own reading of the environment would also add the operator's passwords from .netrc.
         is_direct = is_loopback(self.host) or proxy_bypass(self.host)
@@ -148,7 +150,6 @@ class Upstream:
         base, path = self._base, request.scope["path"]
         fixed = base.raw_query_string.split("&")
         if not _is_paid_for(request):
-            # The operator's address may hold a key too, as its password or in its query.
             base, fixed = base.with_user(None), [pair for pair in fixed if pair.startswith("api-version=")]
             path = quote(request.scope["raw_path"], _AS_IT_IS)
         asked = quote(request.scope["query_string"], _AS_IT_IS).split("&")
@@ -174,7 +175,7 @@ class Upstream:
         return bearer | ({"api-key": key} if self.host.endswith(".azure.com") else {})
 
     def _holds_token(self, text: str) -> bool:
-        return bool(self._token and self._token.search(text))
+        return bool(self.token and re.search(rf"(?<![\w-]){re.escape(self.token)}(?![\w-])", text))
 
 
 def _is_paid_for(request: Request) -> bool:

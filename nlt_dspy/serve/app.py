@@ -115,7 +115,7 @@ def make_app(service: Service) -> FastAPI:
             yield
 
     app = FastAPI(title=service.served.program.task.name, docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.add_middleware(Guard, service.token, service.places, service.queue, upstream is not None, metrics)
+    app.add_middleware(Guard, service)
     app.add_exception_handler(NltError, _failed)
     app.add_exception_handler(RequestValidationError, _malformed)
     app.add_exception_handler(400, _malformed)  # FastAPI's status for JSON that is too deep, or is not UTF-8.

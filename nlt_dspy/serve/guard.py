@@ -17,9 +17,9 @@ from nlt_dspy import limits
 from nlt_dspy.gateway.access import TOKEN_NEEDED, has_token
 from nlt_dspy.gateway.dialects import DIALECTS, ROUTES
 from nlt_dspy.gateway.dialects.base import Dialect
-from nlt_dspy.gateway.records import Metrics
 from nlt_dspy.lm.addresses import is_loopback
 from nlt_dspy.serve.bodies import Body, Room, held_body
+from nlt_dspy.serve.service import Service
 
 _WORK = dict.fromkeys(("/select", "/ask"), limits.BODY_BYTES) | dict.fromkeys(ROUTES, limits.GATEWAY_BODY_BYTES)
 _OPEN = ("/health", "/docs", "/openapi.json")
@@ -36,22 +36,21 @@ def refusal(path: str, status: int, text: str, headers: Mapping[str, str] | None
     return json_reply(body, status, headers)
 
 
-def _is_local_page(origin: str) -> bool:
+def _is_local(address: str) -> bool:
     try:
-        return is_loopback(urlsplit(origin).hostname or "")
+        return is_loopback(urlsplit(address).hostname or "")
     except ValueError:
         return False
 
 
 class Guard:
-    def __init__(
-        self, app: ASGIApp, token: str | None, concurrency: int, queue: int, has_upstream: bool, metrics: Metrics
-    ) -> None:
-        self._app, self._token, self._has_upstream, self._metrics = app, token, has_upstream, metrics
-        self._capacity, self._inside = concurrency + queue, 0
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service, self._metrics = app, service, service.metrics
+        places, queue = service.places, service.queue
+        self._capacity, self._inside = places + queue, 0
         # A quarter of the places and half of the queue are kept for small requests.
-        self._room = Room(concurrency - concurrency // 4, queue - queue // 2)
-        metrics.waiting.set_function(lambda: self._inside)
+        self._room = Room(places - places // 4, queue - queue // 2)
+        self._metrics.waiting.set_function(lambda: self._inside)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN:
@@ -65,7 +64,7 @@ class Guard:
             await send(message)
 
         try:
-            self._authorize(Headers(scope=scope))
+            self._authorize(scope["path"], Headers(scope=scope))
             handle = self._admit if route in _WORK or scope["path"].startswith("/v1/") else self._app
             await handle(scope, receive, counted)
         except HTTPException as error:
@@ -73,14 +72,15 @@ class Guard:
         except ClientDisconnect:
             pass  # Nobody is left to answer.
 
-    def _authorize(self, headers: Headers) -> None:
-        if self._token is None:
-            # Any web page can make a browser post to loopback.
-            if "origin" in headers and not _is_local_page(headers["origin"]):
-                raise HTTPException(403, "Requests from other sites' pages need a token. Set NLT_TOKEN.")
-            return
-        if not has_token(headers, self._token):
-            raise HTTPException(401, TOKEN_NEEDED, {"www-authenticate": "Bearer"})
+    def _authorize(self, path: str, headers: Headers) -> None:
+        if token := self._service.token_for(path):
+            if not has_token(headers, token):
+                raise HTTPException(401, TOKEN_NEEDED, {"www-authenticate": "Bearer"})
+        # Any web page can make a browser post to loopback, or point its own name at that address.
+        elif "origin" in headers and not _is_local(headers["origin"]):
+            raise HTTPException(403, "Requests from other sites' pages need a token. Set NLT_TOKEN.")
+        elif not _is_local(f"//{headers.get('host', 'localhost')}"):
+            raise HTTPException(421, "Requests for a Host other than loopback need a token. Set NLT_TOKEN.")
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._inside >= self._capacity:
@@ -96,7 +96,7 @@ class Guard:
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with held_body(Headers(scope=scope), receive, _WORK[scope["path"]], self._room) as body:
-            if body.encoding and not (self._has_upstream and scope["path"] in ROUTES):
+            if body.encoding and not (self._service.upstream and scope["path"] in ROUTES):
                 fix = "Send it plain, or compressed with gzip or zstd."
                 raise HTTPException(415, f"The body cannot be unpacked as {body.encoding[:40]}. {fix}")
             await self._while_wanted(_describing(body, scope), body.data, receive, send)

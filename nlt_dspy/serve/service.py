@@ -2,14 +2,18 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
+import dspy
 from starlette.requests import Request
 
 from nlt_dspy import limits
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.gateway.access import stored_token
 from nlt_dspy.gateway.bill import CACHE_PRICE
 from nlt_dspy.gateway.calling import Caller
 from nlt_dspy.gateway.chat_log import ChatLog, Handled
@@ -17,6 +21,7 @@ from nlt_dspy.gateway.drift import Drift, SeenMessage
 from nlt_dspy.gateway.line_log import now
 from nlt_dspy.gateway.records import Metrics
 from nlt_dspy.gateway.upstream import Upstream
+from nlt_dspy.lm.addresses import is_loopback
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.selector import Selection, Selector, as_row
 from nlt_dspy.tools.offered import offered
@@ -39,7 +44,7 @@ class Served:
 @dataclass
 class Service:
     served: Served
-    token: str | None = None
+    token: str | None = None  # NLT_TOKEN, which every route then asks for.
     concurrency: int | None = None
     queue: int = 256
     log: ChatLog | None = None
@@ -48,6 +53,7 @@ class Service:
     shadow: bool = False
     chat_log: ChatLog | None = None
     cache_price: float = CACHE_PRICE
+    tell: Callable[[str], None] = print
 
     def __post_init__(self) -> None:
         lm, self.metrics = self.served.lm, Metrics()
@@ -59,13 +65,24 @@ class Service:
         threads = min(self.places, os.cpu_count() or 1, _THREADS)
         self.pool, self.middle_pool = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
         self.long_pool = ThreadPoolExecutor(1)
+        self._stored_token: str | None = None
         self.take_up(self.served)
 
     def take_up(self, served: Served) -> None:
         served.caller = None if self.upstream else Caller(served.selector, self.top)
+        spends_key = self.upstream.lends_key if self.upstream else _may_have_key(served.lm)
+        if not (self.token or self._stored_token) and (served.agent or spends_key):
+            self._stored_token = stored_token(self.tell)
+        self._guarded = ("/ask", "/v1/") if spends_key else ("/ask",)
+        if self.upstream:
+            self.upstream.token = self.token or self._stored_token
         self.served = served
         self.drift.expect(served.program, ("select", "gateway"))
         self.metrics.program.info({"sha256": served.sha256})
+
+    def token_for(self, path: str) -> str | None:
+        """Whatever runs tools or spends a key needs one, even on loopback."""
+        return self.token or (self._stored_token if path.startswith(self._guarded) else None)
 
     def pool_for(self, request: Request) -> ThreadPoolExecutor:
         size = int(request.headers["content-length"])
@@ -103,3 +120,14 @@ class Service:
                 status=handled.status,
                 artifact=served.sha256,
             )
+
+
+def _may_have_key(lm: dspy.BaseLM | None) -> bool:
+    """True unless the model is known to need none: it runs in this process, or on loopback with no key set."""
+    if lm is None or not isinstance(lm.engine, str):
+        return False
+    address, provider = urlsplit(lm.kwargs.get("api_base") or ""), lm.model.rpartition("/")[0] or "openai"
+    stem = provider.partition("/")[0].partition("_")[0].upper()
+    is_set = any(key and name.startswith(stem) and name.endswith("_KEY") for name, key in os.environ.items())
+    is_given = lm.kwargs.get("api_key", "none") != "none" or bool(address.username or address.query)
+    return is_set or is_given or not is_loopback(address.hostname or "")

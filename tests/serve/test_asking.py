@@ -51,7 +51,7 @@ class Model:
 def client(tmp_path_factory):
     desk, model = world.task_folder(tmp_path_factory.mktemp("desk")), Model()
     (desk / "tools.py").write_text(TOOLS)
-    with ChatServer(model) as server, serving(desk, *at(server), "--tools", desk / "tools.py") as running:
+    with ChatServer(model) as server, serving(desk, *at(server), "--tools", desk / "tools.py", token="t") as running:
         running.model = model
         yield running
 
@@ -85,7 +85,7 @@ def test_a_failure_before_any_call_may_be_tried_again(client):
 def test_retries_join_the_work_of_a_client_that_hung_up(client):
     before = count(ask(client, "a parcel"))
     gone = HTTPConnection(client.base_url.host, client.base_url.port)
-    gone.request("POST", "/ask", '{"message": "a parcel, slowly"}', {"Idempotency-Key": "gone"})
+    gone.request("POST", "/ask", '{"message": "a parcel, slowly"}', {"Idempotency-Key": "gone", "x-nlt-token": "t"})
     assert client.model.reached.wait(30)
     gone.close()
     with ThreadPoolExecutor() as pool:

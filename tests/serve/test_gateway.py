@@ -85,7 +85,7 @@ def test_shadow_mode_changes_nothing_counts_misses_and_logs_what_compile_reads()
     options = "--top", 1, "--shadow", "--chat-log", "chats.jsonl"
     with (
         ChatServer(upstream) as server,
-        serving(SHOP, "--upstream", server.url, *options, key="kept-secret") as gateway,
+        serving(SHOP, "--upstream", server.url, *options, token=TOKEN, key="kept-secret") as gateway,
     ):
         requests = [asking(), asking("Is there a promo code?", stream=True)]
         assert [gateway.post(CHAT, json=body).status_code for body in requests] == [200, 200]
@@ -131,7 +131,8 @@ def test_a_chunk_is_passed_on_at_once_and_hanging_up_cancels_the_upstream():
         with serving("--upstream", f"http://127.0.0.1:{server.server_port}") as gateway:
             body, seen = json.dumps(asking()), b""
             with socket.create_connection(("127.0.0.1", gateway.base_url.port), 30) as caller:
-                caller.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+                request = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+                caller.sendall(request.encode())
                 while b"first" not in seen:
                     seen += caller.recv(1000) or pytest.fail(str(seen))
             assert cancelled.wait(30)

@@ -5,19 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
-from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 from support import world
 from support.command import SHOP, nlt
 from support.provider import Answer, Provider, names
 from support.server import Fault
+from support.serving import in_process
 
 import nlt_dspy
 from nlt_dspy import lab
 from nlt_dspy.gateway.chat_log import ChatLog
 from nlt_dspy.gateway.line_log import LineLog
 from nlt_dspy.gateway.upstream import Upstream
-from nlt_dspy.serve.app import make_app
 from nlt_dspy.serve.reloading import Watcher
 from nlt_dspy.serve.service import Served, Service
 from nlt_dspy.settings import digest
@@ -48,7 +47,7 @@ def asking(text, tools=TOOLS, **more):
 
 
 def service_of(program, provider=None, **settings):
-    upstream = provider and Upstream(provider.url, None, None)
+    upstream = provider and Upstream(provider.url)
     return Service(Served(nlt_dspy.load(program, "none")), upstream=upstream, **settings)
 
 
@@ -72,7 +71,7 @@ def test_both_logs_hold_the_tools_that_were_really_sent_and_each_search(stream):
     many = [*TOOLS, *({"type": "function", "function": {"name": f"paint_wall_{n}"}} for n in range(25))]
     with Provider(replies) as provider:
         service = service_of(SHOP, provider, top=1, log=log_at("log.jsonl"), chat_log=log_at("chats.jsonl"))
-        with TestClient(make_app(service)) as client:
+        with in_process(service) as client:
             client.post(CHAT, json=asking("Where is my parcel?", many, stream=stream), headers={"x-request-id": "r1"})
             client.post(CHAT, json=asking("Can I return it?", many))
         service.pool.shutdown()
@@ -90,7 +89,7 @@ def test_both_logs_hold_the_tools_that_were_really_sent_and_each_search(stream):
 
 def test_the_decision_log_holds_what_tool_calling_mode_chose():
     tools = [{"type": "function", "function": {"name": n, "description": d}} for n, d in world.TOOLS.items()]
-    with TestClient(make_app(Service(Served(world.selector()), log=log_at("log.jsonl")))) as client:
+    with in_process(Service(Served(world.selector()), log=log_at("log.jsonl"))) as client:
         reply = client.post(CHAT, json=asking("a parcel", tools))
         client.post(CHAT, json=asking("the weather", tools, stream=True))
     assert lines_of("log.jsonl")[0]["request_id"] == reply.headers["x-request-id"]
@@ -105,7 +104,7 @@ def test_drift_shows_in_the_metrics(shop, via):
     usual = [row.message for row in lab.read_data(next(SHOP.glob("test.*")))][:30]
     with (
         Provider([Answer(calls=[("order_status", {})])]) as provider,
-        TestClient(make_app(service_of(shop, provider))) as client,
+        in_process(service_of(shop, provider)) as client,
     ):
 
         def send(text, stranger=None):
@@ -153,7 +152,7 @@ def renamed(shop, name):
 def test_a_changed_file_is_taken_up_and_a_damaged_or_missing_one_is_not(shop):
     path = Path(shutil.copy(shop, "shop.json"))
     service, settle, told = watched("shop.json")
-    first, client = settle(), TestClient(make_app(service))
+    first, client = settle(), in_process(service)
     for count, spoil in enumerate([lambda: path.write_text(shop.read_text()[:5000]), path.unlink], 1):
         spoil()
         assert settle() == first and metric(client, "reload_failed") == 1

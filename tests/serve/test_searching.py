@@ -7,14 +7,12 @@ from types import SimpleNamespace
 import anthropic
 import openai
 import pytest
-from starlette.testclient import TestClient
 from support.provider import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Provider, names
 from support.server import Fault
-from support.serving import serving
+from support.serving import in_process, serving
 
 import nlt_dspy as nlt
 from nlt_dspy.gateway.upstream import Upstream
-from nlt_dspy.serve.app import make_app
 from nlt_dspy.serve.service import Served, Service
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
@@ -240,11 +238,9 @@ def test_the_saving_counts_every_round_and_may_be_negative(gateway):
 
 @contextmanager
 def taken_for(host, provider):
-    upstream = Upstream(provider.url, None, None)
+    upstream = Upstream(provider.url)
     upstream.host = host  # Only what the gateway takes it for: requests still go to loopback.
-    with TestClient(
-        make_app(Service(Served(nlt.Selector(functions(), model="none")), upstream=upstream, top=1))
-    ) as client:
+    with in_process(Service(Served(nlt.Selector(functions(), model="none")), upstream=upstream, top=1)) as client:
         yield client
 
 

@@ -183,14 +183,12 @@ def test_a_full_queue_gets_503_and_what_was_accepted_is_answered_before_shutdown
         assert (client.process.wait(60), client.process.stderr.read()) == (0, "")
 
 
-def test_without_a_token_only_local_pages_may_call_the_screen():
+def test_the_screen_alone_answers_with_no_token():
     with serving(SHOP, "--model", "none") as client:
         asked = {"message": "Where is my parcel?"}
         found = client.post("/select", json=asked).json()
         assert (found["tools"], found["source"]) == (["Order status"], "screen")
         assert client.post("/ask", json=asked).status_code == 404
-        for origin, status in {"http://localhost:3000": 200, "https://shop.example": 403, "http://[": 403}.items():
-            assert client.post("/select", json=asked, headers={"Origin": origin}).status_code == status
 
 
 def test_the_screen_can_answer_when_the_model_is_down():

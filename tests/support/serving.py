@@ -5,7 +5,9 @@ import subprocess
 from contextlib import contextmanager
 
 import httpx
+from fastapi.testclient import TestClient
 
+from nlt_dspy.serve.app import make_app
 from support.command import NLT
 
 
@@ -21,3 +23,8 @@ def serving(*arguments, token="", key=""):
                 yield client
         finally:
             process.kill()
+
+
+def in_process(service, **options):
+    """A client of the same routes, with no new process. Use it in a `with` if the service has an upstream."""
+    return TestClient(make_app(service), base_url="http://127.0.0.1", **options)

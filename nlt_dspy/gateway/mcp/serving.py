@@ -21,7 +21,7 @@ from nlt_dspy.gateway.mcp.proxy import McpProxy
 from nlt_dspy.tools.mcp_config import ServerConfig
 
 
-async def serve(make_proxy: Callable[[], McpProxy], listener: socket.socket | None, token: str | None) -> None:
+async def serve(make_proxy: Callable[[], McpProxy], listener: socket.socket | None, token: str) -> None:
     """On HTTP if there is a listener. It ends the process when the client leaves stdio, or on a signal."""
     proxy, running = make_proxy(), anyio.CancelScope()
 
@@ -48,10 +48,10 @@ async def _on_stdio(server: Any) -> None:
         await server.run(*streams, server.create_initialization_options())
 
 
-async def _on_http(server: Any, listener: socket.socket, token: str | None) -> None:
+async def _on_http(server: Any, listener: socket.socket, token: str) -> None:
     # The SDK refuses a Host or an Origin that is not loopback, and so requests from other sites' pages.
     app = server.streamable_http_app(max_request_body_size=limits.GATEWAY_BODY_BYTES)
-    config = uvicorn.Config(_with_token(app, token) if token else app, log_config=None, access_log=False)
+    config = uvicorn.Config(_with_token(app, token), log_config=None, access_log=False)
     await _HttpServer(config).serve([listener])
 
 
