@@ -112,7 +112,7 @@ class Responder(NltModule):
 
     async def _answer(self, message: str, history: Any, results: Mapping[str, Any] | None) -> dspy.Prediction:
         if (lm := self.get_lm()) is None:
-            raise InputError("An answer needs a model, and the screen alone has none. Name one.")
+            raise InputError("An answer needs a model, and the screen alone has none. Name one, such as local.")
         conversation, usage = Conversation.of(message, history), Usage()
         inputs = conversation.inputs | {"results": dict(results or {})}
         exchange = self.respond.exchange(conversation, inputs)

@@ -15,16 +15,12 @@ if TYPE_CHECKING:
 
 def compile_hint(source: str | Path, *flags: str, api_base: str | None = None) -> str:
     """`api_base` is the address of the task's model, if it is known."""
-    from nlt_dspy.lm.models import NO_MODEL
-
     task = _task(source)
     out = usual_out(source, task)
     try:
         program_file(out, program_at(out), source, task)
     except InputError:
         flags += ("--out", str(unused(out)))
-    if task.model is None and not installed("local") and task.screen.use != "off":
-        return _command(NO_MODEL, "compile", str(source), *flags, "--model", NO_MODEL)
     return _command(task.model, "compile", str(source), *flags, *_address(task, api_base))
 
 
@@ -34,7 +30,7 @@ def teach_hint(source: str | Path) -> str:
 
     task, folder = _task(source), Path(source) if Path(source).is_dir() else Path(source).parent
     out = "train.csv" if str(source).startswith("models:/") else str(folder / "train.csv")
-    model = None if task.model and task.model.lower() == NO_MODEL else task.model
+    model = task.model if task.model and task.model.lower() != NO_MODEL else "local"  # The default teacher is local.
     return _command(model, "teach", str(source), "--out", out, *_address(task, None))
 
 

@@ -59,7 +59,7 @@ def _nlt(_: Annotated[bool, typer.Option("--version", callback=_version, help="P
 
     \b
     nlt init shop --sample shop
-    nlt compile shop --model none
+    nlt compile shop
     nlt select shop.json "Where is my parcel?"
     """
 

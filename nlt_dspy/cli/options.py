@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 Source = Annotated[str, Argument(help="A compiled program, a task folder or file, or models:/NAME@ALIAS.")]
 ModelName = Annotated[
-    str | None, Option(help="A DSPy model name, local/<hub id or folder>, or none for the screen alone.")
+    str | None,
+    Option(help="A DSPy model name, local, or local/<hub id or folder>. With none, the screen works alone."),
 ]
 ApiBase = Annotated[str | None, Option(help="The model's server, such as http://127.0.0.1:8000/v1.")]
 Temperature = Annotated[float | None, Option(help="The model's temperature. By default 0, where the model allows it.")]

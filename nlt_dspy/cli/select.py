@@ -33,7 +33,7 @@ def select(
 
     \b
     nlt select shop.json "Where is my parcel?"
-    nlt select shop --model none --input inbox.txt --uncertain-first --out to-correct.csv
+    nlt select shop --input inbox.txt --uncertain-first --out to-correct.csv
     """
     options.limit_numpy_threads()
     from nlt_dspy.lab.measuring.answers import answers, answers_key

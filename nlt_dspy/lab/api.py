@@ -26,7 +26,7 @@ from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lab.teaching.job import TeachJob, TeachSettings, teacher_for
 from nlt_dspy.lab.tracking.runs import track_compile, track_evaluation, track_responder
-from nlt_dspy.lm.models import DEFAULT_MODEL, check_api_base, open_lm, teacher_beside
+from nlt_dspy.lm.models import LOCAL_MODEL, check_api_base, open_lm, teacher_beside
 from nlt_dspy.responder import Responder
 from nlt_dspy.selector import Selector
 
@@ -125,7 +125,7 @@ def teach(
         {"languages": [languages] if isinstance(languages, str) else languages, **settings}, "teach"
     )
     program, lm = selector_of(selector).program, selector_of(selector).get_lm()
-    own = lm if lm and lm.model != DEFAULT_MODEL else None
+    own = lm if lm and lm.model != LOCAL_MODEL else None
     asked = None if messages is None else rows_of(read_messages(messages))
     chosen = teacher_beside(open_lm(teacher), lm) if teacher else own
     job = TeachJob(program, teacher_for(program.task, chosen), teaching, asked)

@@ -14,10 +14,14 @@ from nlt_dspy.lm.faults import TIMEOUT_SECONDS
 from nlt_dspy.lm.local.engine import AsyncLocalEngine, LocalEngine
 from nlt_dspy.program.task import Task
 
-DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+LOCAL_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"  # What the name "local" stands for.
 NO_MODEL = "none"
 # DSPy reads no key for these.
 _KEY_VARIABLES = {"hosted_vllm": "HOSTED_VLLM_API_KEY", "ollama": "OLLAMA_API_KEY", "ollama_chat": "OLLAMA_API_KEY"}
+
+
+def full_name(name: str) -> str:
+    return {"local": LOCAL_MODEL, NO_MODEL: NO_MODEL}.get(name.strip().lower(), name)
 
 
 def _provider(name: str) -> str:
@@ -45,11 +49,11 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
 
 
 def extras_for(name: str | None) -> list[str]:
-    """The extras that a model of this name needs. None is the default model."""
-    name = name or DEFAULT_MODEL
+    """The extras that a model of this name needs."""
+    name = full_name(name or NO_MODEL)
     if name.startswith("local/"):
         return ["local"]
-    return [] if name.lower() == NO_MODEL or select_backend(dspy.LM(name)).native else ["litellm"]
+    return [] if name == NO_MODEL or select_backend(dspy.LM(name)).native else ["litellm"]
 
 
 def with_options(lm: dspy.BaseLM, options: Mapping[str, Any]) -> dspy.BaseLM:
@@ -74,9 +78,9 @@ def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseL
             warn_if_exposed(address, _provider(model.model))
         return model
     if not isinstance(model, str) or not model.strip():
-        raise InputError(f"{model!r} is no model. Give a dspy.LM, or a name such as {DEFAULT_MODEL}.")
+        raise InputError(f"{model!r} is no model. Give a dspy.LM, or a name such as openai/gpt-5.4-mini or local.")
     try:
-        return _named(model, api_base)
+        return _named(full_name(model), api_base)
     except ValueError as error:
         raise InputError(str(error)) from None
 
@@ -121,13 +125,15 @@ class ModelChoice:
 
     def name(self, saved: str | None) -> str:
         if self.given is None:
-            return saved or getattr(dspy.settings.lm, "model", DEFAULT_MODEL)
-        return self.given if isinstance(self.given, str) else getattr(self.given, "model", "")
+            return full_name(saved or getattr(dspy.settings.lm, "model", NO_MODEL))
+        return full_name(self.given) if isinstance(self.given, str) else getattr(self.given, "model", "")
 
     def resolve(self, saved: str | None, options: Mapping[str, Any] | None = None) -> dspy.BaseLM | None:
-        """The caller's model, else the program's, else DSPy's, else the default. None for the screen alone."""
+        """The caller's model, else the program's, else DSPy's. None for the screen alone."""
         name, configured = self.name(saved), dspy.settings.lm
-        if name.lower() == NO_MODEL:
+        if name == NO_MODEL:
+            if self.api_base and not (self.given or saved):
+                raise InputError("An API base is given, and no model. Name the server's model as well.")
             return None
         if self.given is None and not self.api_base and getattr(configured, "model", None) == name:
             return with_options(configured, options or {})  # The same model, with the caller's key and endpoint.

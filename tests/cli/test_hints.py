@@ -22,14 +22,14 @@ def without(monkeypatch, *extras):
 def test_without_the_local_extra_the_screen_is_compiled(monkeypatch):
     without(monkeypatch, "local")
     command = shlex.split(hints.compile_hint(world.task_folder("my desk", screen="auto")))
-    assert command == ["nlt", "compile", "my desk", "--model", "none"]
+    assert command == ["nlt", "compile", "my desk"]
     assert nlt(*command[1:], "--no-track").code == 0
 
 
 def test_missing_extras_are_installed_first(monkeypatch):
     without(monkeypatch, "lab", "local")
     out = nlt("init", "shop", "--sample", "shop").out
-    assert out.endswith('pip install "nlt-dspy[lab]" && nlt compile shop --model none\n')
+    assert out.endswith('pip install "nlt-dspy[lab]" && nlt compile shop\n')
     assert hints.teach_hint("shop").endswith('"nlt-dspy[lab,local]" && nlt teach shop --out shop/train.csv')
 
 

@@ -156,7 +156,11 @@ def test_two_selectors_keep_their_own_models_and_styles_across_threads_and_tasks
 
 def test_the_callers_model_wins_over_the_programs_which_wins_over_dspys():
     given, configured = scripted_lm([], "scripted/given"), scripted_lm([], "scripted/configured")
-    assert nlt.Selector(TOOLS).get_lm().model == "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+    assert nlt.Selector(TOOLS).get_lm() is None
+    for selector in (nlt.Selector(TOOLS, lm="local"), nlt.Selector(TOOLS, model="Local")):
+        assert selector.get_lm().model == "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+    with pytest.raises(nlt.InputError, match="Name the server's model"):
+        nlt.Selector(TOOLS, api_base="http://127.0.0.1:1/v1").get_lm()
     with dspy.context(lm=configured):
         assert nlt.Selector(TOOLS, lm=given, model="local/saved").get_lm() is given
         assert nlt.Selector(TOOLS, model="local/saved").get_lm().model == "local/saved"

@@ -21,7 +21,7 @@ from nlt_dspy.lab.optimizers import OPTIMIZERS
 from nlt_dspy.lab.optimizers.recipe import optimizer_name
 from nlt_dspy.lab.spending.budget import Budget
 from nlt_dspy.lab.sweep.trial import UNFITTED, Trial
-from nlt_dspy.lm.models import DEFAULT_MODEL, NO_MODEL, check_api_base, open_lm, teacher_beside
+from nlt_dspy.lm.models import NO_MODEL, check_api_base, full_name, open_lm, teacher_beside
 from nlt_dspy.program.opening import open_program, task_file
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Effort, ScreenSettings, Style, Task, Temperature
@@ -154,7 +154,7 @@ def plan_trials(
         # Two tasks of one name must not share a leaderboard.
         taken = any(own.labels["task"] == original.name for own in planned.values())
         name = f"{original.name} ({place})" if taken else original.name
-        for point in _points(sweep, original.model or DEFAULT_MODEL):
+        for point in _points(sweep, original.model or NO_MODEL):
             trial = _trial(sweep, point, worded[point.wording], data, api_base)
             if trial.model == NO_MODEL and trial.task.screen.use == "off":
                 raise InputError(f"{path}: the model none needs the screen, which is off for {place}. Add screen: on")
@@ -164,7 +164,7 @@ def plan_trials(
 
 def _points(sweep: Sweep, usual_model: str) -> Iterator[_Point]:
     for model, *rest in product(*sweep.axes.values()):
-        point = _Point(model or usual_model, *rest)
+        point = _Point(full_name(model or usual_model), *rest)
         if point.model.lower() == NO_MODEL:
             point = point._replace(model=NO_MODEL, style=None, optimizer=_for_the_screen(point.optimizer, sweep))
         yield point

@@ -23,7 +23,7 @@ from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
 from nlt_dspy.lab.teaching.labelling import Labeller, for_labelling
 from nlt_dspy.lab.teaching.writing import PER_TOOL, TOKENS_A_MESSAGE, MessageRequest, requests_for
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.models import DEFAULT_MODEL, NO_MODEL, ModelChoice, check_api_base
+from nlt_dspy.lm.models import LOCAL_MODEL, NO_MODEL, ModelChoice, check_api_base
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
@@ -63,9 +63,9 @@ class Taught(NamedTuple):
 
 
 def teacher_for(task: Task, given: str | dspy.BaseLM | None, api_base: str | None = None) -> dspy.BaseLM:
-    """The selector's default model is too small to teach."""
+    """The in-process model is too small to teach."""
     choice = ModelChoice(given, api_base)
-    if given is None and choice.name(task.model).lower() in (NO_MODEL, DEFAULT_MODEL.lower()):
+    if given is None and choice.name(task.model).lower() in (NO_MODEL, LOCAL_MODEL.lower()):
         choice = ModelChoice(DEFAULT_TEACHER, api_base)
     if (teacher := choice.resolve(task.model, task.lm_options)) is None:
         raise InputError("Teaching needs a model. Name one with --teacher.")
