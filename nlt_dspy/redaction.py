@@ -1,4 +1,4 @@
-"""Replacing card numbers, keys and passwords in users' text with stand-ins of the same shape.
+"""Replacing card numbers, keys, passwords and contact details in users' text with stand-ins of the same shape.
 
 A stand-in takes only its shape from the secret, so nothing can be worked back from it. It is never replaced again.
 """
@@ -64,14 +64,26 @@ _DIGIT_GROUPS = re.compile(r"(?<!\d)(?<!\b0\.)\d{3,}(?:(?:[\s./_+\u2010-\u2015-]
 _CARD_START = re.compile(r"[3-6]|2[2-7]")
 _CARD_LENGTHS = (16, 15, 19, 14, 13, 18, 17)  # The likeliest first, since an expiry date may follow.
 _CARD_GROUPS = 5
-_VARIANTS, _TELLING_CHARS = 10, 8
+_EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}", re.ASCII)
+# A whole run of digits and separators, unless it opens with a date or is a decimal number.
+_PHONE = re.compile(
+    r"(?<![\d+])(?<!\d[ .:/-])(?!\d{4}[-./]\d\d[-./]\d\d\b|\d\d?[-./]\d\d?[-./]\d{4}\b|\d+\.\d+(?![.\d]*\.\d)(?!\d))"
+    r"\+?\d(?:(?:[ .-]|\)[ -]?| ?\(| - )?\d)*+"
+)
+_VARIANTS = 10  # So many secrets of one shape get different stand-ins.
+_TELLING_CHARS = 8
 _FILLS = [random.Random(variant).choices(range(30), k=61) for variant in range(_VARIANTS)]
 
 
-def redacted(value: T) -> T:
-    """Text or JSON-like data. A secret gets the same stand-in wherever it occurs in the value."""
-    found = dict.fromkeys(own for own in _secrets_in(value) if not (_is_stand_in(own) or _has_card_shape(own)))
-    stand_ins = {secret: _stand_in(secret, number) for number, secret in enumerate(found)}
+def redacted(value: T, contacts: bool = False) -> T:
+    """Text or JSON-like data. A secret gets the same stand-in wherever it occurs in the value.
+
+    With `contacts`, email addresses and phone numbers count as secrets. A team's own prompts may rightly hold those.
+    """
+    found = [secret for secret in _secrets_in(value, contacts) if not (_is_stand_in(secret) or _has_card_shape(secret))]
+    # Secrets that end alike share a variant, so that one number, written in two ways, stays one number.
+    variants = {ending: number for number, ending in enumerate(dict.fromkeys(map(_ending, found)))}
+    stand_ins = {secret: _stand_in(secret, variants[_ending(secret)]) for secret in found}
     longest_first = "|".join(map(_as_pattern, sorted(stand_ins, key=len, reverse=True)))
     cards: dict[str, str] = {}
 
@@ -80,6 +92,11 @@ def redacted(value: T) -> T:
         return _without_cards(text, cards)
 
     return _with_texts(value, replaced)
+
+
+def _ending(secret: str) -> str:
+    plain = re.sub(r"[\W_]", "", secret).casefold()
+    return plain[-7:] if plain.isdecimal() else plain
 
 
 def _as_pattern(secret: str) -> str:
@@ -101,19 +118,22 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _secrets_in(value: Any, field: str = "") -> Iterator[str]:
+def _secrets_in(value: Any, contacts: bool, field: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, own in value.items():
-            yield from _secrets_in(own, str(key))
+            yield from _secrets_in(own, contacts, str(key))
     elif isinstance(value, list | tuple):
         for own in value:
-            yield from _secrets_in(own, field)
+            yield from _secrets_in(own, contacts, field)
     elif isinstance(value, str) or type(value) is int:
         text = str(value)
         found = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
         found += _apart(found, [match.span() for match in _LONG_WORD.finditer(text) if _looks_random(match[0])], text)
         found += _apart(found, [match.span() for match in _OPAQUE.finditer(text) if _is_near_a_key(match)], text)
         found += [(match.start() + 2, match.end()) for match in _IBAN.finditer(text) if _is_iban(match[0])]
+        if contacts:
+            found += _apart(found, [match.span() for match in _EMAIL.finditer(text)], text)
+            found += _apart(found, [match.span() for match in _PHONE.finditer(text) if _is_phone(match[0])], text)
         if any(name.search(field) and shape.fullmatch(text) for name, shape in _SECRET_FIELDS):
             found.append((0, len(text)))
         # Of those that end together, the shortest has left its prefix out.
@@ -138,6 +158,14 @@ def _looks_random(word: str) -> bool:
     """Unlike a long name, a key keeps changing between capitals, small letters and digits."""
     kinds = [(char.isdigit(), char.isupper()) for char in word]
     return len(set(kinds)) == 3 and sum(a != b for a, b in pairwise(kinds)) > 0.45 * len(word)
+
+
+def _is_phone(text: str) -> bool:
+    """Without a plus sign, a longer number may be a card, and a shorter one is a phone only as in 555-0132."""
+    digits = sum(map(str.isdecimal, text))
+    if text.startswith("+"):
+        return 8 <= digits <= 15
+    return 9 <= digits <= 12 or bool(re.fullmatch(r"\d{3}-\d{4}|\d\d(?: \d\d){3}", text))
 
 
 def _is_iban(text: str) -> bool:

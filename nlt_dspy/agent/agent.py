@@ -40,7 +40,7 @@ class Agent(NltModule):
     """Answers a message with the help of tools.
 
     `tools` is a list of functions, or a mapping from a tool's name to its function. `approve` sees each call before
-    it runs, and vetoes it by returning False. With `draft`, the answer for "no tool" is written while the selector
+    it runs, and lets it run by returning True. With `draft`, the answer for "no tool" is written while the selector
     runs, which costs an unused call whenever a tool is needed. With `max_steps` above 1, it selects again after
     seeing results. Whatever it raises has `calls`: those that had already run.
     """

@@ -21,11 +21,12 @@ from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import json_values, visible
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import Predictor
+from nlt_dspy.program.privacy import borrowed, grounded
 from nlt_dspy.program.row import Demo
 from nlt_dspy.signatures import FindValues
 from nlt_dspy.styles.action import read_actions
 from nlt_dspy.styles.json import as_call
-from nlt_dspy.tools.grounding import Incomplete, ground
+from nlt_dspy.tools.grounding import Incomplete
 from nlt_dspy.tools.schema import conform, kinds_of
 from nlt_dspy.tools.tool import Call, NameIndex, Tool
 
@@ -100,18 +101,19 @@ class _Values(Exchange[list[Call | Incomplete]]):
         self, tool: Tool, conversation: Conversation, forced: bool, system: str, asked: bool, others: Sequence[str] = ()
     ) -> None:
         self._asked, self._others, self.forced = asked, others, forced
-        self.tool, self.words = tool, f"{conversation.words}\n{system}"
-        self._conversation = conversation
+        self.tool, self._conversation, self._system = tool, conversation, system
+        self._shown: list[Demo] = []
         self.transcript = briefing(system) + _told([tool], conversation, current_day(system), HISTORY_BUDGET)
 
     def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
         tool, conversation = self.tool, self._conversation
+        self._shown = nearest(tool, demos, conversation)
         shown = [
             (
                 _told([tool], demo.conversation, demo.today, DEMO_BUDGET),
                 json.dumps(values_in(demo, tool), ensure_ascii=False),
             )
-            for demo in nearest(tool, demos, conversation)
+            for demo in self._shown
         ]
         self.keeps_demos = sum(bool(values_in(demo, tool)) for demo in demos) <= 1
         return for_one(instructions, tool, self.transcript, shown, self._others, bool(conversation.steps))
@@ -152,10 +154,13 @@ class _Values(Exchange[list[Call | Incomplete]]):
         if self.forced:
             values = self._written(visible(whole_text(response)))[0]
             given = {name: value for name, value in values.items() if value is not None or self._takes_null(name)}
-            given = self.tool.completed(given)
+            taken = borrowed(self.tool, given, self._conversation, self._shown, self._system)
+            given = self.tool.completed({name: value for name, value in given.items() if name not in taken})
             schema = self.tool.parameters | {"required": [name for name in self.tool.required if name in given]}
             return [Call(self.tool.name, conform(self.tool.name, given, schema))]
-        return _grounded(self.tool, self._written(visible(whole_text(response))), self.words)
+        return _grounded(
+            self.tool, self._written(visible(whole_text(response))), self._conversation, self._shown, self._system
+        )
 
     def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
         return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
@@ -182,7 +187,7 @@ class _Together(Exchange[list[Call]]):
     """It gets no second try, since asking about each tool alone is one."""
 
     def __init__(self, tools: Sequence[Tool], conversation: Conversation, system: str) -> None:
-        self._tools, self._words = tools, f"{conversation.words}\n{system}"
+        self._tools, self._conversation, self._system = tools, conversation, system
         self._most_tokens = _REPLY_TOKENS // 2 * len(tools)
         self._transcript = briefing(system) + _told(tools, conversation, current_day(system), HISTORY_BUDGET)
 
@@ -206,7 +211,11 @@ class _Together(Exchange[list[Call]]):
         """All the tool's calls, or none if any is empty, incomplete or invalid."""
         own = [values for called, values in written if called.name == tool.name]
         try:
-            calls = _grounded(tool, own, self._words) if all(own) and len(own) <= _MOST_CALLS else []
+            calls = (
+                _grounded(tool, own, self._conversation, [], self._system)
+                if all(own) and len(own) <= _MOST_CALLS
+                else []
+            )
         except InvalidCallError:
             return []
         whole = [call for call in calls if isinstance(call, Call)]
@@ -220,6 +229,8 @@ def _told(tools: Sequence[Tool], conversation: Conversation, today: date | None,
     return transcript(conversation, budget) + (date_note(today, conversation) if any(map(takes_dates, tools)) else "")
 
 
-def _grounded(tool: Tool, written: list[dict[str, Any]], words: str) -> list[Call | Incomplete]:
-    calls = [ground(tool, values, words) for values in written]
+def _grounded(
+    tool: Tool, written: list[dict[str, Any]], conversation: Conversation, demos: list[Demo], system: str
+) -> list[Call | Incomplete]:
+    calls = [grounded(tool, values, conversation, demos, system) for values in written]
     return list({json.dumps(call, sort_keys=True): call for call in calls}.values())

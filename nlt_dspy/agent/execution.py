@@ -170,8 +170,25 @@ class Executor:
         return result
 
 
-def _cleared(item: Call | Result, allowed: Any) -> Call | Result:
-    return item if allowed else Result(item.name, item.arguments, "denied", "Not done: this action was not approved.")
+def approved_by_all(*checks: Approve | None) -> Approve:
+    """Each check is asked in turn, until one does not approve."""
+
+    def approve(call: Call) -> bool:
+        verdicts = (_invoke(check, call) for check in checks if check)
+        return next((verdict for verdict in verdicts if verdict is not True), True)
+
+    return approve
+
+
+def _cleared(item: Call | Result, verdict: Any) -> Call | Result:
+    """Only True approves, since text such as "Not allowed" is truthy."""
+    if verdict is True:
+        return item
+    if verdict is not False:
+        _log.warning(
+            "approve gave a %s for %r, which denies it. Return True or False.", type(verdict).__name__, item.name
+        )
+    return Result(item.name, item.arguments, "denied", "Not done: this action was not approved.")
 
 
 def _invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,9 @@ def ask(
     program: options.Source,
     message: Annotated[str, Argument(help="What the user said.")],
     tools: Annotated[Path | None, Option(help="A Python file of the tools' functions. It is run.")] = None,
-    approve: Annotated[bool, Option("--approve", help="Ask before each call.")] = False,
+    approve: Annotated[
+        bool, Option("--approve", help="Ask before each call that the file's own approve lets through.")
+    ] = False,
     timeout: Annotated[float, Option(help="Seconds that a tool may take.")] = 30.0,
     max_steps: options.MaxSteps = 1,
     history: options.History = None,
@@ -33,8 +35,10 @@ def ask(
     \b
     nlt ask shop.json "Cancel order 55102" --tools shop/tools.py
     """
+    from nlt_dspy.agent.execution import approved_by_all
     from nlt_dspy.conversation.conversation import Conversation
     from nlt_dspy.selector import as_row
+    from nlt_dspy.tools.sources import read_tools_and_approve
     from nlt_dspy.tools.tool import written_call
 
     def confirmed(call: "nlt.Call") -> bool:
@@ -44,7 +48,9 @@ def ask(
         raise InputError("Name the file that holds the tools' functions, as in: --tools shop/tools.py")
     selector, turns = model.load(program), options.read_history(history)
     with redirect_stdout(sys.stderr):  # What the user's own code prints is no result.
-        agent = nlt.Agent(selector, tools, approve=confirmed if approve else None, timeout=timeout, max_steps=max_steps)
+        functions, check = read_tools_and_approve(tools)
+    check = approved_by_all(check, confirmed) if approve else check
+    agent = nlt.Agent(selector, functions, approve=check, timeout=timeout, max_steps=max_steps)
     if trace:
         options.trace_to_mlflow(selector)
     if as_json:

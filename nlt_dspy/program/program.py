@@ -15,6 +15,7 @@ from nlt_dspy.files import write_text
 from nlt_dspy.program.baseline import Baseline
 from nlt_dspy.program.decision import FEATURES, Basis, Calibration, Decider, Route, features
 from nlt_dspy.program.plans import PlanRule
+from nlt_dspy.program.privacy import by_any_name, storable
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import Style, Task
 from nlt_dspy.program.weights import ScreenWeights
@@ -126,8 +127,11 @@ class Program(Frozen):
         return self.but(task=task, screen=self.screen and self.screen.but(embedder=name))
 
     def redacted(self) -> Self:
-        """With stand-ins for the secrets in what it learned."""
-        steps = {name: learned.redacted() for name, learned in self.steps.items()}
+        """With stand-ins for the secrets in what it learned, and no value that a demo's own turns do not hold."""
+        steps, tools = {}, by_any_name([*self.fitted_tools, *self.task.tools])
+        for name, learned in self.steps.items():
+            demos = [storable(demo, tools) for demo in learned.demos]
+            steps[name] = learned.but(demos=tuple(d for d in demos if d.calls or name != "arguments")).redacted()
         return self.but(steps=steps, descriptions={name: redacted(text) for name, text in self.descriptions.items()})
 
     def with_step(self, name: StepName, learned: Learned) -> Self:

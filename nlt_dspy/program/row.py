@@ -51,9 +51,9 @@ class Row(Frozen):
         return None if calls is None else [call._asdict() for call in calls]
 
     def redacted(self) -> Self:
-        """With stand-ins for its secrets, alike in the message, the history, the arguments and the results."""
+        """With stand-ins for secrets, email addresses and phone numbers, alike in its turns, calls and results."""
         texts = self.model_dump(exclude=_NAMES, exclude_defaults=True)
-        if (safe := redacted(texts)) == texts:
+        if (safe := redacted(texts, contacts=True)) == texts:
             return self
         # Not parsed afresh, since the stand-ins keep the lengths and types that were checked.
         if "history" in safe:

@@ -25,10 +25,11 @@ from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.refusals import with_config
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.decision import Basis
+from nlt_dspy.program.privacy import grounded
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import SCALES, Task
 from nlt_dspy.signatures import field_names
-from nlt_dspy.tools.grounding import Incomplete, ground
+from nlt_dspy.tools.grounding import Incomplete
 from nlt_dspy.tools.listing import list_tool
 from nlt_dspy.tools.tool import Call, NameIndex, Tool
 
@@ -214,6 +215,12 @@ def style_for(given: StyleInput) -> StyleExchange:
 class CallStyle(StyleExchange):
     """A style in which the model writes whole calls."""
 
+    shown: Sequence[Demo] = ()
+
+    async def run(self, lm: dspy.BaseLM, instructions: str, demos: list[Demo], options: Any, usage: Usage) -> Reading:
+        self.shown = demos
+        return await super().run(lm, instructions, demos, options, usage)
+
     def calls_of(self, demo: Demo) -> list[Call] | None:
         """None where the row names tools that take arguments but gives no calls."""
         if demo.calls is not None and {call.name for call in demo.calls} == set(demo.tools):
@@ -225,7 +232,7 @@ class CallStyle(StyleExchange):
         for tool, arguments in written:
             if absent := [name for name in tool.required if name not in tool.completed(arguments)]:
                 raise InvalidCallError(f"{tool.name}: {', '.join(absent)} is required (write null if it is unknown)")
-        calls = [ground(tool, arguments, self.input.conversation.words) for tool, arguments in written]
+        calls = [grounded(tool, arguments, self.input.conversation, self.shown) for tool, arguments in written]
         called = {call.name for call in calls}
         return Reading({name: float(name in called) for name in self.names}, "verdict", {}, thinking, {}, calls)
 

@@ -1,6 +1,7 @@
 """Telling values that the conversation holds from values that a model made up."""
 
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from nlt_dspy.tools.schema import alternatives, choices_in, conform, kinds_of, matches
@@ -29,8 +30,13 @@ class Incomplete(NamedTuple):
     missing: tuple[str, ...]
 
 
-def ground(tool: Tool, arguments: dict[str, Any], conversation: str) -> Call | Incomplete:
-    """A valid call, or the required values that are missing. Raises InvalidCallError for a wrong value."""
+def ground(
+    tool: Tool, arguments: dict[str, Any], conversation: str, borrowed: Collection[str] = ()
+) -> Call | Incomplete:
+    """A valid call, or the values that are missing: required ones, and those `borrowed` from a demo.
+
+    Raises InvalidCallError for a wrong value.
+    """
     if _takes_nothing(tool):  # There is only one way to call it, so what a model adds is no reason to fail.
         return Call(tool.name, {})
     said = conversation.casefold()
@@ -38,7 +44,8 @@ def ground(tool: Tool, arguments: dict[str, Any], conversation: str) -> Call | I
     # Null stands in for a made-up value only in a strict tool, where it is the way to leave a value out.
     made_up = set() if tool.strict else arguments.keys() - given.keys() - tool.defaults.keys()
     given = {name: value for name, value in tool.completed(given).items() if name not in made_up}
-    missing = tuple(name for name in tool.required if name not in given)
+    absent = [name for name in tool.required if name not in given]
+    missing = tuple(dict.fromkeys([*absent, *(name for name in borrowed if name in given)]))
     return Incomplete(tool.name, missing) if missing else Call(tool.name, conform(tool.name, given, tool.parameters))
 
 
@@ -61,7 +68,7 @@ def _is_given(tool: Tool, name: str, value: Any, said: str) -> bool:
         return _may_be_empty(tool, name)
     if _BLANK.fullmatch(text):
         return bool(_letters(text)) and bool(re.search(rf"(?<!\w){re.escape(text.casefold())}(?!\w)", said))
-    return not _is_free_id(tool, name) or _is_copied(_letters(text), said) or _is_code_for(text, schema, said)
+    return not _is_free_id(tool, name) or holds(said, text) or _is_code_for(text, schema, said)
 
 
 def _is_code_for(text: str, schema: dict[str, Any], said: str) -> bool:
@@ -113,17 +120,19 @@ def _may_be_empty(tool: Tool, name: str) -> bool:
     return (not kinds or "string" in kinds) and _is_free(tool, name) and not needs_text
 
 
-def _is_copied(letters: str, said: str) -> bool:
-    """Spacing and punctuation may differ, but part of a longer number is another number."""
-    if not letters or letters not in _letters(said):
+def holds(text: str, value: str) -> bool:
+    """Case, spacing and punctuation may differ, but part of a longer word or number is another value."""
+    letters = _letters(value)
+    if not letters or letters not in _letters(text):
         return False
-    start = r"(?<!\d)0*" if letters[0].isdigit() else ""
-    end = r"(?!\d)" if letters[-1].isdigit() else ""
-    return bool(re.search(start + r"[\W_]*+".join(letters) + end, said))
+    # Only Latin letters mark a word's edge, since some scripts have no spaces.
+    start = r"(?<!\d)0*" if letters[0].isdigit() else "(?<![a-z])" if letters[0].isascii() else ""
+    end = r"(?!\d)" if letters[-1].isdigit() else "(?![a-z])" if letters[-1].isascii() else ""
+    return bool(re.search(start + r"[\W_]*+".join(letters) + end, text.casefold()))
 
 
 def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text.casefold()))
+    return re.sub(r"[\W_]+", "", text.casefold())
 
 
 def plain_ids(tool: Tool, call: Call, typed: str) -> dict[str, str]:
@@ -132,6 +141,6 @@ def plain_ids(tool: Tool, call: Call, typed: str) -> dict[str, str]:
     for name, value in call.arguments.items():
         is_free_id = _is_free_id(tool, name) and not _is_listed(tool, name, value)
         is_words = isinstance(value, str) and _WORDS.fullmatch(value)
-        if is_free_id and is_words and (" " in value or _is_copied(_letters(value), typed.casefold())):
+        if is_free_id and is_words and (" " in value or holds(typed, value)):
             found[name] = value
     return found

@@ -102,3 +102,11 @@ def test_a_selected_tool_without_a_function_is_reported(desk):
 def test_senseless_bounds_are_refused(desk, options):
     with pytest.raises(nlt.InputError, match="above zero"):
         desk.agent(None, **options)
+
+
+@pytest.mark.parametrize("verdict", ["Not allowed", 1, ["no"], None, False])
+def test_only_true_approves(desk, ask, verdict):
+    ran = []
+    desk.needed = [PERSON]
+    answer = ask(desk.agent({PERSON: lambda: ran.append(1)}, approve=lambda call: verdict), "Get me a person")
+    assert ([call.status for call in answer.calls], ran) == (["denied"], [])

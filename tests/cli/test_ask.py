@@ -55,6 +55,15 @@ def test_only_approved_calls_run(ask):
     assert unanswered.code == 1 and "-> ok" not in unanswered.err
 
 
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_asking_adds_to_the_files_own_approve(ask, kind):
+    functions = "def cancel_order(order_id: str): ...\ndef contact_an_agent(): ...\n"
+    Path("tools.py").write_text(f"{functions}{kind} approve(call):\n    return call.name != 'Cancel order'\n")
+    ran = ask("--approve", "--json", tools="tools.py", stdin="y\ny\n")
+    assert [call["status"] for call in ran.json["calls"]] == ["ok", "denied"]
+    assert "Run Contact an agent" in ran.err and "Run Cancel order" not in ran.err
+
+
 @pytest.mark.parametrize(
     ("code", "arguments", "said"),
     [

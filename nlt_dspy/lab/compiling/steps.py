@@ -27,6 +27,7 @@ from nlt_dspy.lab.spending.meter import CapReached
 from nlt_dspy.lm.models import ModelChoice
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import NltModule
+from nlt_dspy.program.privacy import by_any_name, holds_its_values
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo, Row
 from nlt_dspy.responder import Responder
@@ -84,6 +85,8 @@ class StepTuner:
             yield module.step.learned.but(demos=demos_from(teach, task.tools))
 
         usable = [row for row in rows if any(task.by_name[call.name].properties for call in row.calls or ())]
+        known = by_any_name(task.tools)  # A teacher must not write a user's value into the instructions.
+        usable = [row for row in usable if holds_its_values(row, known)]
         return self._tune(
             "arguments", _Filling(program, self.supervisor.lm), usable, ("tools", "today"), score, candidates
         )
