@@ -48,19 +48,14 @@ class Output:
         write_text(self.path, text, self.private)
         self.remember()
 
-    def remember(self, version: str = "") -> None:
-        """Note the file as it is now. `version` is something in it that an edit by hand would leave alone."""
+    def remember(self) -> None:
+        """Note the file as it is now."""
         self._seen, ignore = self._checksum(), self._records / ".gitignore"
-        record = {"kind": self.kind, "sha256": self._seen, "version": version}
+        record = {"kind": self.kind, "sha256": self._seen}
         with suppress(InputError):  # The result is saved, and at worst a rerun asks for --force.
             write_text(self._records / f"{self.path.resolve().name}.json", json.dumps(record))
             if not ignore.exists():
                 write_text(ignore, "*\n")
-
-    def was_edited(self, version: str) -> bool:
-        """False if another version has taken the file's place, as after a checkout."""
-        record = self._record()
-        return record.get("version") in (version, "") and record.get("sha256") != self._checksum()
 
     @property
     def _records(self) -> Path:

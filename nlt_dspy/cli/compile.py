@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from nlt_dspy.cli import options, output
-from nlt_dspy.cli.destinations import RunFolder, program_at, program_file, save_program, usual_out
+from nlt_dspy.cli.destinations import RunFolder, keep_replaced, program_at, program_file, save_program, usual_out
 from nlt_dspy.cli.hints import teach_hint
 from nlt_dspy.cli.output import resumable, show, show_json, tell
 from nlt_dspy.errors import InputError
@@ -88,6 +88,8 @@ def compile(
     with resumable(inputs.key if lm else None) as journal, Progress(True) as progress:
         compiled = compile_program(inputs, progress, journal)
         compiled = compiled._replace(program=compiled.program.but(task=compiled.program.task.but(deadline=usual)))
+        if replaced and not file.is_taken and (kept := keep_replaced(out, replaced, compiled.program)):
+            compiled.notes.append(kept)
         save_program(compiled.program, file)
     return _present(compiled, out, folder, track, as_json)
 

@@ -1,20 +1,20 @@
 """Where programs and runs go. Each place is checked before the work, which a refusal would waste."""
 
-import hashlib
-import json
 import re
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nlt_dspy.errors import InputError
-from nlt_dspy.files import read_json
+from nlt_dspy.files import write_text
 from nlt_dspy.outputs import Output, is_stored, report_file, unused
 
 if TYPE_CHECKING:
     from nlt_dspy.lab.measuring.run import Run
     from nlt_dspy.program.program import Program
     from nlt_dspy.program.task import Task
+
+_FIX = "Choose another path with --out, or give --force to replace it."
 
 
 def slug(name: str) -> str:
@@ -39,26 +39,44 @@ def program_at(path: Path) -> "Program | None":
 
 def program_file(out: Path, there: "Program | None", source: str | Path, task: "Task", force: bool = False) -> Output:
     """`there` is the program at `out`. One of this task may be compiled over, unless an edit by hand would be lost."""
+    from nlt_dspy.program.opening import was_edited
+    from nlt_dspy.tools.tool import match_tools
+
     if out.suffix.lower() != ".json" or out.is_dir():
         raise InputError(f"--out {out}: a program is one JSON file. Give a file name that ends in .json")
+    if there and not force and out.resolve() != Path(source).resolve():
+        if there.task.name != task.name or not match_tools(task.tools, there.task.tools):
+            raise InputError(f"{out} is the program of another task, {there.task.name}. {_FIX}")
+        if was_edited(out):
+            raise InputError(f"{out} has changed since it was compiled, and the edit would be lost. {_FIX}")
     file = Output(out, "program", force)
-    is_this_task = there and (there.task.name == task.name or set(there.task.names) & set(task.names))
-    is_source = out.resolve() == Path(source).resolve()
-    file.check(may_replace=bool(is_this_task) and (is_source or not file.was_edited(version_of(out))))
+    file.check(may_replace=there is not None)
     return file
+
+
+def keep_replaced(out: Path, there: "Program", new: "Program") -> str | None:
+    """Copies the program at `out` if the new one cannot stand in for it, and says so."""
+    from nlt_dspy.lm.models import NO_MODEL
+    from nlt_dspy.program.opening import was_edited
+
+    if there.task.model not in (None, NO_MODEL, new.task.model):
+        demos = sum(len(learned.demos) for learned in there.steps.values())
+        cause = f"was tuned for {there.task.model}. That model goes, with its prompt and its {demos} demos"
+    elif was_edited(out) is not False:
+        cause = "may hold edits that were made by hand"
+    else:
+        return None
+    kept = unused(out.with_name(f"{out.stem}.replaced.json"))
+    write_text(kept, out.read_bytes(), private=True)
+    return f"The program that was in {out} {cause}. It is kept as {kept}."
 
 
 def save_program(program: "Program", file: Output) -> None:
     own = Output(unused(file.path), file.kind) if file.is_taken else file
     program.save(own.path)
-    own.remember(version_of(own.path))
+    own.remember()
     if own is not file:
         raise InputError(f"{file.path} has changed since this command began, so the program was saved as {own.path}.")
-
-
-def version_of(program: Path) -> str:
-    """The same after an edit by hand, and different for another compile."""
-    return hashlib.sha256(json.dumps(read_json(program).get("provenance")).encode()).hexdigest()
 
 
 class RunFolder:

@@ -56,6 +56,9 @@ def sweep(
         raise InputError("--api-base: none of this sweep's models uses a server. Name the server's with --model.")
     if dry_run:
         return _estimate(planned, as_json)
+    if not spec.unlimited:
+        for own in planned:
+            own.trial.estimate()  # Refuses caps that are too small, before any trial spends.
     out = out or Path("runs", slug(name))
     folder = SweepFolder(out, force)
     folder.check()

@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
+
+from dspy.lm15 import Response
 
 from nlt_dspy import limits
 from nlt_dspy.errors import ReplyError
@@ -37,6 +40,12 @@ def visible(reply: str) -> str:
         pieces += ["\n" * (left - end), reply[left:right]]
         end = right
     return "".join(pieces)
+
+
+def without_thinking(response: Response) -> Response:
+    """For a reply that another library will parse, and that would take a rejected draft for the answer."""
+    parts = (replace(part, text=visible(part.text)) if part.type == "text" else part for part in response.message.parts)
+    return replace(response, message=replace(response.message, parts=tuple(parts)))
 
 
 def thinking_in(text: str) -> str:

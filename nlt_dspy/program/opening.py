@@ -1,16 +1,18 @@
 """Opening a program: a task folder, a task file, a compiled file, or a version in MLflow's registry."""
 
 import shlex
+import sqlite3
 import tempfile
 import urllib.request
-from contextlib import suppress
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError, NltError, without_passwords
 from nlt_dspy.extras import require
-from nlt_dspy.files import OWNER_ONLY, make_folder, read_json, read_yaml
+from nlt_dspy.files import make_folder, read_json, read_yaml, write_text
 from nlt_dspy.program.migrate import migrated
 from nlt_dspy.program.program import FORMAT, Program
 from nlt_dspy.program.task import parse_task
@@ -118,19 +120,39 @@ def store_name() -> str:
     return without_passwords(mlflow.get_tracking_uri())
 
 
-def _start_default_store() -> None:
-    """Its reports and traces hold users' text, and MLflow would create it for all to read."""
+def _start_store() -> None:
+    """A new SQLite store appears whole or not at all: MLflow can never open one that it left half made.
+
+    Reports and traces hold users' text, so the default store is its owner's alone.
+    """
     import mlflow
 
-    if not mlflow.is_tracking_uri_set() and store_name().startswith("sqlite:"):
-        with suppress(OSError):  # It is there already, or MLflow will say what is wrong.
+    if not (uri := mlflow.get_tracking_uri()).startswith("sqlite:///"):
+        return
+    import sqlalchemy
+
+    file, is_default = Path(sqlalchemy.make_url(uri).database or ""), not mlflow.is_tracking_uri_set()
+    if file.suffix and not file.exists():
+        if is_default:
             make_folder(Path("mlruns"), private=True)
-            Path("mlflow.db").touch(OWNER_ONLY, exist_ok=False)
+        tables = _empty_store()
+        if not file.exists():  # Another process may have been quicker.
+            write_text(file, tables, private=is_default)
+
+
+@cache
+def _empty_store() -> bytes:
+    import sqlalchemy
+    from mlflow.store.db.utils import _initialize_tables
+
+    with closing(sqlite3.connect(":memory:")) as memory:
+        _initialize_tables(sqlalchemy.create_engine("sqlite://", creator=lambda: memory))
+        return memory.serialize()
 
 
 def check_store() -> None:
     """Call it before any use of the store. MLflow's client would retry a dead server for minutes."""
-    _start_default_store()
+    _start_store()
     if (uri := store_name()).startswith(("http://", "https://")):
         try:
             urllib.request.urlopen(f"{uri.rstrip('/')}/health", timeout=_PATIENCE_SECONDS).close()

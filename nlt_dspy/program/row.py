@@ -33,6 +33,7 @@ class Row(Frozen):
     group: str | None = None
     origin: str | None = Field(default=None, exclude_if=lambda origin: origin is None)
     place: str = Field(default="", exclude=True)  # Its file and line, for messages.
+    reviewed: bool = Field(default=False, exclude=True)  # A person gave or confirmed its labels in a review.
 
     @field_validator("must_mention", mode="before")
     @classmethod

@@ -52,7 +52,7 @@ def test_only_a_commands_own_unchanged_output_is_replaced_without_force(server, 
     assert "--force" in refused.err
     assert nlt(*command, "--force").code == 0
     assert nlt(*command).code == 0
-    file.write_text(edited := file.read_text() + "\n")
+    file.write_text(edited := file.read_text().replace("money", "cash") + "\n")
     asked = len(server.requests)
     assert "has changed since" in nlt(*command).err
     assert (file.read_text(), len(server.requests)) == (edited, asked)
@@ -111,7 +111,7 @@ def test_another_tasks_program_and_an_edited_winner_are_not_compiled_over(server
     Path("swept/calls.sqlite").write_text("mine")
     assert nlt(*COMMANDS["swept/best.json"], *at(server)).code == 0
     assert Path("swept/calls.sqlite").read_text() == "mine"
-    Path("swept/best.json").write_text(Path("swept/best.json").read_text() + "\n")
+    Path("swept/best.json").write_text(Path("swept/best.json").read_text().replace("money", "cash"))
     for name in ("other.json", "swept/best.json"):
         assert "--force" in nlt(*COMPILE, *at(server), "--out", name).err
     assert nlt("report", "swept", "--out", "swept/report.html").code == 0
@@ -132,3 +132,30 @@ def test_a_log_of_any_release_is_added_to_even_if_it_is_torn(name, length):
     Path("log").write_bytes((ROOT / "tests" / "formats" / name).read_bytes()[:length])
     LineLog(Path("log"), "--log").append({"new": 1})
     assert Path("log").read_text().endswith('\n{"new": 1}\n')
+
+
+def test_a_program_that_shares_a_tools_name_is_still_another_tasks(server):
+    Selector(["Refund", "Weather"], name="Forecasts").save("desk.json")
+    before = Path("desk.json").read_text()
+    assert "another task, Forecasts" in nlt(*COMPILE, *at(server)).err
+    assert Path("desk.json").read_text() == before
+
+
+def test_an_edit_by_hand_is_noticed_after_the_file_has_moved(server):
+    assert nlt(*COMPILE, *at(server), "--out", "next.json").code == 0
+    Path("next.json").rename("desk.json")
+    assert nlt(*COMPILE, *at(server), "--out", "next.json").code == 0
+    Path("desk.json").write_text(edited := Path("next.json").read_text().replace("money back", "cash back"))
+    assert "has changed since" in nlt(*COMPILE, *at(server)).err
+    assert nlt(*COMPILE, *at(server), "--force").code == 0
+    assert Path("desk.replaced.json").read_text() == edited
+
+
+@pytest.mark.model
+def test_a_program_whose_model_is_dropped_is_kept_and_the_loss_is_said(server):
+    assert nlt("compile", "desk", "--optimizer", "labeled", "--no-track", *at(server)).code == 0
+    tuned = Path("desk.json").read_text()
+    ran = nlt(*COMPILE, "--model", "none", "--screen", "on")
+    assert "was tuned for openai/served" in ran.out and "kept as desk.replaced.json" in ran.out
+    assert Path("desk.replaced.json").read_text() == tuned
+    assert "kept as" not in nlt(*COMPILE, "--model", "none", "--screen", "on").out

@@ -195,3 +195,13 @@ def test_descriptions_that_mend_nothing_cost_no_validation(capsys):
     teacher = scripted_lm(lambda _: "```\nSomething else.\n```")
     tuned = lab.compile(world.selector(), world.rows(), optimizer="describe", teacher=teacher, track=False)
     assert not tuned.program.descriptions and "did no better" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["gepa", "describe", "copro"])
+def test_a_teachers_thinking_never_reaches_the_program(name):
+    def thinks_aloud(request):
+        draft = world.proposal(prompt_of(request)).replace(world.HINT, "DRAFT dosh")
+        return f"<think>\n{draft}\nNo, that is worse.\n</think>\n\n{world.proposal(prompt_of(request))}"
+
+    text = compiled(world.selector(), optimizer=name, teacher=scripted_lm(thinks_aloud)).program.to_text()
+    assert world.HINT in text and "DRAFT" not in text and "think>" not in text

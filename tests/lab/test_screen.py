@@ -100,10 +100,15 @@ def test_a_tool_added_after_the_compile_is_scored_and_the_others_keep_their_weig
     assert wider("Where is my parcel?").tools == [STATUS]
 
 
-def test_a_screen_that_was_never_weighed_is_not_said_to_have_lost(capsys):
-    tuned = lab.compile(shop(scripted_lm(knowing)), TRAIN[::15], track=False)
-    assert tuned.program.screen is None
-    assert "weighing it against the screen takes 30" in " ".join(capsys.readouterr().err.split())
+@pytest.mark.parametrize("is_good", [True, False])
+def test_with_few_answers_the_better_of_model_and_screen_ships_and_both_figures_are_shown(is_good, capsys):
+    names = [tool.name for tool in nlt.load(SHOP).tools]
+    lm = scripted_lm(knowing if is_good else lambda _: grid_reply(dict.fromkeys(names, 0.9)))
+    tuned = lab.compile(shop(lm), TRAIN[:150], max_calls=25, track=False)
+    assert tuned("Where is my parcel?").source == ("lm" if is_good else "screen")
+    said = " ".join(capsys.readouterr().err.split())
+    by_lm, by_screen = map(float, re.search(r"its micro-F1 is (\S+), and the screen's is (\S+)\. ", said).groups())
+    assert (by_lm > by_screen) == is_good
 
 
 def test_max_tools_keeps_the_likeliest():

@@ -335,3 +335,17 @@ def test_an_api_base_that_no_model_uses_is_refused():
     ran = sweep("--api-base", "http://127.0.0.1:1/v1")
     assert ran.code == 2
     assert "--model" in ran.err
+
+
+def test_caps_and_the_estimate_cover_the_validation_and_the_test(server):
+    write(optimizers=["labeled", "untuned"], repeats=3, max_calls=60)
+    estimated = sweep("--dry-run", *at(server)).json["trials"]
+    assert counts(sweep(*at(server))) == [2, 0, 0]
+    assert [own["calls"] <= 60 for own in estimated] == [True, True] and estimated[1]["calls"] == 4 + 3 * 6
+    assert len(server.requests) <= 60 + 4 + 3 * 6
+
+
+def test_a_cap_that_the_test_alone_would_pass_is_refused_before_any_call(server):
+    write(repeats=20, max_calls=60)
+    ran = sweep(*at(server))
+    assert (ran.code, server.requests) == (2, []) and "validation and test alone take about 124 calls" in ran.err

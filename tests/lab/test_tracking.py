@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import socket
@@ -158,3 +159,14 @@ def test_the_default_store_is_its_owners_alone():
     subprocess.run([sys.executable, "-c", code], env=unset, check=True, umask=0o022)
     assert next(Path("mlruns").rglob("a.txt")).read_text() == "Hi"
     assert [Path(name).stat().st_mode & 0o777 for name in ("mlflow.db", "mlruns")] == [0o600, 0o700]
+
+
+def test_a_full_disk_leaves_no_half_made_store(monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        assert Tracker("Desk").log(Entry("eval")) is None
+    assert not list(Path().iterdir())
+    assert Tracker("Desk").log(Entry("eval"))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlt_dspy.lab.compiling.notes import FEWEST_ROWS, held_out_notes
+from nlt_dspy.lab.compiling.notes import FEWEST_ROWS, held_out_notes, too_few_note
 from nlt_dspy.lab.data.scores import DecisionTable, micro_f1
 from nlt_dspy.lab.fitting import calibration
 from nlt_dspy.lab.fitting.calibration import fit_narrowing, written_share
@@ -61,13 +61,8 @@ def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | No
     needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
-    left_out = "The screen did not win on held-out rows, so it is left out."
-    if len(by_lm.table.rows) < FEWEST_ROWS:
-        left_out = (
-            f"The model answered {len(by_lm.table.rows)} held-out rows, and weighing it against the screen takes "
-            f"{FEWEST_ROWS}. So the screen is left out, though it may be better. To keep it, give --screen on."
-        )
-    return Fitted(by_lm.program.but(screen=None), by_lm.table, [*by_lm.notes, left_out])
+    left_out = "The screen did not win on held-out rows, so it is left out. To keep it, give --screen on."
+    return Fitted(by_lm.program.but(screen=None), by_lm.table, [*fitted.notes, left_out])
 
 
 def _with(program: Program, route: Route, found: calibration.Calibrated | None) -> Program:
@@ -82,8 +77,7 @@ def _combined(by_lm: Fitted, scored: Scored, screen: FittedScreen, seed: int) ->
     if (both := calibration.calibrate(task, seen.rows, measured, seed)) is None:
         return by_lm
     before = by_lm.table.take(seen.rows)
-    # A demand comes before F1, and with bare verdicts only this route has a threshold to meet it with.
-    lead = shortfall(task, before) - shortfall(task, both.table) or both.table.micro_f1 - before.micro_f1
+    lead = _lead(task, both.table, before)
     if lead < 0 or (lead == 0 and calibration.log_loss(both.table) > 0.9 * calibration.log_loss(before)):
         return by_lm
     return Fitted(_with(by_lm.program, "both", both), both.table, [])
@@ -93,11 +87,22 @@ def _with_cascade(fitted: Fitted, alone: calibration.Calibrated, doubtful: froze
     program, by_screen = _with(fitted.program, "screen", alone), alone.table.take(fitted.table.rows)
     by_lm = fitted.table.take(by_screen.rows)
     sureness = Decider(program.task, alone.calibration).sureness(by_screen.scores)
-    sureness *= [program.may_be_sure(row.conversation) and row.id not in doubtful for row in by_screen.rows]
-    bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm) if len(sureness) >= FEWEST_ROWS else None
+    may_answer = [program.may_be_sure(row.conversation) and row.id not in doubtful for row in by_screen.rows]
+    sureness = np.where(may_answer, sureness, -1)
+    bound, notes = None, fitted.notes
+    if len(sureness) >= FEWEST_ROWS:
+        bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm)
+    elif len(sureness):  # Too few rows to share the work out, so the better of the two takes all of it.
+        bound = 0.0 if _lead(program.task, by_screen, by_lm) > 0 else None
+        notes = [*notes, too_few_note(by_lm, by_screen, screen_answers=bound is not None)]
     if bound is None or not (sureness >= bound).any():
-        return fitted._replace(program=program)
-    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), fitted.notes)
+        return Fitted(program, fitted.table, notes)
+    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), notes)
+
+
+def _lead(task: Task, table: DecisionTable, rival: DecisionTable) -> float:
+    """A demand comes before F1."""
+    return shortfall(task, rival) - shortfall(task, table) or table.micro_f1 - rival.micro_f1
 
 
 def fit_bound(task: Task, sureness: np.ndarray, by_screen: np.ndarray, by_lm: DecisionTable) -> float | None:

@@ -1,5 +1,6 @@
 """What a compile will probably spend, worked out without calling a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import dspy
@@ -14,6 +15,7 @@ from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
+from nlt_dspy.program.task import Task
 
 _PROPOSAL_TOKENS = 1500, 300
 _ANSWER_TOKENS = 400, 100
@@ -57,6 +59,14 @@ def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: in
         requests = 1 if capabilities(lm).follows_plans and not style.generate else len(tools)
         return one_call(price_of(lm), tokens[0], 2) * (requests + style.gate)
     return one_call(price_of(lm), *tokens) * (1 + style.gate)
+
+
+def arguments_cost(task: Task, rows: Sequence[Row], lm: dspy.BaseLM) -> Spend:
+    """Of filling in the calls of the rows that have labelled ones, in a test."""
+    if task.style.writes_calls:
+        return Spend()
+    filled = [name for row in rows if row.calls is not None for name in row.tools if task.by_name[name].properties]
+    return one_call(price_of(lm), *_ANSWER_TOKENS) * len(filled)
 
 
 def step_calls(recipe: Recipe, taught: bool, steps: tuple[str, ...] = ("arguments", "respond")) -> int:

@@ -39,7 +39,7 @@ def _told(program: Program, other: Program) -> list[str]:
         lines.append("screen: " + ("shortlists tools" if task.shortlist else "scores every tool"))
         lines += ["screen: its embedder is tuned"] * bool(program.screen.tuned)
         lines += ["screen: its scores are combined with the LM's"] * ("both" in program.calibration)
-        lines += ["screen: answers alone where it is sure"] * bool(program.sure)
+        lines += ["screen: answers alone where it is sure"] * (program.sure is not None)
     return lines + ["scores and thresholds: calibrated"] * bool(program.calibration)
 
 
@@ -68,6 +68,14 @@ def held_out_notes(with_lm: DecisionTable, alone: DecisionTable) -> list[str]:
         f"The model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "
         f"{with_lm.micro_f1:.3f} with it, and {level:.3f} without. {WITHOUT_IT}"
     ]
+
+
+def too_few_note(with_lm: DecisionTable, alone: DecisionTable, screen_answers: bool) -> str:
+    figures = (
+        f"On the {len(alone.rows)} held-out rows that the language model answered, its micro-F1 is "
+        f"{with_lm.micro_f1:.2f}, and the screen's is {alone.micro_f1:.2f}. Sharing the work out takes {FEWEST_ROWS}"
+    )
+    return f"{figures}, so the {'screen' if screen_answers else 'language model'} answers."
 
 
 def tested_notes(run: Run) -> list[str]:

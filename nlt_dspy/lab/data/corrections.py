@@ -72,7 +72,7 @@ class Corrections:
             return row
         self._matched += 1
         tools = tuple(tools_of(correction))
-        row = row.but(origin=None) if row.origin == TEACHER else row  # A person has labelled it now.
+        row = row.but(reviewed=True, origin=None if row.origin == TEACHER else row.origin)
         if tools == row.tools:
             return row
         self._changed += 1

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
@@ -54,6 +54,11 @@ class Recipe(Budget):
     @property
     def tunes_prompt(self) -> bool:
         return bool(set(self.optimizer_names) - {"none", "finetune"})
+
+    def less(self, spend: Spend) -> Self:
+        """With this much taken off each cap. A cap of zero would mean none, so a little is always left."""
+        amounts = zip(Budget.model_fields, astuple(spend), strict=True)
+        return self.but(**{name: max(cap - used, 1e-9) for name, used in amounts if (cap := getattr(self, name))})
 
     def described(self) -> dict[str, Any]:
         plain = self.model_dump(exclude={"optimizer", "steps", "threads"}, exclude_none=True)

@@ -22,6 +22,7 @@ from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call,
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lm.capabilities import capabilities, declared_capabilities
 from nlt_dspy.lm.faults import REFUSALS_IN_A_ROW, RejectedError
+from nlt_dspy.lm.replies import without_thinking
 from nlt_dspy.lm.sending import send
 
 _PATIENT_RETRIES = 7  # About half a minute, once a server has shown that it works.
@@ -132,6 +133,10 @@ class _Engine:
         return self
 
     def complete(self, request: Request) -> Response:
+        response = self._journaled(request)
+        return without_thinking(response) if self._proposes else response
+
+    def _journaled(self, request: Request) -> Response:
         meter, key = self.meter, Journal.key(self._endpoint, request)
         if request.config.temperature != self._usual_temperature:  # An optimizer is drawing samples.
             key = f"{key}.{meter.times_asked(key)}"

@@ -46,7 +46,7 @@ class _Point(NamedTuple):
 
 
 class Sweep(Budget):
-    """The caps hold for each trial's compile."""
+    """The caps hold for each trial: its compile, its validation and its test together."""
 
     name: str | None = None
     tasks: Annotated[tuple[str, ...], _Many] = Field(min_length=1)

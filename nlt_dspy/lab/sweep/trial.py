@@ -11,7 +11,7 @@ from pydantic import Field
 
 from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.files import read_json, write_text
-from nlt_dspy.lab.compiling.estimate import Estimate, selection_cost
+from nlt_dspy.lab.compiling.estimate import Estimate, arguments_cost, selection_cost
 from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.data.splits import covering
@@ -19,9 +19,10 @@ from nlt_dspy.lab.measuring.evaluation import Runner, described, main_line
 from nlt_dspy.lab.measuring.run import RUN_FILE, Run, read_run
 from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.optimizers.demos import with_demos
-from nlt_dspy.lab.optimizers.recipe import Recipe
+from nlt_dspy.lab.optimizers.recipe import RETRY_MARGIN, Recipe
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.report.page import REPORT_FILE
+from nlt_dspy.lab.spending.budget import Spend
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lm.models import NO_MODEL, has_api_base, open_lm, with_options
@@ -68,12 +69,28 @@ class Trial(Frozen):
         return digest([version("nlt-dspy"), self.model_dump_json(exclude={"threads"})])
 
     def estimate(self) -> Estimate:
+        """Refuses caps that leave no room for the validation and the test."""
         if (lm := self._lm()) is None:
             return Estimate()
+        recipe, measuring = self._recipe, self._measuring_cost(lm)
+        if cap := recipe.broken_by(measuring * RETRY_MARGIN):
+            raise InputError(
+                f"{cap} is too small: a trial's validation and test alone take {Estimate.of(measuring, lm)}. "
+                "Raise it, or lower validation_rows, test_rows or repeats."
+            )
+        tested = Estimate.of(measuring, lm)
+        return tested if self.optimizer in UNFITTED else tested + self._inputs(lm).estimate()
+
+    @property
+    def _recipe(self) -> Recipe:
+        optimizer = "none" if self.optimizer in UNFITTED else self.optimizer
+        return Recipe.parse(self.recipe | {"optimizer": optimizer, "threads": self.threads}, "sweep")
+
+    def _measuring_cost(self, lm: dspy.BaseLM) -> Spend:
         demos = 0 if self.optimizer in ("untuned", "none") else _FIXED_DEMOS
         each = selection_cost(Program(task=self.task), list(self.train), lm, demos)
-        tested = Estimate.of(each * (len(self.validation) + self.repeats * len(self.test)), lm)
-        return tested if self.optimizer in UNFITTED else tested + self._inputs(lm).estimate()
+        test = each * len(self.test) + arguments_cost(self.task, self.test, lm)
+        return each * len(self.validation) + test * self.repeats
 
     def _lm(self) -> dspy.BaseLM | None:
         if self.model.lower() == NO_MODEL:
@@ -81,12 +98,14 @@ class Trial(Frozen):
         return with_options(open_lm(self.model, self.api_base), self.task.lm_options)
 
     def _inputs(self, lm: dspy.BaseLM | None) -> Inputs:
-        recipe = Recipe.parse(self.recipe | {"optimizer": self.optimizer, "threads": self.threads}, "sweep")
+        recipe = self._recipe
+        if lm:  # How long a call takes is not known yet, so half of the time is kept back.
+            recipe = recipe.less(self._measuring_cost(lm) * RETRY_MARGIN + Spend(seconds=(recipe.max_time or 0) / 2))
         teacher = open_lm(self.teacher, self.teacher_api_base) if self.teacher and lm else None
         return Inputs(Program(task=self.task), lm, list(self.train), [], recipe, teacher, compare=False)
 
     def run(self, journal: Journal | None) -> Finished:
-        lm, notes = self._lm(), []
+        lm, notes, meter = self._lm(), [], Meter(self._recipe)
         settings: dict[str, Any] = {
             "optimizer": self.optimizer,
             "train_rows": len(self.train),
@@ -99,9 +118,10 @@ class Trial(Frozen):
         else:
             compiled = compile_program(self._inputs(lm), Progress(False), journal)
             program, notes = compiled.program, compiled.notes
+            meter.adjust(compiled.spent)
             settings |= {"compile_calls": round(compiled.spent.calls), "compile_seconds": round(compiled.spent.seconds)}
-        validation = self._answers(program, lm, self.validation, arguments=False)
-        runs = [self._answers(program, lm, self.test, arguments=True) for _ in range(self.repeats)]
+        validation = self._answers(program, lm, meter, self.validation, arguments=False)
+        runs = [self._answers(program, lm, meter, self.test, arguments=True) for _ in range(self.repeats)]
         outcomes = tuple(own.but(repeat=number) for number, run in enumerate(runs) for own in run.outcomes)
         settings["validation_tokens"] = validation.metrics["input_tokens"] + validation.metrics["output_tokens"]
         settings = described(program, self.model, self.test) | settings | {"data_hash": digest(self.train)}
@@ -110,11 +130,14 @@ class Trial(Frozen):
         )
         return Finished(run.to_json(), program.to_text())
 
-    def _answers(self, program: Program, lm: dspy.BaseLM | None, rows: tuple[Row, ...], arguments: bool) -> Run:
-        # A new meter remembers nothing, so each repeat reaches the model.
-        runner = Runner(lm and Meter().wrap(lm), threads_for(lm, self.threads, timed=True))
+    def _answers(
+        self, program: Program, lm: dspy.BaseLM | None, meter: Meter, rows: tuple[Row, ...], arguments: bool
+    ) -> Run:
+        meter.journal.clear()  # So that each repeat reaches the model.
+        runner = Runner(lm and meter.wrap(lm), threads_for(lm, self.threads, timed=True))
         run = runner.run(main_line(program, lm is not None), program, rows, arguments)
-        assert run is not None  # Only a cap leaves no run.
+        if run is None or len(run.outcomes) < len(rows):  # Its figures could not be set beside the other trials'.
+            raise InputError("A cap was reached before the validation and the test were done. Raise it.")
         return run
 
 
