@@ -15,7 +15,7 @@ _DISTRIBUTIONS = {
     "lab": ("scikit-learn", "mlflow", "datasets", "matplotlib", "openpyxl", "ruamel.yaml"),
     "local": ("torch", "transformers", "llguidance"),
     "serve": ("aiohttp", "fastapi", "msgspec", "uvicorn", "prometheus-client", "zstandard"),
-    "mcp": ("mcp", "json5", "python-dotenv"),
+    "mcp": ("mcp", "python-dotenv"),
     "convert": ("torch", "transformers", "onnx"),
     "finetune": ("torch", "transformers", "onnx"),
     "langchain": ("langchain",),

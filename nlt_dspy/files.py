@@ -6,7 +6,9 @@ import re
 import stat
 import tempfile
 import uuid
+import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +19,10 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 
 OWNER_ONLY = 0o600
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16")
+_CODE_PAGES = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259)))
+_COMMENTED_CHARS = 200_000  # The parser for JSON with comments is slow.
+_CUT_AT_HASH = re.compile(r" +#[^\s#].{0,20}")
 _SURELY_UTF8 = re.compile(rb"[\xc2\xc3\xe2-\xf4]|[\x80-\xff]{4}")  # "ß…" in Windows-1252 is valid UTF-8 by chance.
 _TORN_LETTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}$", re.M)  # No whole line of JSON ends in one.
 _FENCED = re.compile(r"\s*```\w*(\r?\n.*\n)```\s*", re.DOTALL)  # As copied from a chat or a README.
@@ -31,24 +37,32 @@ def read_bytes(path: Path, limit: int = limits.FILE_BYTES) -> bytes:
 
 
 def decode(data: bytes, where: str) -> str:
-    from bs4 import UnicodeDammit  # It tries encodings in order. Detectors take some valid UTF-8 for Windows-1252.
+    import chardet
 
-    if not data:
-        return ""  # The library would log a complaint.
-    read = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    text = read.unicode_markup or ""
-    # Its guess at any other encoding may be garbage.
-    if "\0" in text or (text and not str(read.original_encoding).startswith(("utf-", "windows-1252"))):
-        raise InputError(f"{where}: this is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    # A file that is UTF-8 in part would be garbled as Windows-1252.
-    lines = data.splitlines() if read.original_encoding == "windows-1252" else []
-    valid = {
-        n: line.decode("utf-8", "ignore").encode() == line for n, line in enumerate(lines, 1) if not line.isascii()
-    }
-    if any(whole and _SURELY_UTF8.search(lines[number - 1]) for number, whole in valid.items()):
-        odd = min(valid, key=valid.__getitem__)
-        raise InputError(f"{where}, line {odd}: this line is not UTF-8, and others are. Retype it, and save as UTF-8.")
+    known = (*_UNICODE, *_CODE_PAGES)
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=known, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # It names none for text that holds control characters.
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = None
+    if encoding not in _UNICODE or text is None:
+        _refuse_mixed(data, where)
+    if text is None or "\0" in text:
+        raise InputError(f"{where}: this is not text in UTF-8, UTF-16 or a code page of Windows. Save it as UTF-8.")
+    if encoding not in (*_UNICODE, "cp1252") and not text.isascii():  # A few letters may fit several code pages.
+        warnings.warn(f"{where}: read as {encoding}. If its letters come out wrong, save it as UTF-8.", stacklevel=2)
     return text
+
+
+def _refuse_mixed(data: bytes, where: str) -> None:
+    """A code page would garble the lines that are UTF-8."""
+    lines = {number: line for number, line in enumerate(data.splitlines(), 1) if not line.isascii()}
+    others = {number for number, line in lines.items() if line.decode("utf-8", "ignore").encode() != line}
+    if others and any(_SURELY_UTF8.search(line) for number, line in lines.items() if number not in others):
+        raise InputError(
+            f"{where}, line {min(others)}: this line is not UTF-8, and others are. Retype it, and save as UTF-8."
+        )
 
 
 def read_text(path: Path, limit: int = limits.FILE_BYTES) -> str:
@@ -57,18 +71,18 @@ def read_text(path: Path, limit: int = limits.FILE_BYTES) -> str:
     return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
 
 
-def parse_json(text: str | bytes, where: str) -> Any:
+def parse_json(text: str | bytes, where: str, loads: Callable[..., Any] = json.loads) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_distinct_keys)
+        return loads(text, object_pairs_hook=_distinct_keys)
     except KeyError as error:
         raise InputError(f"{where}: the key {error} appears twice. Keep one.") from None
     except RecursionError:
         raise InputError(f"{where}: nests deeper than {limits.NESTING} levels. Flatten it.") from None
     except ValueError as error:
         fix = "Correct it there, or restore the file if it was cut short."
-        if getattr(error, "msg", "") == "Extra data" or str(text[:200]).lstrip()[:1] not in "{[b":
+        if getattr(error, "msg", "") == "Extra data" or str(text[:200]).lstrip()[:1] not in "{[/b":
             fix = "It holds text of another kind, or several JSON values. One JSON value is needed here."
-        raise InputError(f"{where}: not valid JSON ({error}). {fix}") from None
+        raise InputError(f"{where}: not valid JSON ({str(error).replace('<string>:', 'line ')}). {fix}") from None
 
 
 def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -77,8 +91,20 @@ def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_json(path: Path) -> Any:
-    return parse_json(read_text(path), str(path))
+def read_json(path: Path, limit: int = limits.FILE_BYTES) -> Any:
+    """A file that a person may have typed, so it may hold comments and trailing commas."""
+    return parse_json(read_text(path, limit), str(path), _loads_with_comments)
+
+
+def _loads_with_comments(text: str, **options: Any) -> Any:
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        if len(text) > _COMMENTED_CHARS or (error.msg == "Extra data" and error.doc[error.pos] != "/"):
+            raise
+    import json5
+
+    return json5.loads(text, **options)
 
 
 class _Loader(yaml.SafeLoader):
@@ -86,8 +112,9 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
-    def __init__(self, stream: str) -> None:
-        super().__init__(stream)
+    def __init__(self, text: str, where: str) -> None:
+        super().__init__(text)
+        self._text, self._where = text, where
         self._depth = self._nodes = 0
         self._sizes: dict[int, int] = {}
 
@@ -98,12 +125,24 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError(f"it nests deeper than {limits.NESTING} levels")
         node = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, yaml.ScalarNode) and not node.style and not is_alias:
+            self._warn_if_cut(node, getattr(index, "value", None))
         # An alias costs all that it repeats; one that points into itself has no size yet.
         self._nodes += self._sizes.get(id(node), limits.YAML_NODES) if is_alias else 1
         self._sizes.setdefault(id(node), self._nodes - before)
         if self._nodes > limits.YAML_NODES:
             raise yaml.YAMLError(f"with its aliases written out it has over {limits.YAML_NODES:,} values")
         return node
+
+    def _warn_if_cut(self, node: yaml.ScalarNode, key: Any) -> None:
+        """In `look up order #12`, the number is a comment. A comment that was meant as one has a space after its #."""
+        is_prose = " " in node.value or key == "description"
+        if is_prose and (cut := _CUT_AT_HASH.match(self._text, node.end_mark.index)):
+            warnings.warn(
+                f"{self._where}, line {node.end_mark.line + 1}: YAML takes {cut[0].strip()!r} for a comment, and "
+                "leaves it out. Put quotes around the text, or a space after the # of a comment.",
+                stacklevel=2,
+            )
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -127,7 +166,7 @@ for _tag, _pattern in {
 def read_yaml(path: Path) -> Any:
     text = read_text(path, limits.YAML_BYTES)
     try:
-        return yaml.load(text, _Loader)
+        return _Loader(text, str(path)).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(

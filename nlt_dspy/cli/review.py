@@ -1,6 +1,7 @@
 """nlt review"""
 
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -34,21 +35,32 @@ def review(
     """
     require("lab")
     from nlt_dspy.lab.data.corrections import FILE_NAME, Corrections
+    from nlt_dspy.lab.data.reading import NoRowsError
     from nlt_dspy.lab.data.tables import data_beside
     from nlt_dspy.lab.progress import Progress
     from nlt_dspy.lab.review.ordering import review_order
     from nlt_dspy.lab.review.server import ReviewServer
     from nlt_dspy.lab.review.session import ReviewSession
     from nlt_dspy.program.opening import open_program, task_file
+    from nlt_dspy.program.row import Row
 
     opened, compiled = open_program(task).task, open_program(program) if program else None
     check_writable(file := task_file(task).parent / FILE_NAME)
-    if not (sources := data or [str(path) for path in [data_beside(task, "train")] if path]):
+    train = data_beside(task, "train")
+    if not (sources := data or ([str(train)] if train else [])):
         raise InputError(f"{task}: there are no labelled rows. Put some in train.csv beside the task, or give --data.")
     rows, answered = columns.rows(opened, sources, task), Corrections.beside(*sources, task)
+    earlier: list[Row] = []
+    if train and not _is_among(train, sources):
+        try:
+            earlier = columns.rows(opened, [train], task)
+        except NoRowsError:
+            train = None
+        except InputError as error:
+            tell(f"The task's own rows will not help to score these. {error}")
     with Progress(True) as progress:
         progress.stage("Scoring the rows")
-        candidates, scored = review_order(opened, rows, answered, compiled, progress.share)
+        candidates, scored = review_order(opened, rows, answered, compiled, progress.share, earlier)
     if scored < len(rows):
         tell(f"Scored {scored:,} of the {len(rows):,} rows. After some answers, a new review draws another sample.")
     if not candidates:
@@ -61,6 +73,13 @@ def review(
         server.serve_forever()
     done = session.progress()
     show(f"Answered {len(done['answered'])} and changed {done['changed']}, in {file}.")
-    flags = [f"--data={name}" for name in data or ()]
+    # New rows add to the old, and rows that are kept for measuring stay out.
+    held_out = [path for split in ("dev", "test") if (path := data_beside(task, split))]
+    added = [source for source in sources if not _is_among(source, [*held_out, *filter(None, [train])])]
+    flags = [f"--data={source}" for source in filter(None, [train, *added])] if added else []
     flags += [f"--{key.replace('_', '-')}={value}" for key, value in asdict(columns).items() if value is not None]
     return show(f"Next: {compile_hint(task, *flags)}")
+
+
+def _is_among(source: str | Path, others: Iterable[str | Path]) -> bool:
+    return Path(source).resolve() in {Path(other).resolve() for other in others}

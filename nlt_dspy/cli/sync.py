@@ -40,7 +40,7 @@ def sync(
     """
     require("lab")
     from nlt_dspy.lab.syncing.changes import ToolComparison
-    from nlt_dspy.lab.syncing.editing import edited_files, holds_openapi, tools_file
+    from nlt_dspy.lab.syncing.editing import holds_openapi, planned_writes, tools_file
     from nlt_dspy.lab.syncing.origins import origins_path, origins_text, read_origins
 
     path, before = _opened(task)
@@ -55,10 +55,10 @@ def sync(
     # Neither kind of file can hold `aliases`: the next export would drop them.
     if copy_in := bool(changes and own and (is_source or holds_openapi(own))):
         show(f"{own} stays as it is. {path} will hold the tools itself, and sync will keep them up to date.")
-    files = edited_files(path, before, changes, copy_in) if changes else {}
+    writes = planned_writes(path, before, changes, copy_in) if changes else []
     if changes.origins != origins:
-        files[origins_path(path)] = origins_text(changes.origins)
-    if not files:
+        writes.append((origins_path(path), origins_text(changes.origins)))
+    if not (files := list(dict(writes))):
         return
     names = ", ".join(map(str, files))
     shown = _contents(files)
@@ -69,7 +69,7 @@ def sync(
         raise InputError(f"{names}: edited while this waited for an answer. Nothing was written, so run it again.")
     for file in files:
         check_writable(file)
-    for file, text in files.items():
+    for file, text in writes:
         write_text(file, text)
     show(f"Wrote {names}.")
     if changes:

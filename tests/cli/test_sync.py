@@ -7,6 +7,7 @@ from support import world
 from support.command import ROOT, at, nlt
 from support.server import ChatServer, say_grid
 
+from nlt_dspy.files import write_text
 from nlt_dspy.program.opening import open_program
 
 OLD = {
@@ -154,6 +155,30 @@ def test_every_form_of_task_is_edited(written):
     _, task = sync("--from", catalog(NEW))
     assert {tool.name: tool.description for tool in task.tools} == NEW
     assert (task.aliases, task.retired) == ({"find_order": "track"}, ("fax",))
+
+
+@pytest.mark.parametrize("writes", [1, 2, 3])
+def test_a_kill_between_its_writes_loses_nothing(writes, monkeypatch):
+    def write(path, text, done=[]):  # noqa: B006
+        if len(done) == writes:
+            raise SystemExit(9)
+        done.append(write_text(path, text))
+
+    catalog(OLD, "desk/own.json")
+    Path("desk/task.yaml").write_text("name: Desk\nretired: [gift]\ntools: own.json\n")
+    sync("--from", catalog(OLD))
+    with monkeypatch.context() as patch:
+        patch.setattr("nlt_dspy.cli.sync.write_text", write)
+        assert nlt("sync", "desk", "--from", catalog(NEW), "--yes").code == 9
+    for task in (open_program("desk").task, sync("--from", "tools.json")[1]):
+        assert (set(task.names), task.retired) == (set(NEW), ("fax",))
+
+
+def test_a_json_file_with_comments_is_not_rewritten():
+    Path("desk").mkdir()
+    Path("desk/task.json").write_text('{"name": "Desk", // Ours.\n"tools": ["hours"]}')
+    before, ran = files(), nlt("sync", "desk", "--from", catalog(NEW), "--yes")
+    assert "comments" in ran.err and files() == before
 
 
 def test_the_user_can_name_a_rename_or_deny_one(started):

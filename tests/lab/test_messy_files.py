@@ -11,7 +11,7 @@ import pytest
 from support import world
 from support.command import nlt
 
-from nlt_dspy import InputError, lab
+from nlt_dspy import InputError, lab, limits, read_tools
 from nlt_dspy.errors import suggest
 from nlt_dspy.lab.data.spreadsheets import csv_text
 
@@ -43,6 +43,8 @@ def test_no_label_is_dropped(name, labels):
         ("mixed-encoding.csv", "line 5: .* UTF-8"),
         ("formula-uncached.xlsx", r"row \d.*Open the workbook"),
         ("quotes.tsv", "line 3"),
+        ("no-label-cell.csv", "row 3: it has no labels"),
+        ("short-row.csv", "row 3: it has no labels.* row 4"),
     ],
 )
 def test_what_is_ambiguous_is_refused(name, said):
@@ -69,9 +71,53 @@ def test_only_a_formula_that_is_read_needs_its_value():
     assert read("saved.xlsx") == [("Hi", [])]
 
 
-def test_a_row_with_another_separator_is_named():
-    with pytest.warns(UserWarning, match="line 3, line 4"):
-        read(FILES / "short-row.csv")
+@pytest.mark.parametrize(
+    ("name", "language"),
+    [("russian-windows.csv", "cp1251"), ("polish-windows.csv", "cp1250")],
+)
+def test_a_code_page_of_windows_is_read_as_typed(name, language):
+    with pytest.warns(UserWarning, match=language):
+        assert read(FILES / name) == read("clean.csv", (FILES / name).read_text(language))
+
+
+def test_a_letter_far_down_a_file_decides_its_encoding():
+    text = "message,tools\n" + f"{'Where is it? ' * 100},A\n" * 200 + "Où est mon café ?,B"
+    assert read("a.csv", text.encode("cp1252"))[-1] == ("Où est mon café ?", ["B"])
+
+
+def test_a_workbooks_empty_label_cell_needs_no_tool():
+    book = openpyxl.Workbook()
+    for row in (["message", "tools"], ["Hi"], ["Where", "A"]):
+        book.active.append(row)
+    book.save("rows.xlsx")
+    assert read("rows.xlsx") == [("Hi", []), ("Where", ["A"])]
+
+
+def test_a_rotated_log_past_the_limit_gives_its_newest_rows(monkeypatch):
+    monkeypatch.setattr(limits, "ROWS", 3)
+    Path("log.20260101T000000000000Z-aaaa.jsonl").write_bytes(b"\0 is never read")
+    for name, messages in (("log.20260102T000000000000Z-aaaa.jsonl", "ab"), ("log.jsonl", "cd")):
+        Path(name).write_text("".join(json.dumps({"message": text, "tools": ["A"]}) + "\n" for text in messages))
+    with pytest.warns(UserWarning, match="newest 3 rows"):
+        assert [message for message, _ in read("log.jsonl")] == ["b", "c", "d"]
+    assert nlt("init", "desk", "--from", "log.jsonl").code == 0
+    assert len(read("desk/train.jsonl")) == 3
+
+
+def test_a_file_of_tools_may_hold_comments_and_trailing_commas():
+    Path("tools.json").write_text('// Ours.\n[\n{"name": "mail", "description": "See http://a.example"}, /* x */\n]')
+    assert nlt("init", "desk", "--from", "tools.json").code == 0
+    assert [(tool.name, tool.description) for tool in read_tools("desk/task.yaml")] == [
+        ("mail", "See http://a.example")
+    ]
+
+
+def test_yaml_that_is_cut_at_a_hash_is_named(recwarn):
+    Path("tools.yaml").write_text("find: look up order #12\nstop: 'cancel order #12'\nmail: send it  # By post.\n")
+    read_tools("tools.yaml")
+    assert [str(warning.message).partition(" for")[0] for warning in recwarn] == [
+        "tools.yaml, line 1: YAML takes '#12'"
+    ]
 
 
 @pytest.mark.parametrize(

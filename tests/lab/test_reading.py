@@ -196,7 +196,7 @@ def test_the_same_message_with_different_labels_gets_a_warning():
         ("a.csv", "message,Refund\na,1\nb,0\nc,maybe", "row 4, column 'Refund': 'maybe'"),
         ("a.csv", "message,tools\n", "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.csv", b"message,tools\ncaf\xc3\xa9 \x81\x9d,", "Save it as UTF-8"),
+        ("a.csv", b"message,tools\ncaf\xc3\xa9,\nth\xe9,", "line 3: .* save as UTF-8"),
         ("a.csv", "message,tools\nhi,".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.jsonl", '{"message": "a", "tools": []}\n{"message": "b", tools: []}', "line 2: not valid JSON"),
         ("a.jsonl", '{"message": "a", "tools": []}\n{"message": "b"}', "line 2: it has no labels"),

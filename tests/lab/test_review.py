@@ -17,7 +17,8 @@ import nlt_dspy
 from nlt_dspy import lab
 from nlt_dspy.lab.data.corrections import Corrections, append_line, line_for
 from nlt_dspy.lab.data.labels import rows_for
-from nlt_dspy.lab.review.ordering import ReviewRow, odds_of_mistake, review_order
+from nlt_dspy.lab.measuring.outcome import suspects
+from nlt_dspy.lab.review.ordering import ReviewRow, odds_of_mistake, ranked_rows, review_order
 from nlt_dspy.lab.review.server import ReviewServer
 from nlt_dspy.lab.review.session import ReviewSession
 from nlt_dspy.program.opening import open_program
@@ -45,6 +46,48 @@ def test_a_contradicted_label_comes_before_a_doubtful_row_and_that_before_a_clea
     assert min(missing, stray) > doubtful > clear
 
 
+def test_a_label_is_likely_wrong_only_where_the_screen_is_sure_of_another_tool_instead():
+    task = nlt_dspy.Selector(["a", "b"], lm="none").task
+    cases = {
+        "unusual words": (["a"], [0.001, 0.001], "doubtful"),
+        "a second tool": (["a"], [0.9, 0.99], "doubtful"),
+        "a weak rival": (["a"], [0.01, 0.6], "doubtful"),
+        "swapped": (["a"], [0.01, 0.99], "wrong"),
+        "left out": ([], [0.99, 0.01], "wrong"),
+    } | {f"plain {number}": (["a"], [0.99, 0.01], "fine") for number in range(20)}
+    ranked = ranked_rows(task, [(Row(message=text, tools=case[0]), np.array(case[1])) for text, case in cases.items()])
+    assert {shown.row.message: shown.reason for shown in ranked} == {text: case[2] for text, case in cases.items()}
+    assert [shown.reason for shown in ranked[:3]] == ["wrong", "wrong", "doubtful"]
+
+
+@pytest.mark.model
+def test_a_confirmed_row_is_not_called_mislabelled_again():
+    selector = nlt_dspy.Selector(open_program(SHOP), lm="none")
+    Path("rows.jsonl").write_text(json.dumps(WRONG))
+
+    def suspected():
+        return len(suspects(lab.evaluate(selector, "rows.jsonl", track=False, progress=False).outcomes))
+
+    assert suspected() == 1
+    append_line(FILE, line_for(Row(**WRONG), WRONG["tools"]))
+    assert suspected() == 0
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("data", "flags"), [("week.jsonl", "--data=shop/train.jsonl --data=week.jsonl"), ("shop/test.jsonl", "")]
+)
+def test_new_rows_add_to_the_old_and_test_rows_stay_out(data, flags, monkeypatch):
+    Path("shop").mkdir()
+    shutil.copy(SHOP / "task.yaml", "shop")
+    Path("shop/train.jsonl").write_text("\n".join(map(json.dumps, shop_rows()[::3])))
+    Path(data).write_text(json.dumps(WRONG))
+    shown = []
+    monkeypatch.setattr(ReviewServer, "serve_forever", lambda server: shown.extend(server.session.overview()["rows"]))
+    assert f"Next: nlt compile shop {flags}".strip() == nlt("review", "shop", "--data", data).out.splitlines()[-1]
+    assert len(shown) == 1
+
+
 @pytest.mark.model
 def test_a_wrong_label_comes_first_and_once_also_for_a_program_that_learned_it():
     task, data = open_program(SHOP).task, [*shop_rows(), WRONG, WRONG]
@@ -52,7 +95,7 @@ def test_a_wrong_label_comes_first_and_once_also_for_a_program_that_learned_it()
     program = lab.compile(selector, data, optimizer="none", track=False, progress=False).program
     rows = rows_for(task, data)
     alone, given = (review_order(task, rows, Corrections(), own).candidates for own in (None, program))
-    assert (given[0].row.message, given[0].reason) == (WRONG["message"], "wrong")
+    assert given[0].row.message == WRONG["message"]
     assert given[0].suggested == ["Cancel order"]
     assert [candidate.row.message for candidate in given].count(WRONG["message"]) == 1
     np.testing.assert_allclose([own.scores for own in given], [own.scores for own in alone], atol=1e-4)

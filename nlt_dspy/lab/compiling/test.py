@@ -54,6 +54,7 @@ def out_of_fold(fitted: Fitted, scored: Scored | None, fold_winners: Sequence[De
             scores=kept_scores(zip(task.names, scores.tolist(), strict=True)),
             unknown=len(row.unknown_among(task.names)),
             cluster=cluster,
+            reviewed=row.reviewed,
         )
         for row, scores, chosen, cluster in zip(
             table.rows, table.judged, table.chosen, table.clusters.tolist(), strict=True

@@ -74,8 +74,6 @@ class Columns:
                 f"{where}: no column is called {self.message or 'message'!r} (found {found}). "
                 "Add a header, or name the column with --message-column."
             )
-        if not labels and self.labels:
-            raise InputError(f"{where}: no column is called {self.labels!r} (found {found}). Check --label-column.")
         fields = {name: _OTHERS[name_key(name)] for name in header if name_key(name) in _OTHERS}
         fields |= {message: "message"} | dict.fromkeys(labels, "tools")
         keys = [name_key(name) for name in header]

@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import dspy
-
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.lab.data.columns import LABEL_SEPARATOR, NO_TOOL
 from nlt_dspy.lab.data.corrections import Corrections
@@ -22,33 +20,34 @@ _UNKNOWN_LABEL = (
 
 def rows_for(task: Task, data: Any, corrections: Corrections | None = None) -> list[Row]:
     """Rows whose labels are the tools' own names, in catalog order. By default a file's corrections lie beside it."""
-    examples = _examples(data)
+    data_read = _read(data)
     names, order = _Labels(task), {name: index for index, name in enumerate(task.names)}
+
+    def tools_of(row: Row) -> tuple[str, ...]:
+        return tuple(sorted(set(names.of(row.tools, row.place)), key=order.__getitem__))
+
     rows = []
-    for example, row in zip(examples, rows_of(examples), strict=True):
-        tools = sorted(set(names.of(row.tools, example.place)), key=order.__getitem__)
-        calls = row.calls and tuple(Call(n, c.arguments) for c in row.calls for n in names.of([c.name], example.place))
-        rows.append(row.but(tools=tuple(tools), calls=calls, offered=names.offered(row.offered)))
-    names.warn_of_unread(examples[0].read_info.unread, examples[0].place.rpartition(",")[0], rows)
+    for row in rows_of(data_read):
+        calls = row.calls and tuple(Call(n, c.arguments) for c in row.calls for n in names.of([c.name], row.place))
+        rows.append(row.but(tools=tools_of(row), calls=calls, offered=names.offered(row.offered)))
+    if isinstance(first := data_read[0], ReadExample):
+        names.warn_of_unread(first.read_info.unread, first.place.rpartition(",")[0], rows)
     corrections = Corrections.beside(data) if corrections is None else corrections
-    rows = corrections.applied(rows, lambda row: sorted(set(names.of(row.tools, row.place)), key=order.__getitem__))
-    own = {row.key for row in rows if not row.by_model}
-    rows = [row for row in rows if not (row.by_model and row.key in own)]  # The user's own label is trusted first.
-    _warn_of_conflicts(rows, [row.place for row in rows])
+    rows = corrections.applied(rows, tools_of)
+    by_user = {row.key for row in rows if not row.by_model}
+    rows = [row for row in rows if not (row.by_model and row.key in by_user)]  # The user's label is trusted first.
+    _warn_of_conflicts(rows)
     return rows
 
 
 def rows_of(data: Any) -> list[Row]:
     """Rows with their labels as written."""
-    return [
-        Row.parse({key: item[key] for key in Row.model_fields if key in item} | {"place": item.place}, item.place)
-        for item in _examples(data)
-    ]
+    return [item if isinstance(item, Row) else item.as_row() for item in _read(data)]
 
 
-def _examples(data: Any) -> list[dspy.Example]:
-    already_read = isinstance(data, list) and data and all(isinstance(item, ReadExample) for item in data)
-    return data if already_read else read_data(data)
+def _read(data: Any) -> list[Any]:
+    is_read = isinstance(data, list) and data and all(isinstance(item, ReadExample | Row) for item in data)
+    return data if is_read else read_data(data)
 
 
 class _Labels:
@@ -107,14 +106,12 @@ def _disagree(first: Row, second: Row) -> bool:
     return bool(differing - {*first.unknown_among(differing), *second.unknown_among(differing)})
 
 
-def _warn_of_conflicts(rows: list[Row], places: list[str]) -> None:
-    first: dict[str, int] = {}
-    pairs = [(first.setdefault(row.key, index), index) for index, row in enumerate(rows)]
-    if conflicts := [(a, b) for a, b in pairs if _disagree(rows[a], rows[b])]:
-        a, b = conflicts[0]
-        more = f" So do {len(conflicts) - 1} more rows." if len(conflicts) > 1 else ""
+def _warn_of_conflicts(rows: list[Row]) -> None:
+    first: dict[str, Row] = {}
+    if conflicts := [row for row in rows if _disagree(first.setdefault(row.key, row), row)]:
+        row, more = conflicts[0], f" So do {len(conflicts) - 1} more rows." if len(conflicts) > 1 else ""
         warnings.warn(
-            f"{places[b]}: {rows[b].message[:60]!r} has different labels from the same message at "
-            f"{places[a].rpartition(', ')[2]}.{more} All are kept; correct the wrong ones.",
+            f"{row.place}: {row.message[:60]!r} has different labels from the same message at "
+            f"{first[row.key].place.rpartition(', ')[2]}.{more} All are kept; correct the wrong ones.",
             stacklevel=4,
         )

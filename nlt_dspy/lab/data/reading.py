@@ -62,6 +62,12 @@ class ReadExample(dspy.Example):
         example._place, example._read_info = row.place, read_info  # noqa: SLF001
         return example
 
+    def as_row(self) -> Row:
+        """From its fields, which its owner may have changed since it was read."""
+        return Row.parse(
+            {key: self[key] for key in Row.model_fields if key in self} | {"place": self.place}, self.place
+        )
+
     @property
     def place(self) -> str:
         return self._place or "data"
@@ -115,8 +121,7 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
         raise NoRowsError(where)
     logged, records = logs_and_rows(records, where, columns)
     if logged:
-        found_rows = [ReadExample.of(row, ReadInfo()) for row in logs.rows_in(logged, labelled)]
-        limits.at_most(len(found_rows), limits.ROWS, f"{where}: number of rows", "Use a sample.")
+        found_rows = [ReadExample.of(row, ReadInfo()) for row in tables.newest(logs.rows_in(logged, labelled), where)]
         if not found_rows and not records:
             raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
         return found_rows + (examples_from(records, where, columns, labelled) if records else [])
@@ -159,6 +164,9 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     named = {name: field for own in fields.values() for name, field in own.items()}
     listed = [name for name, field in named.items() if field == "tools"]
     others = list(dict.fromkeys(name for header in fields for name in header if name not in named))
+    if columns.labels and not listed:
+        found = ", ".join(map(repr, [*named, *others][:12]))
+        raise InputError(f"{where}: no column is called {columns.labels!r} (found {found}). Check --label-column.")
     if len(listed) > 1 and not columns.labels and tool_columns(records, listed, strict=False) == listed:  # As "Tool A".
         listed, others = [], [*listed, *others]
     records = without_total(records, others)
@@ -170,6 +178,8 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
             f"{where}: no column holds labels. Call it 'tools', name it with --label-column, "
             "or give each tool a column of 1 and 0."
         )
+    if labelled:
+        _refuse_unlabelled(records, marked or [name for name in named if named[name] in {"tools", *_IMPLY_LABELS}])
     labels = (marked or listed or [name for name in named if named[name] in _IMPLY_LABELS]) * labelled
     used = f"messages in {columns.message_in(named)!r}"
     used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' * (len(labels) > 4)}" * labelled
@@ -179,8 +189,6 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
         values = _values(record, fields[tuple(record.cells)])
         if marked:
             values["tools"] = [name for name in marked if mark_in(record.cells.get(name)) in YES]
-        elif labelled and not {"tools", *_IMPLY_LABELS} & values.keys():
-            raise InputError(f'{record.where}: it has no labels. Write "tools": [] if it needs no tool.')
         row = _row(values if labelled else values | {"tools": []}, record.where)
         if columns.none:
             kept = tuple(name for name in row.tools if name_key(name) != name_key(columns.none))
@@ -189,6 +197,15 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     if unused:
         warnings.warn(f"{where}: no row has the label {columns.none!r}. Check --none-label.", stacklevel=2)
     return examples
+
+
+def _refuse_unlabelled(records: list[Record], columns: list[str]) -> None:
+    if places := [record.where for record in records if not any(name in record.cells for name in columns)]:
+        others = "".join(f" Nor has {place.rpartition(', ')[2]}." for place in places[1:5])
+        raise InputError(
+            f"{places[0]}: it has no labels, not even an empty {columns[0]!r}.{others} In a table, use the header's "
+            'separator, and end the line with one if it needs no tool. In JSON, write "tools": [] for no tool.'
+        )
 
 
 def as_example(row: Row) -> dspy.Example:

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -50,7 +49,8 @@ def under_header(read: Callable[[], Lines], where: str, columns: Columns) -> Ite
         if (first := next((cells for _, cells in read() if any(cells)), None)) is None:
             return
         header = [cell[:40] for cell in first]
-    fields, short = columns.fields_in(header, where), []
+    fields = columns.fields_in(header, where)
+    message = next(name for name, field in fields.items() if field == "message")
     width = 1 + max(index for index, name in enumerate(header) if name)  # Spreadsheets pad the header with blanks.
     for number, cells in read():
         if number <= start or [cell.strip() for cell in cells] == header:
@@ -60,21 +60,12 @@ def under_header(read: Callable[[], Lines], where: str, columns: Columns) -> Ite
                 f"{where}, row {number}: {stray[:40]!r} is in a column with no header. "
                 "Name that column, or put quotes around a cell that holds the separator."
             )
-        is_short = 0 < len(cells) < width and fields.get(header[len(cells) - 1]) != "tools"
-        if is_short and re.search(r"[;\t|,]", cells[-1]):
-            short.append(number)
-        padded = [*map(_as_typed, cells), *[""] * (len(header) - len(cells))]
-        named = {name: cell for name, cell in zip(header, padded, strict=False) if name}
-        record = Record(f"{where}, row {number}", named)
+        # A cell that a short line lacks is not an empty one, which would mean no tool.
+        named = {name: _as_typed(cell) for name, cell in zip(header, cells, strict=False) if name}
+        record = Record(f"{where}, row {number}", {message: ""} | named)
         for name in fields:
             refuse_unsaved([record], name)
         yield record
-    if short:
-        warnings.warn(
-            f"{where}: too few cells on line {', line '.join(map(str, short[:10]))}, which may use another separator "
-            "than the header. The missing cells are read as empty. Use one separator throughout.",
-            stacklevel=2,
-        )
 
 
 def _as_typed(cell: str) -> str:
@@ -163,7 +154,7 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
         formulas = openpyxl.load_workbook(data, read_only=True)[sheet.title] if _FORMULA.search(source) else None
         start, header = header_in(_lines(sheet), columns)
         spans = [(left - 1, top, bottom) for left, top, _, bottom in merged if top > start and left <= len(header)]
-        yield from under_header(lambda: _filled_down(_lines(sheet, formulas), spans), str(path), columns)
+        yield from under_header(lambda: _filled_in(_lines(sheet, formulas), spans, len(header)), str(path), columns)
 
 
 def _lines(sheet: Any, formulas: Any = None) -> Lines:
@@ -180,17 +171,20 @@ def _lines(sheet: Any, formulas: Any = None) -> Lines:
         yield number, texts
 
 
-def _filled_down(lines: Lines, spans: list[tuple[int, int, int]]) -> Lines:
-    """A merged cell's value holds for each row that it spans. A span is a column, its first row and its last."""
+def _filled_in(lines: Lines, spans: list[tuple[int, int, int]], width: int) -> Lines:
+    """With the empty cells that a workbook does not store, and a merged cell's value in each row that it spans.
+
+    A span is a column, its first row and its last.
+    """
     starting, held = defaultdict(list), dict[int, tuple[int, str]]()
     for column, top, bottom in spans:
         starting[top].append((column, bottom))
     for number, cells in lines:
+        cells += [""] * (width - len(cells))
         held = {column: span for column, span in held.items() if span[0] >= number}
         for column, (_, value) in held.items() if any(cells) else ():
-            cells += [""] * (column + 1 - len(cells))
             cells[column] = value
-        held |= {column: (bottom, cells[column]) for column, bottom in starting.get(number, ()) if column < len(cells)}
+        held |= {column: (bottom, cells[column]) for column, bottom in starting.get(number, ())}
         yield number, cells
 
 

@@ -69,31 +69,20 @@ def read_sources(sources: Sequence[str], columns: Columns) -> Sources:
 def training_file(rows: Mapping[str, list[Any]], columns: Columns) -> tuple[str, str | bytes]:
     """Its name and content: a copy of the user's one file if it can be, or else all rows, which need no flags."""
     path = Path(next(iter(rows)))
+    examples = [example for read in rows.values() for example in read]
     is_plain = path.is_file() and path.suffix.lower() in (*tables.SUFFIXES, *tables.RASA_SUFFIXES)
-    if len(rows) == 1 and is_plain and columns == Columns():
+    if len(rows) == 1 and is_plain and columns == Columns() and len(examples) < limits.ROWS:
         return f"train{path.suffix.lower()}", b"\n".join(map(read_bytes, files_of(path)))
-    examples = (example for own in rows.values() for example in own)
     return "train.jsonl", "".join(json.dumps(example.toDict(), ensure_ascii=False) + "\n" for example in examples)
 
 
 def _catalog(source: str) -> list[Tool]:
     path = Path(source)
     if "://" not in source and (path.is_file() or (path.suffix.lower() in _CATALOGS and not {" ", ":"} & set(source))):
-        return tools_of_servers(path) if _lists_servers(path) else read_tools(path)
+        # OpenAPI's `externalDocs` has a `url`, as a server does.
+        return tools_of_servers(path) if lists_servers(path) and not is_openapi(read_json(path)) else read_tools(path)
     with mcp_tools(source) as tools:
         return [tool.but(function=None) for tool in tools]
-
-
-def _lists_servers(path: Path) -> bool:
-    """OpenAPI's `externalDocs` has a `url`, as a server does."""
-    return lists_servers(path) and not _is_openapi(path)
-
-
-def _is_openapi(path: Path) -> bool:
-    try:
-        return is_openapi(read_json(path))
-    except InputError:  # A list of servers may hold comments.
-        return False
 
 
 def _joined(catalogs: Mapping[str, list[Tool]]) -> tuple[list[SourcedTool], dict[str, list[str]]]:
@@ -160,7 +149,7 @@ def _holds_rows(source: str, columns: Columns, insist: bool) -> bool:
     if not path.is_file() or suffix != ".json":
         return path.is_dir() or (path.is_file() and tables.is_rasa(path))
     with suppress(InputError):  # It may have a JSON value on each line.
-        if _is_openapi(path) or lists_servers(path):
+        if is_openapi(read_json(path)) or lists_servers(path):
             return False
     try:
         records = list(islice(tables.from_path(path, columns), 20))

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
@@ -21,6 +21,7 @@ from nlt_dspy.lab.data.log_messages import is_message
 from nlt_dspy.lab.data.spreadsheets import LINE_END, from_delimited, from_workbook
 from nlt_dspy.program.opening import task_file
 
+_Item = TypeVar("_Item")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
 HUB = "hf:"
 _WHOLE_LINE = re.compile(r"(\{.*\}|\[.+\])\s*,?")
@@ -41,7 +42,20 @@ def from_path(source: str | Path, columns: Columns) -> Iterator[Record]:
         return _from_rasa(path)
     if suffix in (".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: this kind of spreadsheet is not read. Save it as .xlsx or .csv.")
-    return (record for file in files_of(path) for record in from_text(read_text(file), str(file), columns))
+    if len(files := files_of(path)) == 1:
+        return from_text(read_text(path), str(path), columns)
+    records: list[Record] = []
+    while files and len(records) <= limits.ROWS:
+        file = files.pop()
+        records[:0] = from_text(read_text(file), str(file), columns)
+    return iter(newest(records, str(path)))
+
+
+def newest(logged: list[_Item], where: str) -> list[_Item]:
+    """A log only grows, so refusing one at the limit would refuse it for good."""
+    if len(logged) > limits.ROWS:
+        warnings.warn(f"{where}: only the newest {limits.ROWS:,} rows of this log are read.", stacklevel=2)
+    return logged[-limits.ROWS :]
 
 
 def from_text(text: str, where: str, columns: Columns) -> Iterator[Record]:

@@ -157,6 +157,7 @@ def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, cl
         tools=tuple(name for name in selection.tools if name not in unknown),
         scores=kept_scores(pair for pair in selection.scores.items() if pair[0] not in unknown),
         unknown=len(unknown),
+        reviewed=row.reviewed,
         source=selection.source,
         basis=selection.basis,
         thinking="\n".join(filter(None, [selection.thinking, *reasons])),

@@ -59,6 +59,7 @@ class Outcome(Frozen):
     arguments: Arguments | None = None
     cluster: int = 0  # Shared by duplicates, groups and repeats, which are not independent.
     repeat: int = 0
+    reviewed: bool = False  # A person gave or confirmed its label.
 
     @model_validator(mode="before")
     @classmethod
@@ -103,6 +104,7 @@ class Outcome(Frozen):
 def suspects(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """The rows that look most mislabelled. A bare verdict is always sure, so it is no evidence."""
     found = [own for own in outcomes if own.surprise >= _SURPRISING and (own.basis, own.source) != ("verdict", "lm")]
+    found = [outcome for outcome in found if not outcome.reviewed]
     return sorted(found, key=lambda own: -own.surprise)[:_SUSPECTS]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.lab.compiling.language import with_fitting_embedder
 from nlt_dspy.lab.data.corrections import Corrections, content_key, message_mark
-from nlt_dspy.lab.data.splits import label_matrix, unknown_matrix
+from nlt_dspy.lab.data.splits import label_matrix, sample, unknown_matrix
 from nlt_dspy.lab.fitting.reader import CachingReader
 from nlt_dspy.lab.fitting.screen import Tick, fit_screen, small_talk_for
 from nlt_dspy.program.program import Program
@@ -22,19 +22,15 @@ from nlt_dspy.screen.screen import screen_of
 
 Reason = Literal["wrong", "doubtful", "fine"]
 
-_MOST_SHOWN, _MOST_JUDGED, _CHUNK = 500, 3000, 64  # Bounds on time and memory.
+_MOST_SHOWN = 500  # More than a person answers in one sitting.
+_MOST_JUDGED = 3000  # It bounds the wait before the page opens.
+_CHUNK = 64  # Rows between two steps of the progress bar.
 _SUREST = 1e-6
 # A label may be any of many tools by mistake, so each is unlikely. Fitted with `experiments.bench review --split dev`.
 _STRAY_POWER = 0.75
-# Set by hand.
-_WRONG_ODDS, _DOUBTFUL_ODDS, _NEAR_DUPLICATE = 20.0, 0.3, 0.9
-_MISREAD_MENTIONS = 0.05  # The screen sometimes takes a request for a mention, and then scores it near zero.
-
-
-class _ScoredRow(NamedTuple):
-    row: Row
-    scores: np.ndarray
-    relevance: np.ndarray  # The scores with no regard to mentions.
+_DOUBTFUL_ODDS = 0.3  # Set by hand, as is the next.
+_NEAR_DUPLICATE = 0.9
+_SUGGESTED_FROM = 0.5
 
 
 class ReviewRow(NamedTuple):
@@ -55,20 +51,48 @@ def review_order(
     answered: Corrections,
     program: Program | None = None,
     tick: Tick = lambda _: None,
+    earlier: Sequence[Row] = (),
 ) -> ReviewOrder:
-    """Rows that are already answered teach the screen, and are not shown again."""
-    task = task.but(screen=(program or with_fitting_embedder(Program(task=task), rows, lambda _: None)).task.screen)
+    """Rows that are already answered teach the screen, as do the `earlier` ones. Neither kind is shown."""
+    seed = len(answered)  # Each sitting draws another sample.
+    # With many rows only a sample is scored, and earlier rows must not crowd out those under review.
+    known = [*rows, *sample(earlier, _MOST_JUDGED // 2 - len(rows), seed)]
+    task = task.but(screen=(program or with_fitting_embedder(Program(task=task), known, lambda _: None)).task.screen)
     reader = CachingReader(open_encoder(task.screen.embedder))
-    found = _scored(task, rows, program, reader, len(answered), tick)  # Each sitting draws another sample.
-    scored, scores, relevance = zip(*found, strict=True)
-    labels, offered = label_matrix(scored, task.names), ~unknown_matrix(scored, task.names)
-    odds = odds_of_mistake(np.maximum(scores, _MISREAD_MENTIONS * labels * relevance) * offered, labels)
-    ranked = (
-        _candidate(task, scored[index], scores[index], odds[index])
-        for index in np.argsort(-odds, kind="stable")
-        if scored[index] not in answered
-    )
-    return ReviewOrder(list(islice(_distinct(ranked, reader), _MOST_SHOWN)), len(scored))
+    unseen = _unseen_by(program, rows) if program else []
+    found = list(_judged_by(program, task, unseen, seed, tick)) if program and unseen else []
+    if len(unseen) < len(rows):
+        # No row is scored by a screen that learned from it, since that would only repeat its label.
+        table = fit_screen(task, [*known, *small_talk_for(task, known)], seed, tick, reader).table.of_user
+        judged = {row.id for row, _ in found}
+        found += [(row, scores) for row, scores in zip(table.rows, table.scores, strict=True) if row.id not in judged]
+    asked = {(row.id, row.tools) for row in rows}
+    ranked = [ranked for ranked in ranked_rows(task, found) if (ranked.row.id, ranked.row.tools) in asked]
+    unanswered = (candidate for candidate in ranked if candidate.row not in answered)
+    return ReviewOrder(list(islice(_distinct(unanswered, reader), _MOST_SHOWN)), len(ranked))
+
+
+def ranked_rows(task: Task, scored: Sequence[tuple[Row, np.ndarray]]) -> list[ReviewRow]:
+    """Rows whose labels are likely wrong, and then the others by the odds of a mistake."""
+    rows = [row for row, _ in scored]
+    labels = label_matrix(rows, task.names)
+    scores = np.array([scores for _, scores in scored]) * ~unknown_matrix(rows, task.names)
+    odds, is_wrong = odds_of_mistake(scores, labels), _is_contradicted(scores, labels)
+    ranked = []
+    for index in np.lexsort((-odds, ~is_wrong)):
+        reason: Reason = "wrong" if is_wrong[index] else "doubtful" if odds[index] >= _DOUBTFUL_ODDS else "fine"
+        ranked.append(ReviewRow(*scored[index], _suggested(task, scored[index][1]), reason))
+    return ranked
+
+
+def _is_contradicted(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Whether the screen backs none of a row's labels, and is as sure of another tool as it usually is when right.
+
+    Low scores alone are no evidence, since any unusual wording gets them. Nor is a second tool beside the label.
+    """
+    backed = labels & (scores >= _SUGGESTED_FROM)
+    usual = np.median(scores[backed]) if backed.any() else _SUGGESTED_FROM
+    return ~backed.any(axis=1) & ((scores * ~labels).max(axis=1) >= usual)
 
 
 def odds_of_mistake(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -80,46 +104,28 @@ def odds_of_mistake(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return missing + stray + missing * stray
 
 
-def _scored(
-    task: Task, rows: Sequence[Row], program: Program | None, reader: CachingReader, seed: int, tick: Tick
-) -> list[_ScoredRow]:
-    """No row is scored by a screen that learned from it, since that would only repeat its label."""
-    unseen = _unseen_by(program, rows) if program else []
-    judged = random.Random(seed).sample(unseen, _MOST_JUDGED) if len(unseen) > _MOST_JUDGED else unseen
-    scored = list(_judged_by(program, task, judged, tick)) if program and judged else []
-    if len(unseen) < len(rows):
-        fitted = fit_screen(task, [*rows, *small_talk_for(task, rows)], seed, tick, reader)
-        table, relevance = fitted.table.of_user, fitted.relevance.of_user
-        taken = {row.id for row in judged}
-        out_of_fold = map(_ScoredRow, table.rows, table.scores, relevance.scores)
-        scored += [own for own in out_of_fold if own.row.id not in taken]
-    return scored
-
-
 def _unseen_by(program: Program, rows: Sequence[Row]) -> list[Row]:
     """A program that does not say what it learned from may have learned from any row."""
     learned = set(program.provenance.get("learned_from", "").split())
     return [row for row in rows if message_mark(row) not in learned] if program.screen and learned else []
 
 
-def _judged_by(program: Program, task: Task, rows: Sequence[Row], tick: Tick) -> Iterator[_ScoredRow]:
+def _judged_by(
+    program: Program, task: Task, rows: list[Row], seed: int, tick: Tick
+) -> Iterator[tuple[Row, np.ndarray]]:
+    rows = random.Random(seed).sample(rows, _MOST_JUDGED) if len(rows) > _MOST_JUDGED else rows
     program = program.with_tools(task.tools, "--program")
     columns = [program.scored_task.names.index(program.scored_names[name]) for name in task.names]
     for start in range(0, len(rows), _CHUNK):
         chunk = rows[start : start + _CHUNK]
         judged = screen_of(program).judge([row.conversation for row in chunk])
-        for row, (scores, relevance, _) in zip(chunk, judged, strict=True):
-            yield _ScoredRow(row, scores[columns], relevance[columns])
+        yield from ((row, screened.scores[columns]) for row, screened in zip(chunk, judged, strict=True))
         tick(start / len(rows))
 
 
-def _candidate(task: Task, row: Row, scores: np.ndarray, odds: float) -> ReviewRow:
-    count = max(int((scores >= 0.5).sum()), task.min_tools)
-    likeliest = np.argsort(-scores)[:count][: task.max_tools]
-    suggested = [task.names[index] for index in sorted(likeliest)]
-    if odds >= _WRONG_ODDS and tuple(suggested) != row.tools:
-        return ReviewRow(row, scores, suggested, "wrong")
-    return ReviewRow(row, scores, suggested, "doubtful" if odds >= _DOUBTFUL_ODDS else "fine")
+def _suggested(task: Task, scores: np.ndarray) -> list[str]:
+    count = max(int((scores >= _SUGGESTED_FROM).sum()), task.min_tools)
+    return [task.names[index] for index in sorted(np.argsort(-scores)[:count][: task.max_tools])]
 
 
 def _distinct(candidates: Iterable[ReviewRow], reader: CachingReader) -> Iterator[ReviewRow]:

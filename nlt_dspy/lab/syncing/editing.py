@@ -34,7 +34,10 @@ class _Document:
         self._text, self._read = text.replace("\r\n", "\n"), read_json if is_json else read_yaml
         self._yaml = None if is_json else YAML()
         if self._yaml is None:
-            self.data = read_json(path)
+            try:
+                self.data = json.loads(text)
+            except ValueError:
+                raise InputError(f"{path}: an edit would lose its comments. Make the changes by hand.") from None
             return
         self._yaml.preserve_quotes, self._yaml.width = True, _NO_WRAPPING
         try:
@@ -71,8 +74,8 @@ def holds_openapi(file: Path) -> bool:
     return is_openapi(read_yaml(file) if file.suffix.lower() in _YAML else read_json(file))
 
 
-def edited_files(path: Path, task: Task, changes: Changes, copy_in: bool = False) -> dict[Path, str]:
-    """The new text of each file that changes. Nothing is written.
+def planned_writes(path: Path, task: Task, changes: Changes, copy_in: bool = False) -> list[tuple[Path, str]]:
+    """Files and their new texts, in an order that leaves a whole task after each write. Nothing is written.
 
     With `copy_in`, the task file gets the tools, in place of the name of their file.
     """
@@ -84,10 +87,8 @@ def edited_files(path: Path, task: Task, changes: Changes, copy_in: bool = False
         own.data[key] = list(map(_plain, wanted.tools))
     else:
         _edit_tools(tools, task, changes)
-    documents = [listing]
     if wanted.retired != task.retired:
         own.data[_key(own.data, "retired")] = list(wanted.retired)
-        documents += [own] if separate else []
     try:
         found = {key: tools_from(listing.read_back(), str(separate))} if separate else {}
         is_faithful = parse_task(own.read_back() | found, path).model_dump() == wanted.model_dump()
@@ -98,7 +99,10 @@ def edited_files(path: Path, task: Task, changes: Changes, copy_in: bool = False
             f"{listing.path}: an edit would change more than is shown, as where tools share a YAML anchor. "
             "Nothing was written. Make the changes by hand."
         )
-    return {document.path: document.text for document in documents}
+    if separate and wanted.retired != task.retired:
+        # Two files cannot change at once, so the task file holds the tools itself while theirs is replaced.
+        return [*planned_writes(path, task, changes, copy_in=True), (separate, listing.text), (path, own.text)]
+    return [(listing.path, listing.text)]
 
 
 def _edit_tools(tools: Any, task: Task, changes: Changes) -> None:
