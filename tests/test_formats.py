@@ -73,7 +73,8 @@ def selections_then(path):
 
 @each_pinned
 def test_a_stored_program_keeps_all_that_it_learned(path):
-    stored, opened = json.loads(path.read_text("utf-8")), open_program(path).to_json()
+    stored = json.loads(path.read_text("utf-8"))
+    opened = open_program(path).model_dump(mode="json", exclude_defaults=True)  # Saving would add stand-ins.
     for key in ("steps", "descriptions", "calibration", "sure", "narrow_cut", "provenance"):
         assert opened.get(key) == stored.get(key)
     assert ("screen" in opened) == ("screen" in stored)
