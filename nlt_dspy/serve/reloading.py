@@ -1,5 +1,6 @@
 """Taking up a changed program file or registry alias, while the old program goes on answering."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -41,6 +42,7 @@ class Watcher:
             self._note(service, "")
         elif time.monotonic() >= self._retry_at:
             self._reload(service)
+            gc.collect()  # A program has cycles, and an idle process would keep many old ones before it collects them.
 
     def _reload(self, service: Service) -> None:
         try:

@@ -1,7 +1,9 @@
 """A service that runs for weeks: what it records, drift, and taking up a new program."""
 
+import gc
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -161,6 +163,19 @@ def test_a_changed_file_is_taken_up_and_a_damaged_or_missing_one_is_not(shop):
     path.write_text(renamed(shop, "Second"))
     assert settle() == "Second" and metric(client, "reload_failed") == 0
     assert metric(client, "program_info", sha256=service.served.sha256) == 1
+
+
+def test_an_old_program_is_freed_at_once(shop):
+    path = Path(shutil.copy(shop, "shop.json"))
+    service, settle, _ = watched("shop.json")
+    service.served.selector("Where is my parcel?")
+    old = weakref.ref(service.served.selector)
+    path.write_text(renamed(shop, "Second"))
+    gc.disable()
+    try:
+        assert settle() == "Second" and old() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow
