@@ -1,6 +1,6 @@
 """The Response step: an answer from the message, the history and the tools' results."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dspy
@@ -13,12 +13,12 @@ from nlt_dspy.conversation.transcript import inert, newest, one_line
 from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.lm import streaming
-from nlt_dspy.lm.exchange import Exchange, text_of
+from nlt_dspy.lm.adapter import Fields, NltAdapter, text_of
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.models import ModelChoice, has_api_base, lacks_api_base, open_lm
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import NltModule, Predictor
+from nlt_dspy.predictors import NltModule, Predictor, message_of
 from nlt_dspy.program.program import Learned
 from nlt_dspy.program.row import Demo
 from nlt_dspy.signatures import Respond
@@ -49,11 +49,12 @@ class AnswerPredictor(Predictor):
         agent = self._agent()
         return agent.lm if agent.lm or agent.name else self.model.resolve(None)  # An agent may have no model.
 
-    def exchange(self, conversation: Conversation, inputs: Mapping[str, Any]) -> Exchange[str]:
+    def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
         agent = self._agent()
-        context = self._context or agent.context
-        role = f"You are {self._name or agent.name or 'an assistant'}" + f", an assistant for {context}" * bool(context)
-        return _Prose(role, conversation, inputs.get("results") or {}, agent.system)
+        role = f"You are {self._name or agent.name or 'an assistant'}"
+        if context := self._context or agent.context:
+            role += f", an assistant for {context}"
+        return Prose(role, agent.system)
 
     @property
     def own_lm(self) -> dspy.BaseLM | None:
@@ -80,7 +81,8 @@ class AnswerPredictor(Predictor):
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         if not example.get("text"):
             return None
-        return Demo.parse({key: example.get(key) for key in ("message", "history", "results", "text")}, "demo")
+        kept = {key: example.get(key) for key in ("history", "results", "text")}
+        return Demo.parse(kept | {"message": message_of(example)}, "demo")
 
 
 class Responder(NltModule):
@@ -115,39 +117,39 @@ class Responder(NltModule):
             raise InputError("An answer needs a model, and the screen alone has none. Name one, such as local.")
         conversation, usage = Conversation.of(message, history), Usage()
         inputs = conversation.inputs | {"results": dict(results or {})}
-        exchange = self.respond.exchange(conversation, inputs)
         can_stream = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
-        with dspy.context(send_stream=(streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None):
-            written = await self.respond.acall(exchange=exchange, lm=lm, usage=usage, **inputs)
+        sink = (streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None
+        with dspy.context(send_stream=sink), self.respond.adapter(lm, inputs).bound(usage):
+            written = await self.respond.acall(lm=lm, **inputs)
         return dspy.Prediction(text=written.text, usage=usage)
 
 
-class _Prose(Exchange[str]):
-    def __init__(self, role: str, conversation: Conversation, results: Mapping[str, Any], system: str) -> None:
-        self._role, self._conversation, self._results = role, conversation, results
-        self._system = f"\n\n{system}" * bool(system)
+class Prose(NltAdapter):
+    """The conversation as chat turns, and the reply as plain text."""
 
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        turns, conversation = [], self._conversation
+    def __init__(self, role: str, system: str) -> None:
+        super().__init__()
+        self._role, self._system = role, system
+
+    def format(self, signature: Any, demos: Sequence[Demo], inputs: Fields) -> Prompt:
+        turns, conversation = [], Conversation.of(inputs["message"], inputs.get("history"))
         for demo in demos:
             turns += [self._asked(demo.message, demo.results), lm15.Message.assistant(demo.text)]
         earlier = _with_results_told(newest(conversation.earlier))
         turns += [getattr(lm15.Message, turn.role)(turn.content) for turn in earlier]
         done = [(turn.tool or "tool", turn.content) for turn in newest(conversation.steps) if turn.role == "tool"]
-        turns.append(self._asked(conversation.message, self._results, done))
-        return Prompt(system=f"{self._role}. {' '.join(instructions.split())}{self._system}", messages=tuple(turns))
+        turns.append(self._asked(conversation.message, inputs.get("results"), done))
+        opening = f"{self._role}. {' '.join(signature.instructions.split())}"
+        return Prompt(system=f"{opening}\n\n{self._system}" if self._system else opening, messages=tuple(turns))
 
     def plan(self) -> ReplyPlan:
         return {"max_tokens": 200}
 
-    def read(self, response: lm15.Response) -> str:
-        if not (text := visible(text_of(response)).strip()):
+    def parse(self, signature: Any, completion: lm15.Response) -> Fields:
+        if not (text := visible(text_of(completion)).strip()):
             raise ReplyError("the reply has reasoning but no answer")
         # Most of an answer is better than none, as long as the cut shows.
-        return f"{text} […]" if response.finish_reason == "length" else text
-
-    def fields(self, result: str) -> dict[str, Any]:
-        return {"text": result}
+        return {"text": f"{text} […]" if completion.finish_reason == "length" else text}
 
     def _asked(self, message: str, results: Mapping[str, Any] | None, done: Any = ()) -> lm15.Message:
         lines = [f"- {name}: {as_text(result)}" for name, result in (*done, *(results or {}).items())]

@@ -1,8 +1,10 @@
 """The Selector: screen, LM and decision, joined as one DSPy module."""
 
+import asyncio
 import time
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -28,7 +30,7 @@ from nlt_dspy.screen.mentions import Screened
 from nlt_dspy.screen.narrowing import narrower_of
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.screen.search import catalogs_of
-from nlt_dspy.styles.base import Reading
+from nlt_dspy.signatures import field_names
 from nlt_dspy.tools.grounding import Incomplete
 from nlt_dspy.tools.sources import read_tools
 from nlt_dspy.tools.tool import Call, Tool
@@ -48,6 +50,58 @@ class Selection(dspy.Prediction):
     basis: str | None  # What the LM's scores rest on: "probabilities", "scale" or "verdict".
     calls: list[Call | Incomplete] | None  # Only from styles that write arguments.
     usage: Usage
+
+
+@dataclass
+class Reading:
+    """What the LM said of the tools that it was shown, before calibration."""
+
+    scores: dict[str, float]
+    basis: Basis | None  # None when a gate answered for the model.
+    thinking: str = ""
+    reasons: dict[str, str] = field(default_factory=dict)
+    calls: list[Call | Incomplete] | None = None
+
+
+async def ask_lm(
+    choice: ToolPredictor, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage, spent: float = 0
+) -> Reading:
+    """`spent` seconds of the task's deadline are already gone."""
+    if (deadline := choice.task.deadline) is None:
+        return await _predict(choice, lm, conversation, tools, usage)
+    await off_loop(lambda: preload(lm))  # Loading a model is no part of a selection.
+    try:
+        return await asyncio.wait_for(_predict(choice, lm, conversation, tools, usage), deadline - spent)
+    except TimeoutError:
+        late = LateError(
+            f"{lm.model} gave no answer within the deadline of {deadline:g} s. Check the server, or raise --deadline."
+        )
+        capabilities(lm).health.failed(late)
+        raise late from None
+
+
+async def _predict(
+    choice: ToolPredictor, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage
+) -> Reading:
+    inputs, demos = conversation.inputs, await choice.ademos_for(conversation.message)
+    if choice.gate and not choice.task.min_tools:
+        with choice.gate.adapter_for(tools).bound(usage):
+            first = await choice.gate.acall(lm=choice.gate.lm or lm, demos=demos, **inputs)
+        if not first.use_any_tool_needed.is_yes:
+            return Reading({tool.name: 0.0 for tool in tools}, None, first.thinking)
+        inputs["notes"] = first.thinking
+    with choice.adapter(lm).bound(usage):
+        said = await choice.acall(signature=choice.signature_for(tools), lm=lm, demos=demos, **inputs)
+    fields = field_names(choice.task)
+    verdicts = {tool.name: said[fields[tool.name]] for tool in tools}
+    return Reading(
+        scores={name: verdict.score for name, verdict in verdicts.items()},
+        # With a request for each tool, some may come without probabilities.
+        basis=min((verdict.basis for verdict in verdicts.values()), key=lambda basis: basis == "probabilities"),
+        thinking=said.get("thinking", ""),
+        reasons=said.get("reasons", {}),
+        calls=said.calls.written if "calls" in said else None,
+    )
 
 
 def by_screen(program: Program, screen: np.ndarray, source: Source, usage: Usage) -> Selection:
@@ -94,7 +148,7 @@ class Selector(NltModule):
             tools = tools.with_settings(task, "Selector")
         else:
             tools = Program(task=Task.parse({"name": "Assistant", **task, "tools": read_tools(tools)}, "Selector"))
-        self.choice, self._checked = ToolPredictor(tools, ModelChoice(lm, api_base)), tools
+        self.choice, self._checked = ToolPredictor(tools, ModelChoice(lm, api_base)), tools.fitted_for
         if task and tools.fitted_for:
             self.check("Selector")
 
@@ -104,7 +158,7 @@ class Selector(NltModule):
 
     @property
     def task(self) -> Task:
-        return self.choice.adopted.task
+        return self.program.task
 
     def adopt(self, program: Program) -> None:
         """Replace the program, and keep the model that this selector was given."""
@@ -117,7 +171,7 @@ class Selector(NltModule):
     @property
     def thresholds(self) -> dict[str, float]:
         """The score that each tool needs, on the main route: with the LM if there is one."""
-        return self.choice.adopted.thresholds((self.choice.lm or self.choice.chosen_lm()) is not None)
+        return self.program.thresholds((self.choice.lm or self.choice.chosen_lm()) is not None)
 
     @property
     def gate(self) -> Predictor | None:
@@ -135,7 +189,7 @@ class Selector(NltModule):
 
     def messages(self, message: str, history: Any = None) -> list[dict[str, Any]]:
         """The prompt as OpenAI-style chat messages, for those who call the model themselves."""
-        conversation, program = Conversation.of(message, history), self.choice.adopted
+        conversation, program = Conversation.of(message, history), self.program
         screen = self._screen(conversation) if program.scored_task.shortlist else None
         tools = program.shown(screen.relevance if screen else None)
         return self.choice.messages(conversation, tools, self.choice.demos_for(conversation.message))
@@ -149,7 +203,7 @@ class Selector(NltModule):
             raise InputError(f"top must be 1 or more, not {top}.")
         tools = list(tools)
         try:
-            kept = narrower_of(self.choice.adopted).kept(tools, turns_of_request(messages), top, tool_choice)
+            kept = narrower_of(self.program).kept(tools, turns_of_request(messages), top, tool_choice)
         except Exception as error:
             warnings.warn(f"The tools were not narrowed. {error}", stacklevel=2)
             return tools
@@ -168,7 +222,7 @@ class Selector(NltModule):
         if top < 1:
             raise InputError(f"top must be 1 or more, not {top}.")
         tools = self.tools if tools is None else list(tools)
-        ranking = catalogs_of(self.choice.adopted)(tools).search(check_message(query), tools, range(len(tools)))
+        ranking = catalogs_of(self.program)(tools).search(check_message(query), tools, range(len(tools)))
         return [tools[index] for index in ranking.found(top)]
 
     def get_lm(self) -> dspy.BaseLM | None:
@@ -186,22 +240,23 @@ class Selector(NltModule):
 
     def check(self, where: str | Path) -> None:
         """Warn if the thresholds were fitted for another model, prompt or tools."""
-        self._checked = program = self.choice.adopted
+        program = self.program
+        self._checked = program.fitted_for
         _warn_if_stale(self.choice, getattr(self.choice.lm, "model", self.choice.model.name(program.task.model)), where)
 
     def _screen(self, conversation: Conversation) -> Screened | None:
-        program = self.choice.adopted
+        program = self.program
         return screen_of(program).judge([conversation])[0] if program.screen or self.get_lm() is None else None
 
     def _timed_screen(self, conversation: Conversation) -> tuple[Screened | None, float]:
         """With the seconds that it took, loading aside."""
-        if self.choice.adopted.screen:
-            screen_of(self.choice.adopted)
+        if self.program.screen:
+            screen_of(self.program)
         started = time.monotonic()
         return self._screen(conversation), time.monotonic() - started
 
     def _by_screen(self, conversation: Conversation, screen: Screened | None) -> Selection | None:
-        if (program := self.choice.adopted) is not self._checked:  # A parent module has loaded another.
+        if (program := self.program).fitted_for is not self._checked:  # A parent module has loaded another.
             self.check("saved state")
         if screen is None:
             return None
@@ -211,28 +266,26 @@ class Selector(NltModule):
         return by_screen(program, screen.scores, "screen", Usage()) if alone else None
 
     async def _by_lm(self, conversation: Conversation, screened: Screened | None, spent: float) -> Selection:
-        program, lm, usage = self.choice.adopted, self.get_lm(), Usage()
+        program, lm, usage = self.program, self.get_lm(), Usage()
         screen, relevance = (screened.scores, screened.relevance) if screened else (None, None)
-        ask, health = partial(self.choice.read, lm, conversation, program.shown(relevance)), capabilities(lm).health
+        ask, health = partial(ask_lm, self.choice, lm, conversation, program.shown(relevance)), capabilities(lm).health
         spare = screen if program.task.screen.fallback else None
         if spare is not None and health.is_down(lambda: ask(Usage())):
             return by_screen(program, spare, "fallback", usage)
         try:
             reading = await ask(usage, spent)
-            health.note(None)
             basis = _trusted_basis(program, getattr(lm, "model", ""), reading.basis)
         except ModelError as error:
             error.usage = usage  # type: ignore[attr-defined]
             if spare is None or (isinstance(error, ReplyError) and not isinstance(error, LateError)):
                 raise
-            health.note(error)
             return by_screen(program, spare, "fallback", usage)
         return by_lm(program, program.decide(reading.scores, basis, screen), reading, usage)
 
 
 def warm_up(selector: Selector, narrows: bool = False) -> None:
     """Load the embedder and an in-process model now, rather than at the first message. Narrowing needs no model."""
-    lm, program = None if narrows else selector.get_lm(), selector.choice.adopted
+    lm, program = None if narrows else selector.get_lm(), selector.program
     if program.task.tools and (lm is None or program.screen):
         screen_of(program).judge([Conversation("Hello")])
     elif narrows:
@@ -278,7 +331,7 @@ def load(
 
 
 def _warn_if_stale(choice: ToolPredictor, model: str, where: str | Path) -> None:
-    program, causes = choice.adopted, []
+    program, causes = choice.program, []
     if (fitted := program.fitted_for) is None:
         return
     if model.lower() not in (NO_MODEL, fitted.model.lower()):

@@ -5,12 +5,16 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import dspy
 
+from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.task import SCALES, Style, Task
-from nlt_dspy.tools.tool import Tool
+from nlt_dspy.tools.grounding import Incomplete
+from nlt_dspy.tools.tool import Call, Tool
+
+AFFIRMATIVE = ("YES", "HIGH", "4", "5")
 
 
 class SelectTools(dspy.Signature):
@@ -40,20 +44,47 @@ class Respond(dspy.Signature):
     text: str = dspy.OutputField(desc="the answer")
 
 
-def selection_signature(tools: Sequence[Tool], style: Style, instructions: str) -> Any:
-    """`SelectTools`, with an output field for each tool and those that the style adds."""
+class Verdict(str):
+    """The value of a tool's field, such as "YES". Demos and optimizers see plain text, and the Selector the score."""
+
+    score: float  # From 0 to 1, before calibration.
+    basis: Basis
+
+    @classmethod
+    def of(cls, word: str, score: float, basis: Basis) -> Self:
+        verdict = cls(word)
+        verdict.score, verdict.basis = score, basis
+        return verdict
+
+    @property
+    def is_yes(self) -> bool:
+        return self in AFFIRMATIVE
+
+
+class Calls(list[dict[str, Any]]):
+    """The value of a `calls` field: the whole calls, as plain data. `written` also has those that lack a value."""
+
+    def __init__(self, written: Sequence[Call | Incomplete] = ()) -> None:
+        self.written = list(written)
+        super().__init__(call._asdict() for call in self.written if isinstance(call, Call))
+
+
+def selection_signature(task: Task, tools: Sequence[Tool], instructions: str) -> Any:
+    """`SelectTools`, with an output field for each of these tools of the task, and those that its style adds."""
+    style, names = task.style, field_names(task)
     fields: dict[str, Any] = {name: (field.annotation, field) for name, field in SelectTools.fields.items()}
     if style.gate:
         fields["notes"] = (str, dspy.InputField(desc="why some tool seems to be needed"))
     if style.thinking != "none":
         fields["thinking"] = (str, dspy.OutputField(desc="reasoning about the message"))
-    verdict = verdict_type(style)
-    for tool, name in zip(tools, field_names(tuple(tool.name for tool in tools)).values(), strict=True):
-        fields[name] = (verdict, dspy.OutputField(desc=tool.description))
+    for tool in tools:
+        fields[names[tool.name]] = (verdict_type(style), dspy.OutputField(desc=tool.description))
     if style.reasons:
         fields["reasons"] = (dict, dspy.OutputField(desc="one sentence for each tool"))
     if style.writes_calls:
         fields["calls"] = (list, dspy.OutputField(desc="the calls, with their arguments"))
+    # Labelled rows have this field, and an optimizer shows its proposer only the fields of the signature.
+    fields["tools"] = (list, dspy.OutputField(desc="the names of the tools that are needed"))
     return dspy.make_signature(fields, instructions, SelectTools.__name__)
 
 
@@ -68,9 +99,14 @@ def default_instructions(task: Task) -> str:
     return task.instructions or (some if task.min_tools else SelectTools.instructions)
 
 
+def field_names(task: Task) -> dict[str, str]:
+    """Each tool's field, such as `use_order_status`, since a bare name may clash with DSPy's."""
+    return _field_names(tuple(task.names))
+
+
 @lru_cache(maxsize=256)
-def field_names(tools: tuple[str, ...]) -> dict[str, str]:
-    """Such as `use_order_status`, since a bare name may clash with DSPy's. Similar names get a checksum."""
+def _field_names(tools: tuple[str, ...]) -> dict[str, str]:
+    """Similar names get a checksum."""
     slugs = {tool: re.sub(r"[^a-z0-9]+", "_", tool.lower()).strip("_")[:40] for tool in tools}
     uses = Counter(slugs.values())
     return {
@@ -79,11 +115,14 @@ def field_names(tools: tuple[str, ...]) -> dict[str, str]:
     }
 
 
-def descriptions(signature: Any) -> dict[str, str]:
-    return {name: field.json_schema_extra["desc"] for name, field in signature.fields.items()}
+def descriptions(signature: Any) -> dict[str, str | None]:
+    """None for a field that has none, where DSPy puts its name in braces."""
+    found = {name: field.json_schema_extra["desc"] for name, field in signature.fields.items()}
+    return {name: None if text == f"${{{name}}}" else text for name, text in found.items()}
 
 
-@lru_cache(maxsize=64)
-def style_fields(style: Style) -> dict[str, str]:
-    """The descriptions of a selection's fields other than the tools'."""
-    return descriptions(selection_signature((), style, ""))
+def edited_descriptions(signature: Any, task: Task) -> dict[str, str]:
+    """By tool, where a field's description is not the task's."""
+    now = descriptions(signature)
+    told = {name: text for name, field in field_names(task).items() if (text := now.get(field)) is not None}
+    return {name: text for name, text in told.items() if text != task.by_name[name].description}

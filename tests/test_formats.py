@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from formats import replay
+from formats import prompts, replay
 from support import world
 from support.command import nlt
 
@@ -104,6 +104,11 @@ def test_format_3_has_samples_with_a_dialogue_model_and_with_argument_demos():
     assert json.loads((FORMATS / "3/released/dialogue.json").read_text("utf-8"))["screen"]["dialogue"]
     demos = open_program(FORMATS / "3/released/arguments.json").steps["arguments"].demos
     assert ("Cancel order", {"order_id": "70412"}) in [call for demo in demos for call in demo.calls]
+
+
+@pytest.mark.parametrize("style", prompts.STYLES)
+def test_each_style_sends_the_requests_that_thresholds_were_fitted_on(style):
+    assert prompts.requests_hash(style) == json.loads((FORMATS / "3/prompts.json").read_text("utf-8"))[style]
 
 
 def test_a_rotated_chat_log_gives_each_turn_once():

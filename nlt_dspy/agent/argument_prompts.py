@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dspy.adapters import Prompt
 
-from nlt_dspy.lm.exchange import chat
+from nlt_dspy.lm.adapter import chat
 from nlt_dspy.tools.listing import parameters_in_words
 from nlt_dspy.tools.tool import Tool
 

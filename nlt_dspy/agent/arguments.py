@@ -16,14 +16,14 @@ from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.dates import current_day, date_note, takes_dates
 from nlt_dspy.conversation.transcript import DEMO_BUDGET, HISTORY_BUDGET, briefing, transcript
 from nlt_dspy.errors import InputError, InvalidCallError, ReplyError, suggest
-from nlt_dspy.lm.exchange import Exchange, asking_instead, whole_text
+from nlt_dspy.lm.adapter import Fields, NltAdapter, asking_instead, whole_text
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import json_values, visible
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import Predictor
+from nlt_dspy.predictors import Predictor, message_of
 from nlt_dspy.program.privacy import borrowed, grounded
 from nlt_dspy.program.row import Demo
-from nlt_dspy.signatures import FindValues
+from nlt_dspy.signatures import Calls, FindValues
 from nlt_dspy.styles.action import read_actions
 from nlt_dspy.styles.json import as_call
 from nlt_dspy.tools.grounding import Incomplete
@@ -45,16 +45,17 @@ class ArgumentPredictor(Predictor):
     def default_lm(self) -> dspy.BaseLM | None:
         return self._lm() if self._lm else dspy.settings.lm
 
-    def exchange(self, conversation: Conversation, inputs: Mapping[str, Any]) -> Exchange[list[Call | Incomplete]]:
+    def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
         tools, given = self._tools(), str(inputs.get("tool"))
         if (name := NameIndex(tools).get(given)) is None:
             raise InputError(f"tool: there is no tool called {given!r}. {suggest(given, list(tools))}")
-        return _Values(tools[name], conversation, False, "", False)
+        return _Values(tools[name], False, "", False)
 
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         if not example.get("calls"):
             return None
-        return Demo.parse({key: example.get(key) for key in ("message", "history", "calls", "today")}, "demo")
+        kept = {key: example.get(key) for key in ("history", "calls", "today")}
+        return Demo.parse(kept | {"message": message_of(example)}, "demo")
 
     async def fill(
         self,
@@ -73,9 +74,8 @@ class ArgumentPredictor(Predictor):
         """
         if not tool.properties and not tool.required:
             return [Call(tool.name, {})]
-        exchange = _Values(tool, conversation, forced, system, asked, others)
-        inputs = conversation.inputs | {"tool": tool.name}
-        return (await self.acall(exchange=exchange, lm=self.lm or lm, usage=usage, **inputs)).result
+        with _Values(tool, forced, system, asked, others).bound(usage):
+            return (await self.acall(lm=self.lm or lm, tool=tool.name, **conversation.inputs)).calls.written
 
     async def fill_together(
         self, tools: Sequence[Tool], conversation: Conversation, lm: Any, usage: Usage, system: str = ""
@@ -88,25 +88,24 @@ class ArgumentPredictor(Predictor):
         tools = [tool for tool in tools if tool.properties and not any(values_in(demo, tool) for demo in demos)]
         if len(tools) < 2 or conversation.steps:
             return []
-        exchange = _Together(tools, conversation, system)
         inputs = conversation.inputs | {"tool": ", ".join(tool.name for tool in tools)}
         try:
-            return (await self.acall(exchange=exchange, lm=lm, usage=usage, **inputs)).result
+            with _Together(tools, system).bound(usage):
+                return (await self.acall(lm=lm, **inputs)).calls.written
         except ReplyError:
             return []
 
 
-class _Values(Exchange[list[Call | Incomplete]]):
-    def __init__(
-        self, tool: Tool, conversation: Conversation, forced: bool, system: str, asked: bool, others: Sequence[str] = ()
-    ) -> None:
+class _Values(NltAdapter):
+    def __init__(self, tool: Tool, forced: bool, system: str, asked: bool, others: Sequence[str] = ()) -> None:
+        super().__init__()
         self._asked, self._others, self.forced = asked, others, forced
-        self.tool, self._conversation, self._system = tool, conversation, system
-        self._shown: list[Demo] = []
-        self.transcript = briefing(system) + _told([tool], conversation, current_day(system), HISTORY_BUDGET)
+        self.tool, self._system = tool, system
 
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        tool, conversation = self.tool, self._conversation
+    def format(self, signature: Any, demos: Sequence[Demo], inputs: Fields) -> Prompt:
+        tool, conversation = self.tool, Conversation.of(inputs["message"], inputs.get("history"))
+        told = briefing(self._system) + _told([tool], conversation, current_day(self._system), HISTORY_BUDGET)
+        self._conversation = conversation
         self._shown = nearest(tool, demos, conversation)
         shown = [
             (
@@ -116,7 +115,7 @@ class _Values(Exchange[list[Call | Incomplete]]):
             for demo in self._shown
         ]
         self.keeps_demos = sum(bool(values_in(demo, tool)) for demo in demos) <= 1
-        return for_one(instructions, tool, self.transcript, shown, self._others, bool(conversation.steps))
+        return for_one(signature.instructions, tool, told, shown, self._others, bool(conversation.steps))
 
     def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
         keys = f" Use no other keys than {', '.join(self.tool.properties)}." * bool(self.tool.properties)
@@ -150,7 +149,10 @@ class _Values(Exchange[list[Call | Incomplete]]):
     def tokens_after_timeout(self) -> int:
         return _REPLY_TOKENS
 
-    def read(self, response: Response) -> list[Call | Incomplete]:
+    def parse(self, signature: Any, completion: Response) -> Fields:
+        return {"calls": Calls(self._calls_in(completion))}
+
+    def _calls_in(self, response: Response) -> list[Call | Incomplete]:
         if self.forced:
             values = self._written(visible(whole_text(response)))[0]
             given = {name: value for name, value in values.items() if value is not None or self._takes_null(name)}
@@ -161,9 +163,6 @@ class _Values(Exchange[list[Call | Incomplete]]):
         return _grounded(
             self.tool, self._written(visible(whole_text(response))), self._conversation, self._shown, self._system
         )
-
-    def fields(self, result: list[Call | Incomplete]) -> dict[str, Any]:
-        return {"calls": [call._asdict() for call in result if isinstance(call, Call)]}
 
     def _takes_null(self, name: str) -> bool:
         return isinstance(own := self.tool.properties.get(name), dict) and "null" in kinds_of(own, self.tool.parameters)
@@ -183,16 +182,18 @@ class _Values(Exchange[list[Call | Incomplete]]):
         return [as_call({"name": "", **item}).arguments if wrapped and "arguments" in item else item for item in items]
 
 
-class _Together(Exchange[list[Call]]):
+class _Together(NltAdapter):
     """It gets no second try, since asking about each tool alone is one."""
 
-    def __init__(self, tools: Sequence[Tool], conversation: Conversation, system: str) -> None:
-        self._tools, self._conversation, self._system = tools, conversation, system
+    def __init__(self, tools: Sequence[Tool], system: str) -> None:
+        super().__init__()
+        self._tools, self._system = tools, system
         self._most_tokens = _REPLY_TOKENS // 2 * len(tools)
-        self._transcript = briefing(system) + _told(tools, conversation, current_day(system), HISTORY_BUDGET)
 
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        return for_several(instructions, self._tools, self._transcript)
+    def format(self, signature: Any, demos: Sequence[Demo], inputs: Fields) -> Prompt:
+        self._conversation = Conversation.of(inputs["message"], inputs.get("history"))
+        told = _told(self._tools, self._conversation, current_day(self._system), HISTORY_BUDGET)
+        return for_several(signature.instructions, self._tools, briefing(self._system) + told)
 
     def plan(self) -> ReplyPlan:
         return {"max_tokens": self._most_tokens}
@@ -200,12 +201,12 @@ class _Together(Exchange[list[Call]]):
     def tokens_after_timeout(self) -> int:
         return self._most_tokens
 
-    def read(self, response: Response) -> list[Call]:
+    def parse(self, signature: Any, completion: Response) -> Fields:
         try:
-            written = read_actions(visible(whole_text(response)), self._tools)[0]
+            written = read_actions(visible(whole_text(completion)), self._tools)[0]
         except ReplyError:
-            return []
-        return [call for tool in self._tools for call in self._sound_calls(tool, written)]
+            written = []
+        return {"calls": Calls([call for tool in self._tools for call in self._sound_calls(tool, written)])}
 
     def _sound_calls(self, tool: Tool, written: list[tuple[Tool, dict[str, Any]]]) -> list[Call]:
         """All the tool's calls, or none if any is empty, incomplete or invalid."""
@@ -220,9 +221,6 @@ class _Together(Exchange[list[Call]]):
             return []
         whole = [call for call in calls if isinstance(call, Call)]
         return whole if len(whole) == len(calls) else []
-
-    def fields(self, result: list[Call]) -> dict[str, Any]:
-        return {"calls": [call._asdict() for call in result]}
 
 
 def _told(tools: Sequence[Tool], conversation: Conversation, today: date | None, budget: int) -> str:

@@ -9,26 +9,24 @@ from typing import Any
 
 import dspy
 import numpy as np
-from dspy.adapters import Prompt
 from dspy.lm15 import Request, Response
 
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.transcript import briefing, gist, one_line, transcript
 from nlt_dspy.errors import ModelError, ReplyError
+from nlt_dspy.lm.adapter import Fields, NltAdapter, chat
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.exchange import Exchange, chat
 from nlt_dspy.lm.local.plan import Question, ReplyPlan
 from nlt_dspy.lm.refusals import with_config
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
-from nlt_dspy.program.row import Demo
 from nlt_dspy.screen.mentions import Screened
 from nlt_dspy.screen.replies import answers_an_offer
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.styles.ask import ONE_WORD_TOKENS, chance_of_yes
-from nlt_dspy.styles.base import TOP_LOGPROBS
+from nlt_dspy.styles.logprobs import TOP_LOGPROBS
 from nlt_dspy.tools.tool import Tool
 
 # Words that refuse, take back, put off, suppose or report. They decide nothing: they only get the model asked.
@@ -185,15 +183,13 @@ def _finds(lacking: str, name: str, description: str) -> str:
     return f"Lacks a value: {lacking}\nThe tool: {name}: {one_line(description)}\nDoes this tool only look things up?"
 
 
-class YesOrNo(Exchange[float]):
+class YesOrNo(NltAdapter):
     """A question with a fixed prompt, which no compile changes."""
 
     def __init__(self, system: str, examples: list[tuple[str, str]], question: str) -> None:
+        super().__init__()
         self._prompt = chat(system, examples, question)
         self.hesitated = False  # A reply was cut off, or opened with a reservation.
-
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        return self._prompt
 
     def plan(self) -> ReplyPlan:
         return {"questions": [Question(stem="", options=[["No"], ["Yes"]])]}
@@ -203,20 +199,16 @@ class YesOrNo(Exchange[float]):
 
     async def chance(self, lm: dspy.BaseLM, usage: Usage) -> float:
         """Of a Yes: 0 or 1 from a model that gives no probabilities."""
-        return await self.run(lm, "", [], {}, usage)
+        return (await self.ask(lm, usage, {}, None, self._prompt))["chance"]
 
-    async def send(self, lm: dspy.BaseLM, request: Request, usage: Usage) -> Response:
-        if not capabilities(lm).follows_plans:
-            request = with_config(request, logprobs=TOP_LOGPROBS)
-        return await super().send(lm, request, usage)
+    def prepare(self, lm: dspy.BaseLM, request: Request) -> Request:
+        request = super().prepare(lm, request)
+        return request if capabilities(lm).follows_plans else with_config(request, logprobs=TOP_LOGPROBS)
 
-    def read(self, response: Response) -> float:
-        if "chances" in (data := response.provider_data or {}):
+    def parse(self, signature: Any, completion: Response) -> Fields:
+        if "chances" in (data := completion.provider_data or {}):
             no, yes = data["chances"][0]
-            return float(yes / (no + yes))
-        opening = visible(response.text or "").partition(".")[0]
-        self.hesitated |= response.finish_reason == "length" or bool(_RESERVATION.search(opening))
-        return chance_of_yes(response)[0]
-
-    def fields(self, result: float) -> dict[str, Any]:
-        return {}
+            return {"chance": float(yes / (no + yes))}
+        opening = visible(completion.text or "").partition(".")[0]
+        self.hesitated |= completion.finish_reason == "length" or bool(_RESERVATION.search(opening))
+        return {"chance": chance_of_yes(completion)[0]}

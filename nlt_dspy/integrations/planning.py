@@ -73,7 +73,7 @@ class StepPlanner:
             return Step.whole(self.selector.program, asked.tools)
 
     def _step(self, asked: ModelCall) -> Step:
-        program, tools, searching = self.selector.choice.adopted, asked.tools, search_name(asked.tools)
+        program, tools, searching = self.selector.program, asked.tools, search_name(asked.tools)
         turns = None
         with suppress(InputError):  # A stable core needs no conversation.
             turns = turns_of_request(asked.messages)

@@ -1,90 +1,20 @@
 """What a model or its server can do: known from the start, or found out by asking."""
 
-import asyncio
-import math
-import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import dspy
+from dspy.clients.model_metadata import model_info
 
-from nlt_dspy.concurrency import in_background
-from nlt_dspy.errors import NltError, ReplyError
-from nlt_dspy.lm.faults import LateError, RejectedError
-from nlt_dspy.lm.http import Engines
-
-T = TypeVar("T")
-_PAUSE_SECONDS = 1
-_FORGET_SECONDS = 60  # After a quiet spell, an old failure says nothing.
-
-
-class Backlog:
-    """The requests that one server has yet to answer, from any thread."""
-
-    def __init__(self) -> None:
-        self._numbers = count()
-        self._clocks: dict[int, list[float]] = {}
-
-    async def wait_for(self, sending: Coroutine[Any, Any, T], seconds: float) -> T:
-        """Raises TimeoutError. Only a reply to an earlier request restarts the clock, so every wait has an end."""
-        number, clock, task = next(self._numbers), [time.monotonic()], asyncio.ensure_future(sending)
-        self._clocks[number] = clock
-        try:
-            while not task.done():
-                if (left := clock[0] + seconds - time.monotonic()) <= 0:
-                    raise TimeoutError
-                await asyncio.wait([task], timeout=left)
-            reply = task.result()
-        finally:
-            del self._clocks[number]
-            if task.cancel():
-                await asyncio.gather(task, return_exceptions=True)  # Its connection must close before a retry.
-        for other, later in self._clocks.copy().items():
-            if other > number:
-                later[0] = time.monotonic()
-        return reply
-
-
-def is_outage(error: BaseException) -> bool:
-    return isinstance(error, LateError) or not isinstance(error, ReplyError | RejectedError)
-
-
-class Health:
-    """A circuit breaker: after an outage, requests fail fast until a probe succeeds."""
-
-    def __init__(self) -> None:
-        self._failed_at = -math.inf
-        self._probe: Future[None] | None = None
-
-    def note(self, error: BaseException | None) -> None:
-        self._failed_at = time.monotonic() if error and is_outage(error) else -math.inf
-
-    def is_down(self, attempt: Callable[[], Coroutine[Any, Any, Any]]) -> bool:
-        """While it is, one `attempt` at a time runs in the background, to find out when it is back."""
-        since, probing = time.monotonic() - self._failed_at, self._probe is not None and not self._probe.done()
-        if since == math.inf or (since > _FORGET_SECONDS and not probing):
-            return False
-        if since > _PAUSE_SECONDS and not probing:
-            self._probe = in_background(self._probed(attempt))
-        return True
-
-    async def _probed(self, attempt: Callable[[], Coroutine[Any, Any, Any]]) -> None:
-        try:
-            await attempt()
-        except NltError as error:
-            self.note(error)
-        else:
-            self.note(None)
+from nlt_dspy.lm.health import Backlog, Health
 
 
 @dataclass
 class Capabilities:
     """An engine may set these in a dict, `declared_capabilities`. The defaults are a server's."""
 
+    writes: bool = True  # False for a model that only answers yes-or-no questions.
     follows_plans: bool = False  # It takes a `Plan`: it scores options, and holds text to a schema.
     batches: bool = False  # Concurrent calls share a forward pass, which raises both throughput and latency.
     free: bool = False  # A call costs no money.
@@ -95,7 +25,7 @@ class Capabilities:
     marks_cache: bool = False  # It caches a prompt only up to a mark.
     refused: set[str] = field(default_factory=set)  # Features that requests leave out.
     health: Health = field(default_factory=Health)
-    engines: Engines = field(default_factory=dict)
+    engines: dict[Any, Any] = field(default_factory=dict)  # They hold its connections.
     backlog: Backlog = field(default_factory=Backlog)
 
 
@@ -103,16 +33,29 @@ _FOUND: WeakKeyDictionary[dspy.BaseLM, Capabilities] = WeakKeyDictionary()
 
 
 def capabilities(lm: dspy.BaseLM) -> Capabilities:
+    lm = _unmetered(lm)
     if lm not in _FOUND:
         is_claude = "claude" in lm.model.lower() or lm.model.startswith("anthropic/")
-        _FOUND.setdefault(lm, Capabilities(marks_cache=is_claude, **declared_capabilities(lm)))
+        declared = getattr(lm.engine, "declared_capabilities", {})
+        _FOUND.setdefault(lm, Capabilities(marks_cache=is_claude, writes=not _only_decides(lm), **declared))
     return _FOUND[lm]
 
 
-def declared_capabilities(lm: dspy.BaseLM) -> dict[str, Any]:
-    return getattr(lm.engine, "declared_capabilities", {})
+def listed_info(lm: dspy.BaseLM) -> dict[str, Any]:
+    """Its entry in DSPy's list of models, which has its kind and its prices."""
+    provider, _, name = lm.model.partition("/")
+    return model_info(provider, name) if name else model_info("openai", provider)
 
 
 def preload(lm: dspy.BaseLM) -> None:
     """Load the model's weights now, if they are in this process."""
-    getattr(lm.engine, "network", None)
+    getattr(_unmetered(lm).engine, "network", None)
+
+
+def _only_decides(lm: dspy.BaseLM) -> bool:
+    is_listed = isinstance(lm.engine, str) and listed_info(lm).get("mode") in ("decisions", "evaluation")
+    return is_listed or lm.supports_decision_requests
+
+
+def _unmetered(lm: dspy.BaseLM) -> dspy.BaseLM:
+    return getattr(lm.engine, "metered_lm", lm)

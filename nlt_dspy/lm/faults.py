@@ -11,7 +11,6 @@ from nlt_dspy.extras import install_command
 
 LONGEST_WAIT_SECONDS = 60
 TIMEOUT_SECONDS = 120  # For one request.
-REFUSALS_IN_A_ROW = 10  # Fewer are put down to the messages, as with a content filter.
 _SPENT = re.compile(r"insufficient.quota|spend(ing)?.(cap|limit)", re.I)
 _QUOTA = re.compile(r"current quota|billing|credit|quota.exhausted", re.I)
 _FOR_NOW = re.compile(r"rate_limit_exceeded|per.?min|this minute|\b[TR]PM\b", re.I)

@@ -17,7 +17,6 @@ from dspy.clients.lm15_boundary import request_kwargs
 
 from nlt_dspy import limits
 from nlt_dspy.lm.faults import OversizeError
-from nlt_dspy.lm.litellm_limit import bounded_replies
 from nlt_dspy.lm.refusals import STRICT, not_strict, with_config
 
 Engines = dict[tuple[asyncio.AbstractEventLoop, str], AsyncLM15Engine]
@@ -38,9 +37,8 @@ async def post(lm: dspy.BaseLM, request: lm15.Request, engines: Engines) -> lm15
     is_signed = engine is not None and "bedrock" in backend.resolution.provider  # Its body must not change.
     if adapter == "OpenAIChatLM" and "claude" in lm.model.lower() and not is_signed:
         request = _with_claudes_mark(request)
-    if engine is None:
-        with bounded_replies():
-            return await lm.acall(request, cache=False)
+    if engine is None:  # LiteLLM has no hook for a limit on a reply's bytes.
+        return await lm.acall(request, cache=False)
     bounded = lm.copy(engine=None, async_engine=engine, **dict.fromkeys(CLIENT_KEYS & lm.kwargs.keys()))
     bounded.history = lm.history
     response = await bounded.acall(request, cache=False)

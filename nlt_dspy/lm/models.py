@@ -85,12 +85,14 @@ def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseL
         raise InputError(str(error)) from None
 
 
-def has_api_base(lm: dspy.BaseLM | None) -> bool:
-    """Whether it was pointed at a server, by an argument or by one of the variables that DSPy reads."""
-    if lm is None:
-        return False
+def api_base_of(lm: dspy.BaseLM) -> str | None:
+    """The server that it was pointed at, by an argument or by one of the variables that DSPy reads."""
     variables = (f"{_provider(lm.model).upper()}_{name}" for name in ("API_BASE", "BASE_URL"))
-    return any(map(lm.kwargs.get, ("api_base", "base_url"))) or any(map(os.environ.get, variables))
+    return next(filter(None, [*map(lm.kwargs.get, ("api_base", "base_url")), *map(os.environ.get, variables)]), None)
+
+
+def has_api_base(lm: dspy.BaseLM | None) -> bool:
+    return lm is not None and api_base_of(lm) is not None
 
 
 def lacks_api_base(lm: dspy.BaseLM | None, saved: str | None) -> bool:

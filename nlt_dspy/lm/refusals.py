@@ -42,6 +42,11 @@ class Feature(NamedTuple):
     without: Callable[[Request], Request]
 
 
+class Blame(NamedTuple):
+    feature: str
+    is_certain: bool  # The refusal names this feature, and no other.
+
+
 # Some templates complain about the order of turns when the cause is the system turn.
 FEATURES = {
     "logprobs": Feature(r"log.?prob", lambda request: with_config(request, logprobs=None)),
@@ -63,8 +68,8 @@ def without(request: Request, features: Collection[str]) -> Request:
     return request
 
 
-def blamed(error: Exception, request: Request) -> tuple[str, bool] | None:
-    """The feature of this request to leave out next, and whether the refusal names that one alone."""
+def blamed(error: Exception, request: Request) -> Blame | None:
+    """The feature of this request to leave out next."""
     said, status = server_message(error), getattr(error, "status", None)
     if is_about_the_message(error) or not (is_rejection(error) or status in (403, 500, 501)):
         return None
@@ -75,5 +80,5 @@ def blamed(error: Exception, request: Request) -> tuple[str, bool] | None:
     # llama.cpp reports a template's complaint as a 500.
     suspects = [name for name in used if status != 500 or name in ("logprobs", "repeated roles", "system role")]
     if named := [name for name in suspects if re.search(FEATURES[name].named_by, said, re.I)]:
-        return named[0], len(named) == 1
-    return ("logprobs", False) if "logprobs" in used and is_rejection(error) else None
+        return Blame(named[0], len(named) == 1)
+    return Blame("logprobs", False) if "logprobs" in used and is_rejection(error) else None

@@ -1,18 +1,18 @@
-"""One request to an LM: retrying transient faults, and leaving out what its server refuses."""
+"""One request to an LM: metering it, retrying transient faults, and leaving out what its server refuses."""
 
 import asyncio
 import copy
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields
-from itertools import count
+from functools import partial
 from typing import Any
 
 import dspy
 from dspy.lm15 import Request, Response
 
-from nlt_dspy.concurrency import off_loop
+from nlt_dspy.concurrency import blocking, off_loop
 from nlt_dspy.errors import NltError
 from nlt_dspy.lm import faults
 from nlt_dspy.lm.capabilities import capabilities
@@ -21,6 +21,7 @@ from nlt_dspy.lm.http import post
 from nlt_dspy.lm.refusals import blamed, with_config, without
 
 _LONGEST_QUEUE_SECONDS = 3600
+_PATIENT_RETRIES = 7  # About half a minute: for a long job, once its server has shown that it works.
 _AFTER_TIMEOUT = 1 / 3  # So all the retries together wait less than half as long as the first try.
 
 
@@ -49,62 +50,93 @@ class Usage:
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
 
 
-def limit_after_timeout(tokens: int | None) -> AbstractContextManager[None]:
-    """A model that writes on and on would time out at every try. The first has no limit, so that a model can reason."""
-    return dspy.context(nlt_retry_tokens=tokens)
+class MeteredEngine(ABC):
+    """The engine of an LM whose calls are counted and capped. Either `before_` hook may raise."""
+
+    metered_lm: dspy.BaseLM
+
+    @abstractmethod
+    async def account(self, request: Request, sending: Callable[[], Awaitable[Response]]) -> Response: ...
+
+    @abstractmethod
+    def before_retry(self) -> None: ...
+
+    @abstractmethod
+    def before_wait(self, seconds: float, error: NltError) -> None: ...
+
+    def complete(self, request: Request) -> Response:
+        """DSPy's own modules, such as an optimizer's proposer, call the LM here."""
+        return blocking(self.account(request, partial(_deliver, self.metered_lm, request, None, self)))
 
 
-async def send(
-    lm: dspy.BaseLM,
-    request: Request,
-    before_retry: Callable[[], None] = lambda: None,
-    before_wait: Callable[[float, NltError], None] = lambda *_: None,
-    patient: bool = False,
-) -> Response:
-    """The reply. A feature counts as refused once the request has worked without it. Either callback may raise.
+async def send(lm: dspy.BaseLM, request: Request, tokens_after_timeout: int | None = None) -> Response:
+    """The reply. The first try has no token limit, so that a model can reason. One that writes on and on would time
+    out at every try, so later ones have `tokens_after_timeout`."""
+    if isinstance(meter := lm.engine, MeteredEngine):
+        return await meter.account(request, partial(_deliver, meter.metered_lm, request, tokens_after_timeout, meter))
+    return await _deliver(lm, request, tokens_after_timeout, None)
 
-    Each timeout shortens the next try, unless the caller is `patient` or has chosen the LM's timeout.
-    """
-    seconds = lm.kwargs.get("timeout")
-    if hurried := not patient and seconds in (None, faults.TIMEOUT_SECONDS):
+
+async def _deliver(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: MeteredEngine | None) -> Response:
+    health = capabilities(lm).health
+    try:
+        response = await _with_retries(lm, request, tokens, meter)
+    except NltError as error:
+        health.failed(error)
+        raise
+    except asyncio.CancelledError:
+        health.abandoned()
+        raise
+    health.answered()
+    return response
+
+
+async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: MeteredEngine | None) -> Response:
+    """A feature counts as refused once the request has worked without it."""
+    found, seconds, retries = capabilities(lm), lm.kwargs.get("timeout"), lm.num_retries
+    # Someone waits for an unmetered call, so each timeout shortens the next try, unless they chose the timeout.
+    if hurried := meter is None and seconds in (None, faults.TIMEOUT_SECONDS):
         seconds = faults.TIMEOUT_SECONDS
-    refused, dropped, failures = capabilities(lm).refused, set[str](), 0
-    guessed: list[str] = []
-    for attempt in count():
-        if attempt:
-            before_retry()
-        sent = without(request, refused | dropped)
+    if meter and retries and found.health.has_answered:
+        retries = max(retries, _PATIENT_RETRIES)
+    dropped, guessed, failures = set[str](), list[str](), 0
+    while True:
+        sent = without(request, found.refused | dropped)
         try:
             response = await _once(lm, sent, seconds)
+            break
         except (dspy.LMError, ImportError) as error:
             if blame := blamed(error, sent):
-                dropped.add(blame[0])
-                guessed += [] if blame[1] else [blame[0]]
-            elif (delay := _delay(error, failures)) is not None and failures < lm.num_retries:
+                dropped.add(blame.feature)
+                if not blame.is_certain:
+                    guessed.append(blame.feature)
+            elif (delay := _delay(error, failures)) is not None and failures < retries:
                 failures += 1
                 timed_out = isinstance(error, dspy.LMTimeoutError)
                 if timed_out and request.config.max_tokens is None:
-                    request = with_config(request, max_tokens=dspy.settings.get("nlt_retry_tokens"))
+                    request = with_config(request, max_tokens=tokens)
                 if timed_out and hurried:
                     seconds *= _AFTER_TIMEOUT
-                before_wait(delay, faults.explained(error, lm, failures))
+                if meter:
+                    meter.before_wait(delay, faults.explained(error, lm, failures))
                 await asyncio.sleep(delay)
             else:
                 raise faults.explained(error, lm, failures + 1) from None
-        else:
-            break
+        if meter:
+            meter.before_retry()
     for feature in guessed:  # The fault may have been transient, or another feature's.
-        before_retry()
+        if meter:
+            meter.before_retry()
         try:
-            response = await _once(lm, without(request, refused | dropped - {feature}), seconds)
+            response = await _once(lm, without(request, found.refused | dropped - {feature}), seconds)
             dropped.remove(feature)
         except dspy.LMError as error:
             if faults.is_transient(error) and not blamed(error, request):
                 dropped.remove(feature)
     chosen = {"temperature": request.config.temperature, "reasoning": request.config.reasoning}
-    for feature in filter(chosen.get, dropped - refused):
+    for feature in filter(chosen.get, dropped - found.refused):
         warnings.warn(f"{lm.model} refuses the {feature} setting that was given, so it is left out.", stacklevel=2)
-    refused |= dropped
+    found.refused |= dropped
     return response
 
 
@@ -123,7 +155,6 @@ async def _once(lm: dspy.BaseLM, request: Request, seconds: Any) -> Response:
 
 
 async def _call(lm: dspy.BaseLM, request: Request, seconds: Any) -> Response:
-    """Without DSPy's cache, which ignores the endpoint and would keep unreadable replies."""
     found, once = capabilities(lm), copy.copy(lm)
     once.num_retries = 0  # DSPy would retry an exhausted quota, and sleep through a day's Retry-After.
     if not isinstance(lm.engine, str):

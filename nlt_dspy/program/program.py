@@ -80,7 +80,9 @@ class Program(Frozen):
             for name, fit in {"pooled": calibration.pooled, **calibration.tools}.items():
                 if len(fit.weights) != FEATURES[route]:
                     raise ValueError(f"calibration.{route}: {name!r} needs {FEATURES[route]} weights. Compile again.")
-        needed = {*(self.fitted_for.routes if self.fitted_for else ()), *["screen"] * (self.sure is not None)}
+        needed = set(self.fitted_for.routes if self.fitted_for else ())
+        if self.sure is not None:
+            needed.add("screen")
         if lost := needed - self.calibration.keys():
             raise ValueError(f"calibration.{min(lost)}: is missing. Restore the file or compile again.")
         if self.screen is None and {"screen", "both"} & self.calibration.keys():
@@ -110,7 +112,10 @@ class Program(Frozen):
 
     def relabelled(self, names: Mapping[str, str]) -> Self:
         """With no fitted tools to be scored under, demos and descriptions follow the names."""
-        steps = {key: own.but(demos=tuple(d.relabelled(names) for d in own.demos)) for key, own in self.steps.items()}
+        steps = {
+            key: step.but(demos=tuple(demo.relabelled(names) for demo in step.demos))
+            for key, step in self.steps.items()
+        }
         descriptions = {names.get(name, name): text for name, text in self.descriptions.items()}
         return self.but(steps=steps, descriptions=descriptions)
 
@@ -141,9 +146,9 @@ class Program(Frozen):
         """By scored name. Those of `changed_tools` go into the task, since tuning for them is dropped."""
         if not edited:
             return self
-        own = {name: edited[s] for name, s in self.scored_names.items() if s in edited and s in self.changed_tools}
-        tools = tuple(tool.but(description=own.get(tool.name, tool.description)) for tool in self.task.tools)
-        return self.but(task=self.task.but(tools=tools), descriptions=self.descriptions | dict(edited))
+        changed = edited.keys() & set(self.changed_tools)
+        reworded = {name: edited[scored] for name, scored in self.scored_names.items() if scored in changed}
+        return self.but(task=self.task.with_descriptions(reworded), descriptions=self.descriptions | dict(edited))
 
     @cached_property
     def scored_names(self) -> dict[str, str]:
@@ -162,8 +167,7 @@ class Program(Frozen):
     def tuned_task(self) -> Task:
         """The scored task with its tuned descriptions. Tuning for a tool that was since reworded is dropped."""
         tuned = {name: text for name, text in self.descriptions.items() if name not in self.changed_tools}
-        tools = (t.but(description=tuned[t.name]) if t.name in tuned else t for t in self.scored_task.tools)
-        return self.task.but(tools=tuple(tools))
+        return self.scored_task.with_descriptions(tuned)
 
     @cached_property
     def changed_tools(self) -> list[str]:

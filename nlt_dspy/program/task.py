@@ -1,6 +1,6 @@
 """The task: what a user writes in task.yaml."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -151,6 +151,12 @@ class Task(Frozen):
     def match(self, names: Iterable[str]) -> dict[str, str]:
         """The tool that each of these names means, for those that mean one. No tool is used twice."""
         return match_names(names, self.names, self.aliases)
+
+    def with_descriptions(self, texts: Mapping[str, str]) -> Self:
+        if not texts:
+            return self
+        tools = (tool.but(description=texts[tool.name]) if tool.name in texts else tool for tool in self.tools)
+        return self.but(tools=tuple(tools))
 
     def with_present_names(self, conversation: Conversation) -> Conversation:
         """Calls that were made under a former name get the tool's present one."""

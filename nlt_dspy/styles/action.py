@@ -8,10 +8,10 @@ from dspy.lm15 import Response
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InvalidCallError
-from nlt_dspy.lm.exchange import whole_text
+from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.replies import thinking_in, visible
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.base import UNKNOWN_VALUES, CallStyle, Catalog, Reading
+from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle, ToolIndex
 from nlt_dspy.styles.json import OPENS_A_CALL, leaked_calls, server_calls
 from nlt_dspy.tools.schema import Bare, conform
 from nlt_dspy.tools.sources import read_tools
@@ -50,10 +50,10 @@ class Action(CallStyle):
             return None
         return "\n".join(f"ACTION: {written_call(*call)}" for call in calls) or "ACTION: none"
 
-    def understand(self, response: Response) -> Reading:
+    def read(self, response: Response) -> Fields:
         text = whole_text(response)
         written, start = read_actions(text, self.tools)
-        text, catalog = visible(text), Catalog(self.tools)
+        text, catalog = visible(text), ToolIndex(self.tools)
         # Prose means no call, but a call without its label, or a reply that is all reasoning, does not.
         if start is None and (not text.strip() or any(catalog.get(found[1]) for found in _BARE_CALL.finditer(text))):
             raise InvalidCallError('the reply has no line that begins with "ACTION:"')
@@ -61,7 +61,7 @@ class Action(CallStyle):
             may_hold_one = start is None or OPENS_A_CALL.search(text)
             native = server_calls(response) or (leaked_calls(text, self.names) if may_hold_one else [])
             written = [(catalog[name], arguments) for name, arguments in native]
-        return self.reading_of(written, thinking_in(text[:start]))
+        return self.call_fields(written, thinking_in(text[:start]))
 
 
 def parse_actions(reply: str, tools: Iterable[Any]) -> list[Call]:
@@ -73,7 +73,7 @@ def parse_actions(reply: str, tools: Iterable[Any]) -> list[Call]:
 def read_actions(reply: str, tools: Sequence[Tool]) -> tuple[list[tuple[Tool, dict[str, Any]]], int | None]:
     """The calls as they were written, and the offset of the first ACTION line if there is one."""
     text, calls, position = visible(reply), [], 0
-    first, catalog = _LABEL.search(text), Catalog(tools)
+    first, catalog = _LABEL.search(text), ToolIndex(tools)
     while label := _LABEL.search(text, position):
         reader = _Reader(text, label.end())
         tool = reader.tool(catalog)
@@ -87,7 +87,7 @@ class _Reader:
     def __init__(self, text: str, position: int) -> None:
         self.text, self.position = text, position
 
-    def tool(self, catalog: Catalog) -> Tool | None:
+    def tool(self, catalog: ToolIndex) -> Tool | None:
         start, name = self.position, self._take(_NAME)
         # A name may hold brackets of its own, as in "Refund (full)".
         close = self.text.find(")", self.position, self.position + limits.NAME_CHARS)

@@ -3,24 +3,21 @@
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import dspy
 from dspy.adapters import Prompt
 from dspy.lm15 import Response
 
-from nlt_dspy.concurrency import together
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.exchange import CUT_OFF, chat, text_of
+from nlt_dspy.lm.adapter import CUT_OFF, Fields, chat, text_of
 from nlt_dspy.lm.local.plan import Question, ReplyPlan
 from nlt_dspy.lm.replies import SECOND_THOUGHT, visible
-from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.base import Reading, ReplyTokens, StyleExchange, StyleInput, share_of
+from nlt_dspy.styles.base import StyleAdapter
+from nlt_dspy.styles.logprobs import ReplyTokens, share_of
 from nlt_dspy.tools.tool import Tool
 
 # The name comes last, so that the questions share all their other tokens.
@@ -30,20 +27,26 @@ _NO_REASONS = "Reply with one word."  # Last, or a model explains each answer.
 _ANSWER = re.compile(r"\W*+(?:(?:answer|verdict)\W++)?(yes|no)\b(?!\s*+(?:/|or\b)|[ -](?:idea|one|way)\b)", re.I)
 _TURNS = re.compile(r"\W*+(?:but|or|well|although|however|unless|let)\b|\s*+(?:,|…|\.\.\.)\s*+\Z", re.I)
 ONE_WORD_TOKENS = 8
-_AT_ONCE = 16
 _LISTED_WHOLE = 50  # A fixed list of so many tools is cached, so a shortlist then only limits the questions.
 
 
-class Ask(StyleExchange):
-    """Asks about `only` that tool or, without one, about them all."""
+class Ask(StyleAdapter):
+    """A server gets a request for each tool. The in-process model scores all the questions after one prompt."""
 
     uses_logprobs = True
+    _branches = False
 
-    def __init__(self, given: StyleInput, only: str | None = None) -> None:
-        super().__init__(given)
-        self._only, self._branches = only, False
-        if len(given.task.tools) <= _LISTED_WHOLE:
-            self.tools, self.shortlisted = given.task.tools, False
+    async def acall(
+        self, lm: Any, lm_kwargs: Fields, signature: Any, demos: list[Demo], inputs: Fields
+    ) -> list[Fields]:
+        self._branches = self.is_scored(lm)
+        return await super().acall(lm, lm_kwargs, signature, demos, inputs)
+
+    def tools_a_request(self, lm: dspy.BaseLM) -> int | None:
+        return None if self.is_scored(lm) else 1
+
+    def listed_tools(self, signature: Any) -> Sequence[Tool]:
+        return self.task.tools if len(self.task.tools) <= _LISTED_WHOLE else super().listed_tools(signature)
 
     def form(self) -> str:
         return "You will be asked about one tool at a time."
@@ -51,9 +54,9 @@ class Ask(StyleExchange):
     def example(self, demo: Demo, tools: Sequence[Tool]) -> None:
         return None  # A demo is asked about single tools, which `prompt` picks.
 
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
+    def prompt(self, instructions: str, demos: Sequence[Demo]) -> Prompt:
         examples = [pair for number, demo in enumerate(demos) for pair in self._shown(demo, number)]
-        written = f"{_question(self._only or self.names[0], self.input.conversation)} {_NO_REASONS}"
+        written = f"{_question(self.names[0], self.conversation)} {_NO_REASONS}"
         return chat(self.system(instructions), examples, f"{self.asked}\n\n{'' if self._branches else written}")
 
     def needed_tokens(self) -> int:
@@ -63,26 +66,14 @@ class Ask(StyleExchange):
         if not self._branches:
             return super().plan()
         questions = [Question(stem="", options=[["No"], ["Yes"]]) for _ in self.names]
-        return {"questions": questions, "endings": [_question(name, self.input.conversation) for name in self.names]}
+        return {"questions": questions, "endings": [_question(name, self.conversation) for name in self.names]}
 
-    async def run(self, lm: dspy.BaseLM, instructions: str, demos: list[Demo], options: Any, usage: Usage) -> Reading:
-        self._branches = capabilities(lm).follows_plans and not self.style.generate
-        if self._only or self._branches:
-            return await super().run(lm, instructions, demos, options, usage)
-        # The first goes alone, so that the others find their prefix cached, and know what the server refuses.
-        first, *others = (Ask(self.input, name) for name in self.names)
-        readings = [await first.run(lm, instructions, demos, options, usage)]
-        for start in range(0, len(others), _AT_ONCE):
-            batch = others[start : start + _AT_ONCE]
-            readings += await together(ask.run(lm, instructions, demos, options, usage) for ask in batch)
-        scores = {name: score for reading in readings for name, score in reading.scores.items()}
-        return replace(max(readings, key=lambda reading: reading.basis == "verdict"), scores=scores)
-
-    def understand(self, response: Response) -> Reading:
+    def read(self, response: Response) -> Fields:
         if "chances" in (data := response.provider_data or {}):
-            return Reading({n: yes for n, (_, yes) in zip(self.names, data["chances"], strict=True)}, "probabilities")
+            scores = {name: yes for name, (_, yes) in zip(self.names, data["chances"], strict=True)}
+            return self.fields(scores, "probabilities")
         score, basis = chance_of_yes(response)
-        return Reading({self._only or self.names[0]: score}, basis)
+        return self.fields({self.names[0]: score}, basis)
 
     def _shown(self, demo: Demo, number: int) -> list[tuple[str, str]]:
         """A Yes for a tool that it needs and, for every other demo, a No, so that a message does not mean Yes."""

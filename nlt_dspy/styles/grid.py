@@ -1,21 +1,21 @@
 """The grid: a verdict line for each tool."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from dspy.lm15 import Request, Response
 
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.lm.exchange import CUT_OFF, asking_instead, text_of
+from nlt_dspy.lm.adapter import CUT_OFF, Fields, asking_instead, text_of
 from nlt_dspy.lm.local.plan import Question, ReplyPlan
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
-from nlt_dspy.program.task import SCALES, Style
-from nlt_dspy.signatures import selection_signature
-from nlt_dspy.styles.base import Reading, ReplyTokens, StyleExchange, StyleInput, share_of
-from nlt_dspy.styles.grid_parser import Verdict, has_ended, is_marker, read_grid
+from nlt_dspy.program.task import SCALES, Style, Task
+from nlt_dspy.signatures import field_names, selection_signature
+from nlt_dspy.styles.base import StyleAdapter
+from nlt_dspy.styles.grid_parser import Entry, has_ended, is_marker, read_grid
+from nlt_dspy.styles.logprobs import ReplyTokens, share_of
 from nlt_dspy.tools.tool import Tool
 
 _BLANKS = {
@@ -26,7 +26,7 @@ _BLANKS = {
 }
 
 
-class Grid(StyleExchange):
+class Grid(StyleAdapter):
     uses_logprobs = True
 
     @property
@@ -67,16 +67,18 @@ class Grid(StyleExchange):
         form = self.reply_form(again, *map(self.blank_line, self.names), *self.marker())
         return asking_instead(request, f"{self.asked}\n\n{form}")
 
-    def understand(self, response: Response) -> Reading:
+    def read(self, response: Response) -> Fields:
         if "chances" in (data := response.provider_data or {}):
             chances = dict(zip(self.names, data["chances"], strict=True))
             verdicts = {name: self.levels[shares.index(max(shares))] for name, shares in chances.items()}
             reasons = dict(zip(self.names, data.get("reasons", ()), strict=False))
             scores = {name: _expected(shares) for name, shares in chances.items()}
-            return Reading(scores, "probabilities", verdicts, self.scored_thinking(response), reasons)
+            return self.fields(scores, "probabilities", self.scored_thinking(response), verdicts) | self._reasons(
+                reasons
+            )
         return self._from_text(response)
 
-    def _from_text(self, response: Response) -> Reading:
+    def _from_text(self, response: Response) -> Fields:
         text = text_of(response)
         entries, thinking = read_grid(text, self.names, self.style.scale, self.style.marker)
         verdicts = {name: entry.verdict for name, entry in entries.items() if entry.verdict}
@@ -92,11 +94,16 @@ class Grid(StyleExchange):
             shares = share_of(list(self.levels), tokens.alternatives(entries[name].at))
             said = self.levels.index(verdicts[name])
             scores[name] = _expected(shares) if shares[said] else said / (len(self.levels) - 1)
-        reasons = {name: entries[name].reason for name in verdicts} if self.style.reasons else {}
+        reasons = {name: entries[name].reason for name in verdicts}
         basis: Basis = "probabilities" if tokens else "verdict" if len(self.levels) == 2 else "scale"
-        return Reading(scores, basis, verdicts, thinking if entries else "", reasons, short=short)
+        if short:
+            self.usage.short += 1
+        return self.fields(scores, basis, thinking if entries else "", verdicts) | self._reasons(reasons)
 
-    def _lists_only_yes(self, text: str, entries: dict[str, Verdict]) -> bool:
+    def _reasons(self, reasons: dict[str, str]) -> Fields:
+        return {"reasons": reasons} if self.style.reasons else {}
+
+    def _lists_only_yes(self, text: str, entries: dict[str, Entry]) -> bool:
         """Whether the reply, from its first entry on, is a YES line for each entry and then the marker."""
         start = min((entry.start for entry in entries.values()), default=0)
         *lines, last = [line for line in visible(text)[start:].splitlines() if any(map(str.isalnum, line))] or [""]
@@ -119,26 +126,32 @@ def _expected(shares: list[float]) -> float:
 
 
 ANY_TOOL = Tool(name="Any tool needed", description="the message needs at least one of the tools")
-_STYLE = Style(thinking="brief", marker=None)
+GATE_TASK = Task(name="Gate", tools=(ANY_TOOL,), style=Style(thinking="brief", marker=None))
 
 
 def gate_signature() -> Any:
-    return selection_signature([ANY_TOOL], _STYLE, "Decide whether the latest message needs any tool at all.")
+    return selection_signature(GATE_TASK, [ANY_TOOL], "Decide whether the latest message needs any tool at all.")
 
 
 class Gate(Grid):
     """A grid of one line, under the real list of tools."""
 
-    def __init__(self, given: StyleInput) -> None:
-        style = _STYLE.but(listing=given.task.style.listing, generate=given.task.style.generate)
-        super().__init__(replace(given, task=given.task.but(style=style), logprobs=False))
-        self.names, self.field_owners = [ANY_TOOL.name], (ANY_TOOL.name,)
+    def __init__(self, task: Task, tools: Sequence[Tool], keeps_demos: bool = True) -> None:
+        style = GATE_TASK.style.but(listing=task.style.listing, generate=task.style.generate)
+        super().__init__(task.but(style=style), logprobs=False, keeps_demos=keeps_demos)
+        self._listed = tools
+
+    def field_names(self) -> dict[str, str]:
+        return field_names(GATE_TASK)
+
+    def listed_tools(self, signature: Any) -> Sequence[Tool]:
+        return self._listed
 
     def form(self) -> str:
         return self.reply_form("Reply in this form only:", f"{ANY_TOOL.name} – <YES or NO>")
 
     def question(self, conversation: str, tools: Sequence[Tool]) -> str:
-        return StyleExchange.question(self, conversation, tools)
+        return StyleAdapter.question(self, conversation, tools)
 
     def example(self, demo: Demo, tools: Sequence[Tool]) -> str:
         return f"{ANY_TOOL.name} – {'YES' if demo.tools else 'NO'}"

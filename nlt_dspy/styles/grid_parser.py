@@ -22,7 +22,7 @@ _MARKER = re.compile(r"\W{0,8}assessment\W{1,3}(?:is )?(?:complete|finished|done
 _LOOKAHEAD = 12
 
 
-class Verdict(NamedTuple):
+class Entry(NamedTuple):
     tool: str
     verdict: str | None  # None where the line is there but says nothing definite.
     start: int  # Offsets in the reply: of the name, and of the verdict.
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 
 class Verdicts(NamedTuple):
-    entries: dict[str, Verdict]
+    entries: dict[str, Entry]
     thinking: str
 
 
@@ -66,15 +66,15 @@ def has_ended(reply: str, offset: int, marker: str | None) -> bool:
     return bool(ends) and not any(map(SECOND_THOUGHT.search, lines[ends[-1] + 1 :]))
 
 
-def _readable(entries: dict[str, Verdict]) -> int:
+def _readable(entries: dict[str, Entry]) -> int:
     return sum(entry.verdict is not None for entry in entries.values())
 
 
 def _grids(
     text: str, names: NameTrie, scale: tuple[str, ...], marker: str | None
-) -> Iterator[tuple[str, dict[str, Verdict]]]:
+) -> Iterator[tuple[str, dict[str, Entry]]]:
     """Runs of entries, each with what came before it: the "marker", other "prose", or a "repeat" of a tool."""
-    grid: dict[str, Verdict] = {}
+    grid: dict[str, Entry] = {}
     after, ending = "prose", [word.text for word in words(marker or "") if word.text.isalnum()]
     for match in re.finditer(r"[^\n\r]+", text):
         line = words(match[0], match.start())
@@ -95,8 +95,8 @@ def _grids(
         yield after, grid
 
 
-def _final(grids: Iterator[tuple[str, dict[str, Verdict]]], tools: int) -> dict[str, Verdict]:
-    final: dict[str, Verdict] = {}
+def _final(grids: Iterator[tuple[str, dict[str, Entry]]], tools: int) -> dict[str, Entry]:
+    final: dict[str, Entry] = {}
     for after, grid in grids:
         readable = _readable(grid)
         if readable == tools or not _readable(final):
@@ -110,8 +110,8 @@ def _final(grids: Iterator[tuple[str, dict[str, Verdict]]], tools: int) -> dict[
     return final
 
 
-def _line_entries(line: list[Word], text: str, names: NameTrie, scale: tuple[str, ...]) -> list[Verdict]:
-    entries: list[Verdict] = []
+def _line_entries(line: list[Word], text: str, names: NameTrie, scale: tuple[str, ...]) -> list[Entry]:
+    entries: list[Entry] = []
     first = _past_bullet(line, names)
     index, depth, opens_line = 0, 0, False
     while index < len(line):
@@ -148,7 +148,7 @@ def _ends_clause(line: list[Word], index: int) -> bool:
 
 def _entry_at(
     line: list[Word], start: int, text: str, names: NameTrie, scale: tuple[str, ...]
-) -> tuple[Verdict, int] | None:
+) -> tuple[Entry, int] | None:
     undecided = None
     for tool, index in names.at(line, start):
         separated, label = False, False
@@ -168,9 +168,9 @@ def _entry_at(
             index += 1
         verdict, end = _verdict_at(line, index, text, scale)
         if verdict and (separated or (end >= len(line) and not verdict.isdigit())):
-            return Verdict(tool, verdict, line[start].start, line[index].start, ""), end
+            return Entry(tool, verdict, line[start].start, line[index].start, ""), end
         if separated and undecided is None:
-            undecided = Verdict(tool, None, line[start].start, line[start].start, ""), end
+            undecided = Entry(tool, None, line[start].start, line[start].start, ""), end
     return undecided
 
 
@@ -225,5 +225,5 @@ def _from_json(value: Any, names: NameTrie, scale: tuple[str, ...]) -> Verdicts:
         key_words, text = words(key), str(said) if isinstance(said, str | int) else ""
         for tool, end in names.at(key_words, 0):
             if end == len(key_words):
-                entries[tool] = Verdict(tool, _verdict_at(words(text), 0, text, scale)[0], -1, -1, "")
+                entries[tool] = Entry(tool, _verdict_at(words(text), 0, text, scale)[0], -1, -1, "")
     return Verdicts(entries, next((str(said) for key, said in pairs if key.lower() in ("thinking", "reasoning")), ""))

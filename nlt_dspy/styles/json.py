@@ -8,10 +8,10 @@ from typing import Any
 from dspy.lm15 import Response
 
 from nlt_dspy.errors import InvalidCallError
-from nlt_dspy.lm.exchange import whole_text
+from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.replies import json_values, thinking_in, visible
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.base import UNKNOWN_VALUES, CallStyle, Catalog, Reading
+from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle, ToolIndex
 from nlt_dspy.tools.tool import Call, Tool, name_key
 
 
@@ -25,12 +25,12 @@ class Json(CallStyle):
         calls = self.calls_of(demo)
         return None if calls is None else json.dumps([call._asdict() for call in calls], ensure_ascii=False)
 
-    def understand(self, response: Response) -> Reading:
-        text, catalog = visible(whole_text(response)), Catalog(self.tools)
+    def read(self, response: Response) -> Fields:
+        text, catalog = visible(whole_text(response)), ToolIndex(self.tools)
         # The empty list may be an argument of a call in the model's own form.
         calls = read_json_calls(text) or ([] if _ENDS_EMPTY.search(text) else leaked_calls(text, self.names))
         written = [(catalog[name], arguments) for name, arguments in calls or server_calls(response)]
-        return self.reading_of(written, thinking_in(re.split(r"[\[{`<]", text, maxsplit=1)[0]))
+        return self.call_fields(written, thinking_in(re.split(r"[\[{`<]", text, maxsplit=1)[0]))
 
 
 _ENDS_EMPTY = re.compile(r"(?:^|:)[ \t`]*+\[\s*+\][\s`.]*+\Z", re.M)

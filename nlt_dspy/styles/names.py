@@ -7,16 +7,17 @@ from typing import NamedTuple
 from dspy.lm15 import Response
 
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.lm.exchange import whole_text
+from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.local.plan import Question, ReplyPlan
 from nlt_dspy.lm.replies import thinking_in, visible
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.base import Reading, ReplyTokens, StyleExchange, share_of
+from nlt_dspy.styles.base import StyleAdapter
+from nlt_dspy.styles.logprobs import ReplyTokens, share_of
 from nlt_dspy.styles.words import names_trie, words
 from nlt_dspy.tools.tool import Tool
 
 
-class Names(StyleExchange):
+class Names(StyleAdapter):
     uses_logprobs = True
 
     @property
@@ -37,20 +38,20 @@ class Names(StyleExchange):
         options = [[f" {name}\n", f" {name},"] for name in [*self.names, self.nothing]]
         return {**self.lead(), "questions": [Question(stem="Tools:", options=options)]}
 
-    def understand(self, response: Response) -> Reading:
+    def read(self, response: Response) -> Fields:
         if "chances" in (data := response.provider_data or {}):
-            return Reading(
-                self._against_rivals(data["chances"][0]), "probabilities", {}, self.scored_thinking(response)
+            return self.fields(
+                self._against_rivals(data["chances"][0]), "probabilities", self.scored_thinking(response)
             )
         text = whole_text(response)
         named, start, thinking = read_names(text, self.names)
         if not (tokens := ReplyTokens(response, text)):
-            return Reading({name: float(name in named) for name in self.names}, "verdict", {}, thinking)
+            return self.fields({name: float(name in named) for name in self.names}, "verdict", thinking)
         # A tool had its chance wherever a name began; the named ones stay above one half, the others below.
         chances = [share_of(self.names, tokens.alternatives(offset)) for offset in {start, *named.values()}]
         best = dict(zip(self.names, (min(1.0, max(shares)) for shares in zip(*chances, strict=True)), strict=True))
         scores = {name: 0.5 + chance / 2 if name in named else min(chance, 0.49) for name, chance in best.items()}
-        return Reading(scores, "probabilities", {}, thinking)
+        return self.fields(scores, "probabilities", thinking)
 
     def _against_rivals(self, chances: list[float]) -> dict[str, float]:
         """Names compete to come first, so one passes if it beats "none" and has half the best rival's chance."""

@@ -13,13 +13,12 @@ from dspy import lm15
 from dspy.adapters import Prompt
 
 from nlt_dspy.errors import InputError, InvalidCallError, ModelError
+from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.exchange import whole_text
 from nlt_dspy.lm.refusals import STRICT, with_config
 from nlt_dspy.lm.replies import visible
-from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.base import UNKNOWN_VALUES, CallStyle, Catalog, Reading
+from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle, ToolIndex
 from nlt_dspy.styles.json import OPENS_A_CALL, leaked_calls, server_calls
 from nlt_dspy.tools.tool import Tool
 
@@ -38,7 +37,7 @@ class Native(CallStyle):
         """Names as providers allow them."""
         names: dict[str, str] = {}
         taken = set()
-        for index, name in enumerate(self.input.task.names):
+        for index, name in enumerate(self.task.names):
             plain = re.sub(r"^(?=[^A-Za-z_])", "_", re.sub(r"[^A-Za-z0-9_-]", "_", name))[:58]
             names[name] = next(wire for wire in _spellings(plain, index) if wire not in taken)
             taken.add(names[name])
@@ -55,24 +54,27 @@ class Native(CallStyle):
     def example(self, demo: Demo, tools: Sequence[Tool]) -> None:
         return None  # Demos are tool-call turns rather than text; `prompt` adds them.
 
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
+    def prompt(self, instructions: str, demos: Sequence[Demo]) -> Prompt:
         prompt = super().prompt(instructions, [])
         turns = [turn for index, demo in enumerate(demos) for turn in self._turns(demo, index)]
         return replace(prompt, messages=(*turns, *prompt.messages))
 
-    async def send(self, lm: dspy.BaseLM, request: lm15.Request, usage: Usage) -> lm15.Response:
+    def prepare(self, lm: dspy.BaseLM, request: lm15.Request) -> lm15.Request:
         if len(self.tools) > _MOST_TOOLS:
             raise InputError(f"The native style takes at most {_MOST_TOOLS} tools. Compile with the screen on.")
-        offered = replace(request, tools=tuple(map(self._function, self.tools)))
+        request = replace(super().prepare(lm, request), tools=tuple(map(self._function, self.tools)))
         if strict := [self.wire_names[tool.name] for tool in self.tools if tool.strict]:
-            offered = with_config(offered, extensions={**(offered.config.extensions or {}), STRICT: strict})
-        response = await super().send(lm, offered, usage)
+            return with_config(request, extensions={**(request.config.extensions or {}), STRICT: strict})
+        return request
+
+    async def send(self, lm: dspy.BaseLM, request: lm15.Request) -> lm15.Response:
+        response = await super().send(lm, request)
         if not self._calls_something(response) and not capabilities(lm).honours_tools:
-            await self._prove_tools_arrive(lm, offered, response, usage)
+            await self._prove_tools_arrive(lm, request, response)
         capabilities(lm).honours_tools = True
         return response
 
-    def understand(self, response: lm15.Response) -> Reading:
+    def read(self, response: lm15.Response) -> Fields:
         if response.tool_calls and response.finish_reason != "length":
             _refuse_repaired_json(response.provider_data or {})
             made, text = server_calls(response), "".join(p.text for p in response.message.parts if p.type == "text")
@@ -86,8 +88,8 @@ class Native(CallStyle):
         else:
             raise InvalidCallError("the reply has reasoning but no answer")
         by_wire = {self.wire_names[tool.name]: tool for tool in self.tools}
-        return self.reading_of(
-            [(by_wire.get(name) or Catalog(self.tools)[name], values) for name, values in made], text
+        return self.call_fields(
+            [(by_wire.get(name) or ToolIndex(self.tools)[name], values) for name, values in made], text
         )
 
     def _calls_something(self, response: lm15.Response) -> bool:
@@ -114,14 +116,14 @@ class Native(CallStyle):
         results = lm15.Message.tool([lm15.ToolResultPart(p.id, (lm15.TextPart("done"),), p.name) for p in parts])
         return [asked, lm15.Message.assistant(parts), results, lm15.Message.assistant("Done.")]
 
-    async def _prove_tools_arrive(self, lm: Any, request: lm15.Request, response: lm15.Response, usage: Usage) -> None:
+    async def _prove_tools_arrive(self, lm: Any, request: lm15.Request, response: lm15.Response) -> None:
         """A server that drops `tools=` looks like a model that never calls one."""
         # Tools that reach the model make the prompt longer.
         longer = (*request.tools[1:], replace(request.tools[0], description="Use this tool. " * 40))
-        padded = await super().send(lm, replace(request, tools=longer), usage)
+        padded = await super().send(lm, replace(request, tools=longer))
         if padded.tool_calls or padded.usage.input_tokens != response.usage.input_tokens:
             return
-        forced = await super().send(lm, with_config(request, tool_choice=lm15.ToolChoice(mode="required")), usage)
+        forced = await super().send(lm, with_config(request, tool_choice=lm15.ToolChoice(mode="required")))
         if not forced.tool_calls:
             raise ModelError(f"The server of {lm.model} accepts tools= but ignores it. Use the json style instead.")
 

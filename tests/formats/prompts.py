@@ -1,13 +1,14 @@
 """A hash of all the requests that each style sends, to compare with those that version 0.3.0 sent."""
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import dspy
-from support.scripted import RETURN, STATUS, TOOLS, prompt_of, scripted_lm
+from formats.replay import HISTORY
+from support.scripted import RETURN, STATUS, TOOLS, prompt_of, response, scripted_lm
 
 import nlt_dspy as nlt
-from formats.replay import HISTORY
 from nlt_dspy.settings import digest
 
 STYLES = {
@@ -27,6 +28,9 @@ _DEMOS = [
 
 def _reply(request):
     """Unreadable wherever it can be, so that the second try is sent too."""
+    if questions := (request.config.extensions or {}).get("nlt_plan", {}).get("questions"):
+        chances = [[number + 1 for number, _ in enumerate(question["options"])] for question in questions]
+        return replace(response("Scored"), provider_data={"chances": chances})
     if "Any tool needed" in prompt_of(request):
         return "Thinking: It is about a parcel.\nAny tool needed – YES"
     return "Yes" if "cannot be used" in prompt_of(request) else "Hm <tool_call>{"

@@ -15,6 +15,7 @@ from support.server import HANG, ChatServer, Fault
 
 import nlt_dspy
 from nlt_dspy.lab.spending.journal import Journal
+from nlt_dspy.lm.cache import request_key
 
 NOW = {"Retry-After": "0"}
 QUOTA = Fault(429, {"error": {"message": "You exceeded your current quota", "code": "insufficient_quota"}})
@@ -191,4 +192,4 @@ def test_a_stored_journal_gives_back_its_reply(tmp_path):
     stored = shutil.copy(Path(__file__).parents[1] / "formats/2/journal.sqlite", tmp_path)
     request = Request(model="scripted/model", messages=(Message.user("Where is my parcel?"),))
     with Journal(Path(stored)) as journal:
-        assert journal.get(Journal.key("desk", request)) == (grid_reply({"Parcel": 0.9}), 1.5)
+        assert journal.get(request_key("desk", request)) == (grid_reply({"Parcel": 0.9}), 1.5)

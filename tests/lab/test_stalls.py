@@ -21,7 +21,7 @@ from nlt_dspy.agent.execution import Executor
 from nlt_dspy.concurrency import off_loop, stop_if_abandoned
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter
-from nlt_dspy.lm import capabilities as outages
+from nlt_dspy.lm import health as outages
 from nlt_dspy.tools.tool import Call
 
 
@@ -128,13 +128,10 @@ def test_a_long_winded_yes_is_cut_to_one_word_after_a_timeout():
         assert len(selector("Hi").tools) == 1
 
 
-@pytest.mark.parametrize(
-    ("model", "engine"), [("openai/served", "auto"), ("openai/served", "litellm"), ("hosted_vllm/served", "litellm")]
-)
-def test_a_huge_reply_is_not_read_whole(endless, model, engine):
+def test_a_huge_reply_is_not_read_whole(endless):
     endless.piece, endless.pause = b" " * 2**20, 0
     with pytest.raises(nlt_dspy.ModelError, match="over the limit"):
-        world.selector(ChatServer.lm(endless, model, engine=engine))("Hi")
+        world.selector(ChatServer.lm(endless))("Hi")
     assert endless.sent < 2 * limits.REPLY_BYTES
 
 

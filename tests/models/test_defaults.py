@@ -19,7 +19,7 @@ from nlt_dspy.lab.spending import budget
 from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.lab.tracking import registry
 from nlt_dspy.lm import faults
-from nlt_dspy.lm.capabilities import Backlog
+from nlt_dspy.lm.health import Backlog
 from nlt_dspy.lm.history import KEPT_CALLS
 
 
@@ -85,14 +85,14 @@ def test_cached_tokens_have_their_own_prices(monkeypatch):
 
     prices = {"input_cost_per_token": 10, "output_cost_per_token": 50}
     prices |= {"cache_read_input_token_cost": 1, "cache_creation_input_token_cost": 12}
-    monkeypatch.setattr(budget, "model_info", lambda *_: prices)
+    monkeypatch.setattr(budget, "listed_info", lambda *_: prices)
     meter = Meter()
     meter.wrap(dspy.LM("some/model", engine=Caching()))("Hello")
     assert meter.spent.cost == pytest.approx(100 * 10 + 800 * 1 + 100 * 12 + 10 * 50)
 
 
 def test_no_price_is_shown_as_zero_unless_it_is(monkeypatch):
-    monkeypatch.setattr(budget, "model_info", lambda *_: {"input_cost_per_token": 0, "output_cost_per_token": 0})
+    monkeypatch.setattr(budget, "listed_info", lambda *_: {"input_cost_per_token": 0, "output_cost_per_token": 0})
     assert budget.price_of(dspy.LM("openai/by-the-hour")) is None
     assert budget.price_of(dspy.LM("ollama/llama3")) == budget.Price()
     assert "under $0.01" in str(Estimate(1, 1, 0.001))

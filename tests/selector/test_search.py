@@ -59,7 +59,7 @@ def test_the_server_tells_like_tools_apart(selector):
 
 
 def test_nothing_is_found_where_nothing_fits_but_a_list_can_still_be_filled(selector):
-    program, query = selector.choice.adopted, "recipe for lasagna"
+    program, query = selector.program, "recipe for lasagna"
     assert selector.search(query) == selector.search("owls", []) == find(program, query, TOOLS, [0, 3]) == []
     assert sorted(likeliest(program, query, TOOLS, [0, 3], 5)) == [0, 3]
     assert find(program, " ", TOOLS, [5, 2]) == [5, 2]

@@ -23,6 +23,7 @@ def test_each_tool_is_a_typed_output_field_with_its_description(scale, values):
     assert {name: (field.annotation, field.json_schema_extra["desc"]) for name, field in fields.items()} == {
         "use_order_status": (values, "where an order is"),
         "use_refund": (values, "money back"),
+        "tools": (list, "the names of the tools that are needed"),
     }
 
 
@@ -42,13 +43,17 @@ def test_a_changed_signature_reaches_the_prompt_and_is_saved(style, field):
 def test_the_selectors_predictor_is_called_like_any_other():
     lm = scripted_lm(lambda request: ANSWER)
     [predictor] = nlt.Selector(TOOLS, lm=lm).predictors()
-    assert dict(predictor(message="Where is it?")) == {"use_order_status": "YES", "use_refund": "NO"}
+    assert dict(predictor(message="Where is it?")) == {
+        "use_order_status": "YES",
+        "use_refund": "NO",
+        "tools": ["Order status"],
+    }
     other, demo = scripted_lm(lambda request: ANSWER), dspy.Example(message="Pay me back", tools=["Refund"])
     predictor(message="Where is it?", history=[], lm=other, demos=[demo], config={"temperature": 0.5})
     [sent] = other.engine.requests
     assert "Pay me back" in everything_in(sent) and sent.config.temperature == 0.5
     narrowed = predictor(message="Where is it?", signature=predictor.signature.delete("use_refund"))
-    assert dict(narrowed) == {"use_order_status": "YES"}
+    assert dict(narrowed) == {"use_order_status": "YES", "tools": ["Order status"]}
     assert "money back" not in everything_in(lm.engine.requests[-1])
 
 

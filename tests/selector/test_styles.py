@@ -236,7 +236,7 @@ def test_a_call_without_its_label_is_clarified_but_prose_means_no_tool():
 def test_tools_may_be_named_like_dspys_own_attributes():
     names = ["instructions", "fields", "signature", "items", "keys", "get", "message", "thinking", "退货", "查询"]
     selector = nlt.Selector(names, lm=scripted_lm([grid_reply(dict.fromkeys(names, 0.9))]))
-    assert len(selector.choice.signature.output_fields) == len(names)
+    assert len(selector.choice.signature.output_fields.keys() - {"tools"}) == len(names)
     assert selector("All of them").tools == names
 
 

@@ -105,7 +105,7 @@ class ProxyTools:
 
     def _rank(self, query: str, tools: Sequence[Tool]) -> Ranking:
         """As `Selector.search` does, which does not say how well the best one fits."""
-        matched = catalogs_of(self._selector.choice.adopted)(tools)
+        matched = catalogs_of(self._selector.program)(tools)
         return matched.search(check_message(query), tools, range(len(tools)))
 
     async def _run(self, context: Any, entry: ProxiedTool, arguments: dict[str, Any]) -> Any:

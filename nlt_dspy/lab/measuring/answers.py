@@ -8,14 +8,15 @@ from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lab.measuring.workers import each, threads_for
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.lm.faults import REFUSALS_IN_A_ROW, LateError, RejectedError
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.selector import Selector, as_row, by_screen
 from nlt_dspy.settings import digest
 
 Asked = tuple[str, list[Any], str]  # A message, its history, and where it is from.
-_A_THREAD, _BY_SCREEN, _LATE_IN_A_ROW = 32, 128, 24
+_A_THREAD = 32  # Messages in a chunk, for each thread.
+_BY_SCREEN = 128  # Messages in a chunk, where the screen works alone.
 
 
 def answers_key(selector: Selector, asked: list[Asked]) -> str:
@@ -33,31 +34,21 @@ def answers(
 ) -> Iterator[dict[str, Any]]:
     """Rows in order. A message with no usable reply goes to `failures`, since no tools would read as "needs none"."""
 
-    late: list[ReplyError] = []
-    refusals_left = 0  # Once the server has answered, a few refusals are put down to their messages.
-
     def keep(pairs: list[tuple[Asked, dict[str, Any]]]) -> None:
         if journal is not None:
             journal.keep((digest(item[:2]), json.dumps(row)) for item, row in pairs if row["source"] != "fallback")
 
     def one(item: Asked) -> dict[str, Any] | None:
-        nonlocal refusals_left
         message, history, where = item
         try:
             row = as_row(Conversation.of(message, history), selector(message=message, history=history))
-        except RejectedError as error:
-            if (refusals_left := refusals_left - 1) < 0:
-                raise
+        except ModelError as error:
+            lm = selector.get_lm()
+            cause = capabilities(lm).health.in_a_batch(error) if lm else error
+            if not isinstance(cause, ReplyError):
+                raise cause from None
             failures.append(f"{where}{error}")
             return None
-        except ReplyError as error:
-            failures.append(f"{where}{error}")
-            late.extend([error] * isinstance(error, LateError))
-            if len(late) >= _LATE_IN_A_ROW:
-                raise ModelError(f"{error} That happened {len(late)} times in a row.") from None
-            return None
-        late.clear()
-        refusals_left = REFUSALS_IN_A_ROW if row["source"] in ("lm", "both") else refusals_left
         keep([(item, row)])
         return row
 

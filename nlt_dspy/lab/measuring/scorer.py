@@ -25,8 +25,8 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.screen.screen import screen_of
+from nlt_dspy.selector import Reading, ask_lm
 from nlt_dspy.settings import digest
-from nlt_dspy.styles.base import Reading
 
 _BLIND = "The model's scores do not tell messages apart, so its own verdicts are kept. Try another model or style."
 _RAW = "Calibration did not win on held-out rows, so the LM's own verdicts decide."
@@ -119,7 +119,7 @@ class Scorer:
         def ask_about(row: Row) -> None:
             usage, tools, started = Usage(), program.shown(self._screened(program, row)), time.perf_counter()
             try:
-                reading: Reading | ReplyError = blocking(choice.read(self.lm, row.conversation, tools, usage))
+                reading: Reading | ReplyError = blocking(ask_lm(choice, self.lm, row.conversation, tools, usage))
             except ReplyError as error:
                 reading = error
             asked[row.id] = _Attempt(reading, usage, time.perf_counter() - started + usage.replayed_seconds)

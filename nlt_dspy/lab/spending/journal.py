@@ -1,7 +1,6 @@
 """Finished work, kept so that an interrupted job does not pay for it again."""
 
 import glob
-import json
 import sqlite3
 import threading
 import uuid
@@ -9,16 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-import dspy
-from dspy.clients.call_result import CallResult
-from dspy.clients.execution import PreparedCall
-from dspy.lm15 import Request, Response
+from dspy.lm15 import Response
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import OWNER_ONLY, make_folder
-from nlt_dspy.settings import digest
-
-_ANY_LM = dspy.LM("journal", model_type="chat")  # A cache key is made for an LM, but its `request` is not.
+from nlt_dspy.lm.cache import dump_response, load_response
 
 
 class Journal:
@@ -48,20 +42,12 @@ class Journal:
         with self._lock:
             return self._store.execute("SELECT count(*) FROM calls").fetchone()[0]
 
-    @staticmethod
-    def key(endpoint: str, request: Request) -> str:
-        call = PreparedCall(request, None, {}, cache=False, rollout_id=None, n=1, asynchronous=False)
-        return digest([endpoint, call.key(_ANY_LM)["request"]])
-
     def get(self, key: str) -> tuple[Response, float] | None:
-        if not (found := self.recall(key)):
-            return None
-        record = CallResult().dump() | {"responses": [json.loads(found[0])]}
-        return CallResult.load(record).responses[0], found[1]
+        found = self.recall(key)
+        return (load_response(found[0]), found[1]) if found else None
 
     def put(self, key: str, response: Response, seconds: float) -> None:
-        [reply] = CallResult((response,)).dump()["responses"]
-        self.keep([(key, json.dumps(reply, default=str))], seconds)
+        self.keep([(key, dump_response(response))], seconds)
 
     def recall(self, key: str) -> tuple[str, float] | None:
         with self._lock:

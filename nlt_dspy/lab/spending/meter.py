@@ -1,4 +1,4 @@
-"""A wrapper for every LM that the lab calls: it counts, caps, retries and journals the calls."""
+"""A wrapper for every LM that the lab calls: it counts, caps and journals the calls."""
 
 import asyncio
 import copy
@@ -6,8 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -16,17 +15,17 @@ import dspy
 from dspy.clients.requests import CLIENT_KEYS, build_request
 from dspy.lm15 import Request, Response
 
-from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.lm.capabilities import capabilities, declared_capabilities
-from nlt_dspy.lm.faults import REFUSALS_IN_A_ROW, RejectedError
+from nlt_dspy.lm.cache import request_key
+from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.faults import LateError
 from nlt_dspy.lm.replies import without_thinking
-from nlt_dspy.lm.sending import send
+from nlt_dspy.lm.sending import MeteredEngine
 
-_PATIENT_RETRIES = 7  # About half a minute, once a server has shown that it works.
-_HUNG_TIMES, _LATE_IN_A_ROW = 5, 32  # A call is hung when it takes that many times as long as any before it.
+Sending = Callable[[], Awaitable[Response]]
+_HUNG_TIMES = 5  # A call is hung when it takes that many times as long as any before it.
 
 
 class CapReached(BaseException):
@@ -68,7 +67,7 @@ class Meter:
 
     def wrap(self, lm: dspy.BaseLM, proposes: bool = False) -> dspy.BaseLM:
         """A request that was made before gets the same reply, unless the model `proposes` and so must vary."""
-        engine = _Engine(self, lm.engine.lm if isinstance(lm, _MeteredLM) else lm, proposes)
+        engine = _Engine(self, lm.engine.metered_lm if isinstance(lm, _MeteredLM) else lm, proposes)
         if self.budget.max_cost and engine.price is None:
             raise InputError(f"max_cost: the price of {lm.model} is not known. Cap calls or tokens instead.")
         metered = _MeteredLM(lm.model, engine=engine, cache=False, num_retries=0)
@@ -88,7 +87,8 @@ class Meter:
             self._spent += expected
 
     def seconds_left(self, reserved: bool) -> float:
-        return (self.budget.max_time or math.inf) - self.spent.seconds - self.reserve.seconds * reserved
+        left = (self.budget.max_time or math.inf) - self.spent.seconds
+        return left - self.reserve.seconds if reserved else left
 
     def check_outage(self) -> None:
         """A cap that was used up by a failing server has found nothing worth saving."""
@@ -113,91 +113,82 @@ class Meter:
 class _MeteredLM(dspy.LM):
     def _build_adapter_request(self, prompt: Any, options: dict[str, Any] | None) -> Request:
         # The real LM builds the request, since it knows its provider's spelling of each option.
-        return build_request(self.engine.lm, prompt, self.kwargs | (options or {}))
+        return build_request(self.engine.metered_lm, prompt, self.kwargs | (options or {}))
 
 
-class _Engine:
+class _Engine(MeteredEngine):
     def __init__(self, meter: Meter, lm: dspy.BaseLM, proposes: bool) -> None:
+        self.meter, self.price, self._proposes = meter, price_of(lm), proposes
+        self.metered_lm = copy.copy(lm)  # So that each job finds out afresh whether the server is up.
+        self._health = capabilities(self.metered_lm).health
         self._usual_temperature = 0 if proposes else lm.kwargs.get("temperature")
-        self.meter, self.lm, self.price = meter, copy.copy(lm), price_of(lm)
-        self.declared_capabilities = declared_capabilities(lm)
         self._endpoint = str([lm.model, lm.kwargs.get("api_base"), lm.kwargs.get("base_url")])
-        self._refusals_left, self._proposes, self._slowest, self._late = 0, proposes, 0.0, 0
-        self._tokens_a_char, self._longest_reply = 1 / CHARS_A_TOKEN, 0.0
-
-    @property
-    def network(self) -> Any:
-        return getattr(self.lm.engine, "network", None)
+        self._tokens_a_char = 1 / CHARS_A_TOKEN
+        self._longest_reply = self._slowest_seconds = 0.0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def complete(self, request: Request) -> Response:
-        response = self._journaled(request)
-        return without_thinking(response) if self._proposes else response
-
-    def _journaled(self, request: Request) -> Response:
-        meter, key = self.meter, Journal.key(self._endpoint, request)
+    async def account(self, request: Request, sending: Sending) -> Response:
+        meter, key = self.meter, request_key(self._endpoint, request)
         if request.config.temperature != self._usual_temperature:  # An optimizer is drawing samples.
             key = f"{key}.{meter.times_asked(key)}"
         if found := meter.journal.get(key):
             response, seconds = found
             if meter.times_asked(f"paid {key}") == 1:  # Paid for before an interruption, so it still counts.
-                self._refusals_left = REFUSALS_IN_A_ROW
+                self._health.answered()
                 meter.resume(self._settled(request, response), seconds)
-            return replace(response, provider_data={**(response.provider_data or {}), "replayed_seconds": seconds})
-        started = time.perf_counter()
-        response = self._paid(request)
-        meter.times_asked(f"paid {key}")
-        meter.journal.put(key, response, time.perf_counter() - started)
-        meter.after_call()
-        return response
+            response = replace(response, provider_data={**(response.provider_data or {}), "replayed_seconds": seconds})
+        else:
+            started = time.perf_counter()
+            response = await self._paid(request, sending)
+            meter.times_asked(f"paid {key}")
+            meter.journal.put(key, response, time.perf_counter() - started)
+            meter.after_call()
+        return without_thinking(response) if self._proposes else response
 
-    def _paid(self, request: Request) -> Response:
+    def before_retry(self) -> None:
+        self.meter.admit(Spend(calls=1))
+
+    def before_wait(self, seconds: float, error: NltError) -> None:
+        self.meter.trouble = error
+        if seconds > self.meter.seconds_left(reserved=True):
+            raise TimeoutError
+
+    async def _paid(self, request: Request, sending: Sending) -> Response:
+        meter, model = self.meter, self.metered_lm.model
         expected = one_call(self.price, _chars(request) * self._tokens_a_char, self._longest_reply or 256)
-        self.meter.admit(expected)
+        meter.admit(expected)
         try:
-            response = self._in_time(request)
+            response = await self._in_time(sending)
         except NltError as error:
-            self.meter.adjust(replace(expected * -1, calls=0))
-            if isinstance(error, ReplyError):  # One unusable message is that row's result.
-                raise
-            if isinstance(error, RejectedError) and self._refusals_left > 0:
-                self._refusals_left -= 1
-                raise ReplyError(str(error)) from None
-            self.meter.failure = error if isinstance(error, ModelError | InputError) else ModelError(str(error))
-            raise Outage(self.meter.failure) from None
-        self._refusals_left = REFUSALS_IN_A_ROW
-        self.lm.num_retries = self.lm.num_retries and max(self.lm.num_retries, _PATIENT_RETRIES)
-        self.meter.adjust(self._settled(request, response) + expected * -1)
+            meter.adjust(replace(expected * -1, calls=0))
+            if isinstance(cause := self._health.in_a_batch(error), ReplyError):  # That is this row's result.
+                raise cause from None
+            meter.failure = cause if isinstance(cause, ModelError | InputError) else ModelError(str(cause))
+            raise Outage(meter.failure) from None
+        except asyncio.CancelledError:  # By the selection's deadline.
+            cause = self._health.in_a_batch(LateError(f"{model} missed the deadline. Check the server."))
+            if not isinstance(cause, ReplyError):
+                meter.failure = cause
+            raise
+        meter.adjust(self._settled(request, response) + expected * -1)
         return response
 
-    def _in_time(self, request: Request) -> Response:
+    async def _in_time(self, sending: Sending) -> Response:
         """A proposer's call must leave the time that is kept back for calibration and the test."""
-        meter, started, left = self.meter, time.monotonic(), self.meter.seconds_left(self._proposes)
-
-        def before_wait(seconds: float, error: NltError) -> None:
-            meter.trouble = error
-            if seconds > meter.seconds_left(True):
-                raise TimeoutError
-
-        sending = send(self.lm, request, lambda: meter.admit(Spend(calls=1)), before_wait, patient=True)
+        meter, lm, started = self.meter, self.metered_lm, time.monotonic()
+        left = meter.seconds_left(reserved=self._proposes)
         try:
-            response = blocking(asyncio.wait_for(sending, left if left < math.inf else None))
+            async with asyncio.timeout(left if left < math.inf else None):
+                response = await sending()
         except TimeoutError:
             waited, meter.capped = time.monotonic() - started, True
-            hung = capabilities(self.lm).has_outages and waited > max(_HUNG_TIMES * self._slowest, 1)
+            hung = capabilities(lm).has_outages and waited > max(_HUNG_TIMES * self._slowest_seconds, 1)
             if hung and not self._proposes:
-                meter.trouble = meter.trouble or ModelError(f"{self.lm.model} gave no answer in {waited:.0f} s.")
+                meter.trouble = meter.trouble or ModelError(f"{lm.model} gave no answer in {waited:.0f} s.")
             raise CapReached("max_time") from None
-        except CancelledError:  # By the selection's deadline.
-            self._late += 1
-            if self._late >= _LATE_IN_A_ROW:
-                meter.failure = ModelError(
-                    f"{self.lm.model} missed the deadline {self._late} times in a row. Check the server."
-                )
-            raise
-        meter.trouble, self._late, self._slowest = None, 0, max(self._slowest, time.monotonic() - started)
+        meter.trouble, self._slowest_seconds = None, max(self._slowest_seconds, time.monotonic() - started)
         return response
 
     def _settled(self, request: Request, response: Response) -> Spend:
@@ -212,4 +203,4 @@ class _Engine:
 
 def _chars(request: Request) -> int:
     texts = [request.system or "", *(message.text or "" for message in request.messages), *map(str, request.tools)]
-    return 1 + sum(map(len, texts))
+    return 1 + sum(map(len, texts)) + len(str(request.config.response_format or ""))

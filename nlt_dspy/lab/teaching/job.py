@@ -24,7 +24,6 @@ from nlt_dspy.lab.teaching.labelling import Labeller, for_labelling
 from nlt_dspy.lab.teaching.writing import PER_TOOL, TOKENS_A_MESSAGE, MessageRequest, requests_for
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import LOCAL_MODEL, NO_MODEL, ModelChoice, check_api_base
-from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.program.task import Task
@@ -151,7 +150,7 @@ class TeachJob:
         )
         progress.begin("Writing messages", len(self._requests))
         replies = self._each(
-            lambda request: blocking(asyncio.wait_for(request.run(lm, "", [], options, Usage()), deadline)),
+            lambda request: blocking(asyncio.wait_for(request.messages(lm, options), deadline)),
             self._requests,
         )
         names, meter.reserve = self.program.task.names, Spend()

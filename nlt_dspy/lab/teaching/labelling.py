@@ -14,7 +14,7 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Style
 from nlt_dspy.screen.screen import screen_of
-from nlt_dspy.styles.ask import Ask
+from nlt_dspy.selector import ask_lm
 from nlt_dspy.tools.tool import Tool
 
 _SURE = 0.8
@@ -51,15 +51,14 @@ class Labeller:
         if not capabilities(self._lm).follows_plans:
             return not _contradicted(self._read(row).scores, row.tools)
         # Here each question takes time, so another tool is asked about only where the screen suspects it.
-        screen, ask = self._screen(row), Ask(self._choice.style_input(row.conversation, self._shown(row)))
+        screen = self._screen(row)
         rival = max(screen.keys() - set(row.tools), key=lambda name: (screen[name], name), default=None)
-        ask.names = [*row.tools, *([rival] if rival and (screen[rival] >= 0.5 or not row.tools) else [])]
-        return not _contradicted(
-            blocking(ask.run(self._lm, self._choice.instructions, [], {}, Usage())).scores, row.tools
-        )
+        names = [*row.tools, *([rival] if rival and (screen[rival] >= 0.5 or not row.tools) else [])]
+        tools = [tool for tool in self._program.task.tools if tool.name in names]
+        return not _contradicted(self._read(row, tools).scores, row.tools)
 
-    def _read(self, row: Row) -> Any:
-        return blocking(self._choice.read(self._lm, row.conversation, self._shown(row), Usage()))
+    def _read(self, row: Row, tools: Sequence[Tool] = ()) -> Any:
+        return blocking(ask_lm(self._choice, self._lm, row.conversation, tools or self._shown(row), Usage()))
 
     def _shown(self, row: Row) -> Sequence[Tool]:
         """In a large catalog, the screen picks the tools."""

@@ -5,15 +5,15 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from dspy.adapters import Prompt
 from dspy.lm15 import Response
 
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.lm.exchange import Exchange, chat, text_of
+from nlt_dspy.lm.adapter import Fields, NltAdapter, chat, text_of
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import visible
-from nlt_dspy.program.row import Demo
+from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.task import Task
 from nlt_dspy.screen.features import in_words
 from nlt_dspy.tools.tool import Tool
@@ -39,8 +39,8 @@ _LISTED_TOOLS, _IN_A_REPLY = 24, 10
 _MARKS = re.compile(r"^(?:[-*•]\s+|\d{1,2}(?:[.)]\s+|[.)、](?!\d)))?(?:\*\*[^*]{1,40}:\*\*:?|\*\*[^*]{1,40}\*\*:)?\s*")
 
 
-@dataclass(frozen=True)
-class MessageRequest(Exchange[list[str]]):
+@dataclass
+class MessageRequest(NltAdapter):
     """A request for some messages of one kind, all with the same labels."""
 
     system: str
@@ -49,23 +49,22 @@ class MessageRequest(Exchange[list[str]]):
     tools: tuple[str, ...]
     count: int
 
-    def prompt(self, instructions: str, demos: list[Demo]) -> Prompt:
-        return chat(self.system, [], f"Write {self.count} {self.wording}")
+    async def messages(self, lm: Any, options: Fields) -> list[str]:
+        prompt = chat(self.system, [], f"Write {self.count} {self.wording}")
+        return (await self.ask(lm, Usage(), options, None, prompt))["messages"]
 
     def plan(self) -> ReplyPlan:
         return {"max_tokens": TOKENS_A_MESSAGE * self.count}
 
-    def read(self, response: Response) -> list[str]:
-        lines = visible(text_of(response)).strip().splitlines()
-        lines = [line.strip() for line in lines[: -1 if response.finish_reason == "length" else None] if line.strip()]
+    def parse(self, signature: Any, completion: Response) -> Fields:
+        lines = visible(text_of(completion)).strip().splitlines()
+        lines = [line.strip() for line in lines[: -1 if completion.finish_reason == "length" else None]]
+        lines = [line for line in lines if line]
         listed = [line for line in lines if _MARKS.sub("", line) != line] or lines  # The rest is the model's own talk.
         messages = [_MARKS.sub("", line).strip('"“”„«»*` ') for line in listed]
         if not (messages := [text for text in messages if re.search(r"\w", text) and text[-1] not in ":："]):
             raise ReplyError("the reply has no messages")
-        return messages[: self.count]
-
-    def fields(self, result: list[str]) -> dict[str, list[str]]:
-        return {"messages": result}
+        return {"messages": messages[: self.count]}
 
 
 def requests_for(task: Task, languages: Sequence[str], per_tool: int, seed: int) -> list[MessageRequest]:
