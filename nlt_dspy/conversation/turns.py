@@ -1,26 +1,20 @@
-"""Turns of a conversation, read from the message formats of OpenAI, Anthropic, LangChain and DSPy."""
+"""The turns of a conversation, from a history or a request, and back as messages."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.hearing import heard, is_caption, may_be_notes, untagged
+from nlt_dspy.conversation.messages import Message, Part, read_message
 from nlt_dspy.errors import InputError
 from nlt_dspy.tools.tool import Call
 
 Role = Literal["user", "assistant", "tool"]
-_ROLES: dict[str, Role] = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
-_RESULTS = ("tool", "function", "tool_result", "function_call_output", "custom_tool_call_output")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ATTACHED = re.compile("image|audio|file|document")
 ATTACHMENT = "[attachment]"  # Stands for a user turn that has no text.
 _RELAYED = "\n[sent with this result] "
 _HEARD_RESULT_CHARS = 20_000
-_UNSPOKEN = ("system", "developer", "reasoning")
 
 
 class Turn(NamedTuple):
@@ -52,8 +46,9 @@ def turns_in(messages: Sequence[Any], where: str) -> Iterator[Turn]:
     it, is joined to that result."""
     names, turns, relayed = dict[str, str](), list[Turn](), dict[int, list[str]]()
     for number, message in enumerate(messages, 1):
-        read = [(message, False)] if isinstance(message, Turn) else _read(message, f"{where}, turn {number}")
-        for turn, attached in read:
+        if not isinstance(message, Turn | Message):
+            message = _checked(read_message(message), where, number)
+        for turn, attached in [(message, False)] if isinstance(message, Turn) else _turns_of(message):
             if turn.calls:
                 names |= {key: call.name for key, call in zip(turn.ids, turn.calls, strict=False)}
             if turn.role == "tool":
@@ -100,29 +95,32 @@ def turns_of_request(messages: Any) -> list[Turn]:
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     if not isinstance(messages, list | tuple):
         raise InputError("messages: should be a list of messages.")
-    kinds = [m.get("role") or m.get("type", "item_reference") if isinstance(m, Mapping) else None for m in messages]
-    if "item_reference" in kinds:
-        raise InputError("input: it refers to an item that is stored elsewhere. Send the whole conversation.")
-    if "compaction" in kinds or any(map(_holds_compaction, messages)):
-        raise InputError("messages: a compaction stands for turns that are not here. Send the whole conversation.")
-    known = (None, "function_call", "custom_tool_call", *_ROLES, *_RESULTS)
-    return list(turns_in([message for message, kind in zip(messages, kinds, strict=True) if kind in known], "messages"))
+    kept = []
+    for number, given in enumerate(messages, 1):
+        type_name = (given.get("role") or given.get("type", "item_reference")) if isinstance(given, Mapping) else None
+        if type_name == "item_reference":
+            raise InputError("input: it refers to an item that is stored elsewhere. Send the whole conversation.")
+        message = read_message(given)
+        if type_name == "compaction" or any(map(_is_compaction, message.parts)):
+            raise InputError("messages: a compaction stands for turns that are not here. Send the whole conversation.")
+        if message.role or type_name is None:
+            # The provider calls its MCP servers itself, and their tools are none of the request's.
+            parts = [part for part in _checked(message, "messages", number).parts if not part.type.startswith("mcp")]
+            kept.append(Message(message.role, parts))
+    return list(turns_in(kept, "messages"))
 
 
-def _holds_compaction(message: Any) -> bool:
-    """Anthropic's is a block of a message. One with no content failed, and replaces nothing."""
-    if not isinstance(message, Mapping) or not isinstance(content := message.get("content"), list):
-        return False
-    return any(part.get("type") == "compaction" and part.get("content") for part in _parts(content) or ())
+def _is_compaction(part: Part) -> bool:
+    """Anthropic's has no content if it failed, and then replaces nothing."""
+    return part.type == "compaction" and bool(part.fields.get("content") or part.fields.get("provider_details"))
 
 
-def holds_attachment(content: Any) -> bool:
+def holds_attachment(messages: Any) -> bool:
     """Whether these messages, or a tool's result in them, have a picture, a sound or a file."""
-    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    return any(
-        _ATTACHED.search(str(part.get("type"))) or holds_attachment(part.get("content", part.get("output")))
-        for part in parts
-    )
+    parts = [part for message in messages for part in read_message(message).parts] if isinstance(messages, list) else []
+    results = [part.fields.get("content", part.fields.get("output")) for part in parts if part.kind == "result"]
+    parts += read_message({"role": "user", "content": [items for items in results if isinstance(items, list)]}).parts
+    return any(part.kind == "attachment" for part in parts)
 
 
 def write_turns(turns: Sequence[Turn]) -> list[dict[str, Any]]:
@@ -143,11 +141,6 @@ def write_call(key: str, call: Call) -> dict[str, Any]:
     return {"id": key, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def encodable(text: str) -> str:
-    # JSON can carry half of a surrogate pair, which no model or file accepts.
-    return text if text.isascii() else _SURROGATE.sub("?", text)
-
-
 def _from_fields(entry: Mapping[str, Any]) -> list[Any]:
     """A `dspy.History` entry holds a signature's fields: its input first, and its output last."""
     texts = [value for value in entry.values() if isinstance(value, str)]
@@ -156,85 +149,27 @@ def _from_fields(entry: Mapping[str, Any]) -> list[Any]:
     return [{"role": "user", "content": texts[0]}, *({"role": "assistant", "content": text} for text in texts[1:][-1:])]
 
 
-def _read(message: Any, where: str) -> Iterator[tuple[Turn, bool]]:
-    """Its turns, and whether each came with a picture or a file."""
-    fields = dict(message) if _has_fields(message) else {}
-    kind = str(fields.get("role") or fields.get("type")).strip().lower().removesuffix("messagechunk")
-    parts = _parts(fields.get("content"))
-    if kind in _RESULTS:
-        yield _result(fields), False
-    elif kind in ("function_call", "custom_tool_call"):
-        yield Turn("assistant", "", (_call(fields),), (_id(fields),)), False
-    elif kind in _ROLES and parts is not None:
-        yield from ((_result(part), False) for part in parts if part.get("type") == "tool_result")
-        # LangChain lists a call in both places, so its own list wins.
-        listed = _parts(fields.get("tool_calls")) or [part for part in parts if part.get("type") == "tool_use"]
-        if not listed and fields.get("function_call"):
-            listed = _parts([fields["function_call"]]) or []
-        made = [(call, _id(given)) for given in listed if (call := _call(given)).name]
-        text = _text(parts)
-        attached = _ROLES[kind] == "user" and any(_ATTACHED.search(str(part.get("type"))) for part in parts)
+def _checked(message: Message, where: str, number: int) -> Message:
+    """Providers add types of part all the time, and those are passed over. Content with no type is a mistake."""
+    if not message.role or any(part.kind == "unknown" and not part.type for part in message.parts):
+        raise InputError(f'{where}, turn {number}: write it as {{"role": "user" or "assistant", "content": TEXT}}.')
+    return message
+
+
+def _turns_of(message: Message) -> Iterator[tuple[Turn, bool]]:
+    """Each with whether it came with a picture or a file. Parts share a turn until a result comes between them."""
+    role: Role = "user" if message.role == "user" else "assistant"
+    # A user's words follow the results that they came with.
+    parts = sorted(message.parts, key=lambda part: part.kind != "result") if role == "user" else message.parts
+    for are_results, group in groupby(parts, lambda part: part.kind == "result"):
+        run = list(group)
+        if are_results:
+            yield from ((Turn("tool", part.text, (), (part.id,), part.call.name), False) for part in run)
+            continue
+        text = "\n".join(part.text for part in run if part.kind == "text")
+        made = [part for part in run if part.kind == "call" and part.call.name]
+        attached = role == "user" and any(part.kind == "attachment" for part in run)
         if attached and not heard(text).strip():
             text = f"{ATTACHMENT}\n{text}".strip()
         if text.strip() or made:
-            yield Turn(_ROLES[kind], text, tuple(call for call, _ in made), tuple(key for _, key in made)), attached
-    elif kind not in _UNSPOKEN:
-        raise InputError(f'{where}: write it as {{"role": "user" or "assistant", "content": TEXT}}.')
-
-
-def _parts(content: Any) -> list[dict[str, Any]] | None:
-    """None for what is neither text nor a list of parts."""
-    if content is None:
-        return []
-    if isinstance(content, str):
-        return [{"text": content}]
-    if not isinstance(content, list) or not all(isinstance(part, str) or _has_fields(part) for part in content):
-        return None
-    return [{"text": part} if isinstance(part, str) else dict(part) for part in content]
-
-
-def _has_fields(value: Any) -> bool:
-    # `dict` comes first, since it is far quicker to test for than `Mapping`.
-    return isinstance(value, (dict, Mapping)) or hasattr(value, "model_dump")
-
-
-def _text(parts: list[dict[str, Any]]) -> str:
-    return encodable("\n".join(str(part["text"]) for part in parts if "text" in part))
-
-
-def _result(fields: dict[str, Any]) -> Turn:
-    text = _result_text(fields.get("content", fields.get("output")))
-    return Turn("tool", text, (), (_id(fields),), encodable(str(fields.get("name") or "")))
-
-
-def _result_text(content: Any) -> str:
-    if isinstance(content, str):
-        return encodable(content)
-    parts = _parts(content)
-    is_data = parts is None or not all("type" in part for part in parts)
-    return "" if limits.too_deep(content) else _json(content) if is_data else _text(parts or [])
-
-
-def _call(fields: dict[str, Any]) -> Call:
-    """Arguments that cannot be read are left out: the call was still made."""
-    fields = (_parts([fields.get("function") or fields.get("custom")]) or [fields])[0]
-    arguments = next((fields[key] for key in ("arguments", "args", "input") if key in fields), None)
-    with suppress(ValueError, TypeError, RecursionError):
-        is_plain = isinstance(arguments, str) and _is_plain(arguments)
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if not is_plain:
-            arguments = None if limits.too_deep(arguments) else json.loads(_json(arguments))
-    return Call(encodable(str(fields.get("name") or "")), arguments if isinstance(arguments, dict) else {})
-
-
-def _is_plain(text: str) -> bool:
-    """Whether this JSON can neither nest too deep nor hold half of a surrogate pair, which are slow to check."""
-    return text.isascii() and "\\u" not in text and text.count("{") + text.count("[") < limits.NESTING
-
-
-def _id(fields: dict[str, Any]) -> str:
-    return encodable(str(next(filter(None, map(fields.get, ("tool_call_id", "tool_use_id", "call_id", "id"))), "")))
-
-
-def _json(value: Any) -> str:
-    return encodable(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
+            yield Turn(role, text, tuple(part.call for part in made), tuple(part.id for part in made)), attached

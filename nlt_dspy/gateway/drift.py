@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.conversation import KEPT_TURNS, Conversation
-from nlt_dspy.conversation.turns import encodable
+from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.program.baseline import is_doubtful
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.screen import screen_of

@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from nlt_dspy import limits
-from nlt_dspy.conversation.turns import encodable
+from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.screen.encoder import Encoder, unit
 from nlt_dspy.screen.features import in_words, words_in
 from nlt_dspy.tools.offered import definition_of

@@ -9,7 +9,7 @@ from weakref import ref
 import numpy as np
 
 from nlt_dspy import limits
-from nlt_dspy.conversation.turns import encodable
+from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.encoder import open_encoder, unit
 from nlt_dspy.screen.entries import entry_of

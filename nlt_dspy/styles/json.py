@@ -7,6 +7,7 @@ from typing import Any
 
 from dspy.lm15 import Response
 
+from nlt_dspy.conversation.messages import name_and_arguments
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.replies import json_values, thinking_in, visible
@@ -35,8 +36,6 @@ class Json(CallStyle):
 
 _ENDS_EMPTY = re.compile(r"(?:^|:)[ \t`]*+\[\s*+\][\s`.]*+\Z", re.M)
 _LIST_KEYS = ("calls", "tool_calls", "tools")
-_NAME_KEYS = ("name", "tool", "function")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def read_json_calls(text: str) -> list[Call]:
@@ -57,9 +56,8 @@ def server_calls(response: Response) -> list[Call]:
 def as_call(item: Any) -> Call:
     if isinstance(item, str):
         return Call(item, {})
-    item = item["function"] if isinstance(item.get("function"), dict) else item
-    name = next((item[key] for key in _NAME_KEYS if key in item), None)
-    arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None) or {}
+    name, arguments = name_and_arguments(item)
+    arguments = arguments or {}
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

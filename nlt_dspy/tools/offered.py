@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from nlt_dspy.tools.definitions import SCHEMA_KEYS, schema_in, unwrapped
+
 _MAPPING = (dict, Mapping)  # `dict` is far quicker to test for, and each request has many tools.
 _FOR_OUTPUT = re.compile(r"final_?(result|answer|output|response)|structured_?(output|response)|json_tool_call", re.I)
-_SCHEMA_ATTRIBUTES = ("parameters_json_schema", "parameters", "input_schema")
 
 
 class Offered(NamedTuple):
@@ -33,13 +34,12 @@ def definition_of(tool: Any) -> tuple[str, str, Mapping[str, Any]]:
         name = getattr(tool, "name", None) or getattr(tool, "__name__", "")
         described = [getattr(tool, key) for key in ("description", "desc") if hasattr(tool, key)]
         about = described[0] if described else inspect.getdoc(tool)  # A tool object's docstring is its class's.
-        schema = next(filter(None, (getattr(tool, key, None) for key in _SCHEMA_ATTRIBUTES)), None)
+        schema = next(filter(None, (getattr(tool, key, None) for key in SCHEMA_KEYS)), None)
         return str(name), str(about or ""), _properties_in(schema)
-    if (kind := tool.get("type") or "function") not in ("function", "custom"):
+    if (tool.get("type") or "function") not in ("function", "custom"):
         return "", "", {}
-    tool = tool[kind] if isinstance(tool.get(kind), _MAPPING) else tool
-    schema = tool.get("parameters") or tool.get("input_schema") or tool.get("inputSchema")
-    return str(tool.get("name") or ""), str(tool.get("description") or ""), _properties_in(schema)
+    fields = unwrapped(tool)
+    return str(fields.get("name") or ""), str(fields.get("description") or ""), _properties_in(schema_in(fields))
 
 
 def chosen_names(tool_choice: Any) -> list[str]:

@@ -15,12 +15,19 @@ from pydantic.fields import FieldInfo
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError, ToolError
 from nlt_dspy.files import read_bytes, read_json, read_yaml
+from nlt_dspy.tools.definitions import SCHEMA_KEYS, schema_in, ungrouped, unwrapped
 from nlt_dspy.tools.openapi import is_openapi, openapi_tools
 from nlt_dspy.tools.tool import Call, Tool
 
-SCHEMA_KEYS = ("input_schema", "inputSchema")
 WRAPPERS = ("result", "tools", "functions")  # Keys that a list of tools may stand under.
-_PROVIDER_KEYS = ("type", "cache_control", "annotations", "title", *SCHEMA_KEYS)
+_PROVIDER_KEYS = ("type", "cache_control", "annotations", "title", *SCHEMA_KEYS[1:])
+
+
+class NoToolsError(InputError):
+    def __init__(self, where: str, cause: str = "") -> None:
+        super().__init__(
+            f"{where}: no tools were found{cause}. Give a list of tools, each with a name and a description."
+        )
 
 
 def read_tools(source: Any) -> list[Tool]:
@@ -52,8 +59,8 @@ def tools_from(source: Any, where: str) -> list[Tool]:
     if isinstance(source, Mapping):
         source = [_named(str(name), item, where) for name, item in source.items()]
     if isinstance(source, str) or not isinstance(source, Iterable) or hasattr(source, "name"):
-        raise InputError(f"{where}: expected a list of tools, each with a name and a description.")
-    items = list(source)
+        raise NoToolsError(where)
+    items = ungrouped(source)
     limits.at_most(len(items), limits.TOOLS, f"{where}: number of tools", "Split the catalog.")
     return [_one(item, f"{where}, tool {number}") for number, item in enumerate(items, 1)]
 
@@ -63,6 +70,8 @@ def _named(name: str, item: Any, where: str) -> Any:
         return {"name": name, "description": item}
     if isinstance(item, Mapping):
         return {"name": name, **item}
+    if isinstance(item, bool | int | float | list):
+        raise NoToolsError(where, f", as {name!r} holds {item!r:.40}")
     return Tool.parse(dict(_one(item, f"{where}, {name!r}")) | {"name": name}, where)
 
 
@@ -79,16 +88,15 @@ def _one(item: Any, where: str) -> Tool:
 
 
 def _from_json(item: Mapping[str, Any]) -> dict[str, Any]:
-    for kind in ("function", "custom"):
-        if isinstance(item.get(kind), Mapping):
-            item = {"type": "function", **item[kind]}
-    if not any(key in item for key in _PROVIDER_KEYS):
+    fields = unwrapped(item)
+    if fields is item and not any(key in item for key in _PROVIDER_KEYS):
         return dict(item)
     # Providers add keys of their own all the time, so only our own form is checked for typos.
-    schema = next(({"parameters": item[key]} for key in SCHEMA_KEYS if key in item), {})
-    hints = item.get("annotations")
-    harmless = {"read_only": True} if isinstance(hints, Mapping) and hints.get("readOnlyHint") is True else {}
-    return harmless | {key: value for key, value in item.items() if key in Tool.model_fields} | schema
+    known = {key: value for key, value in fields.items() if key in Tool.model_fields}
+    hints = fields.get("annotations")
+    if isinstance(hints, Mapping) and hints.get("readOnlyHint") is True:
+        known.setdefault("read_only", True)
+    return known | {"parameters": schema_in(fields) or {}}
 
 
 def _from_module(path: Path) -> tuple[list[Tool], Any]:
@@ -112,7 +120,7 @@ def _from_module(path: Path) -> tuple[list[Tool], Any]:
 def _takes_a_call(function: Any) -> bool:
     """A tool too may be called `approve`."""
     parameters = list(inspect.signature(function).parameters.values()) if callable(function) else []
-    return any(own.name == "call" or own.annotation in (Call, "Call", "nlt.Call") for own in parameters[:1])
+    return any(first.name == "call" or first.annotation in (Call, "Call", "nlt.Call") for first in parameters[:1])
 
 
 def from_object(source: Any) -> Tool:
@@ -158,8 +166,8 @@ def _parameter_model(function: Any, origin: Any, about: dict[str, str | None]) -
             default = ... if parameter.default is parameter.empty else parameter.default
             # Aliases let a parameter be called `schema` or `model_config`.
             described: dict[str, Any] = {"description": about[name]} if about.get(name) else {}
-            own = default if isinstance(default, FieldInfo) else Field(default)
-            fields[f"field_{index}"] = Annotated[hints.get(name, Any), own, Field(alias=name, **described)]
+            field = default if isinstance(default, FieldInfo) else Field(default)
+            fields[f"field_{index}"] = Annotated[hints.get(name, Any), field, Field(alias=name, **described)]
     return create_model("Arguments", **fields)
 
 

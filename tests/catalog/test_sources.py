@@ -148,7 +148,7 @@ def untypable(stream: asyncio.Queue):
         ([{"name": "a", "min_recall": 0.9, "threshold": 0.3}], "Keep one"),
         ([{"name": " _ "}], "cannot name a tool"),
         ([None], "no tool"),
-        (track, "expected a list"),
+        (track, "no tools were found"),
         ("absent.json", "absent.json"),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_line_that_is_torn_anywhere_loses_only_itself():
     for end in range(1, len(line)):
         FILE.write_bytes(whole + line[:end])
         correct("next", ["Parcel"])
-        with pytest.warns(UserWarning, match="line 2: skipped"):
+        with pytest.warns(UserWarning, match="skipped line 2"):
             assert labels("first", "next") == [("Human",), ("Parcel",)]
 
 

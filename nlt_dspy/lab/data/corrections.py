@@ -1,10 +1,8 @@
 """Labels that a person gave in `nlt review`. They lie beside the task, and replace those of rows that say the same."""
 
-import io
 import json
 import os
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -12,8 +10,8 @@ from typing import Any, Self
 
 from nlt_dspy.conversation.turns import write_turns
 from nlt_dspy.errors import InputError
-from nlt_dspy.files import OWNER_ONLY, parse_json, read_text, write_text
-from nlt_dspy.lab.data.tables import is_cut_short
+from nlt_dspy.files import OWNER_ONLY, read_text, write_text
+from nlt_dspy.lab.data.tables import from_lines
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.row import TEACHER, Row
 from nlt_dspy.redaction import redacted
@@ -83,7 +81,7 @@ class Corrections:
 
     @property
     def summary(self) -> str:
-        files, rows = " and ".join(map(str, self._files)), f"{self._changed:,} row{'s' * (self._changed != 1)}"
+        files, rows = " and ".join(map(str, self._files)), "1 row" if self._changed == 1 else f"{self._changed:,} rows"
         return f"Applied {files}: {rows} changed, {self._matched - self._changed:,} confirmed."
 
 
@@ -111,20 +109,10 @@ def _corrects(folder: Path, name: str) -> bool:
 
 def _rows_in(file: Path) -> list[Row]:
     rows = []
-    for number, line in enumerate(io.StringIO(read_text(file), newline=None), 1):
-        place, line = f"{file}, line {number}", line.strip()
-        if not line:
-            continue
-        try:
-            record = parse_json(line, place)
-        except InputError:
-            if not is_cut_short(line):
-                raise
-            warnings.warn(f"{place}: skipped, as it stops in the middle. Review will ask again.", stacklevel=2)
-            continue
-        if not isinstance(record, dict) or not isinstance(record.get("tools"), list):
+    for place, cells in from_lines(read_text(file), str(file)):
+        if not isinstance(cells.get("tools"), list):
             raise InputError(f'{place}: a correction needs "message" and a list of "tools". Correct or remove it.')
-        rows.append(Row.parse({key: record[key] for key in record if key != "was"} | {"place": place}, place))
+        rows.append(Row.parse({key: cells[key] for key in cells if key != "was"} | {"place": place}, place))
     return rows
 
 
@@ -141,7 +129,7 @@ def append_line(file: Path, line: bytes) -> None:
     with open(file, "a+b", opener=lambda path, flags: os.open(path, flags, OWNER_ONLY)) as stream:
         stream.seek(max(stream.tell() - 1, 0))
         is_open_ended = stream.read(1) not in (b"", b"\n")
-        stream.write(b"\n" * is_open_ended + line + b"\n")
+        stream.write((b"\n" if is_open_ended else b"") + line + b"\n")
         stream.flush()
         os.fsync(stream.fileno())
 

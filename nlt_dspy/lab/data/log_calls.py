@@ -1,17 +1,14 @@
 """Telling whether something that a log reader does not understand could be a call."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
-from nlt_dspy import limits
+from nlt_dspy.conversation.messages import ARGUMENT_KEYS, NAME_KEYS, decoded, first_of
 from nlt_dspy.errors import InputError
 from nlt_dspy.tools.tool import name_key
 
-NAME_KEYS = ("name", "toolName", "tool_name", "tool", "function_name")
-ARGUMENT_KEYS = ("arguments", "args", "input", "parameters", "params", "kwargs", "tool_input", "toolInput")
+STOP_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
 _CALL_KEY = re.compile(r"tool|function|invocation|invoke|plugin|^calls?$|^actions?$|^commands$|^recipient$|apicall")
 _CALL_KIND = re.compile(r"(?:tool|function)(?:call|use|invocation|start)?")
 _ABOUT_CALLS = re.compile(r"(?:ids?|choice|count|config|tokens|details|definitions|signatures?|version|status)$")
@@ -36,21 +33,6 @@ def refusal(where: str, problem: str) -> InputError:
     return InputError(f"{where}: {problem}. Write calls as OpenAI's `tool_calls`, or remove this if it is no call.")
 
 
-def decoded(value: Any) -> Any:
-    """Tables and spans hold lists and objects as JSON text, and Python callers may give an SDK's objects."""
-    if isinstance(value, str):
-        if value.lstrip()[:1] in ("[", "{"):
-            with suppress(ValueError, RecursionError):
-                found = json.loads(value)
-                return value if limits.too_deep(found) else found
-        return value
-    return value.model_dump() if hasattr(value, "model_dump") else value
-
-
-def first_of(fields: Mapping[str, Any], keys: Collection[str]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
-
-
 def possible_calls(key: str, value: Any, field: str, offered: Collection[str], loosely: bool = False) -> Iterator[str]:
     """The fields at or under this one that are named like a call, are shaped like one, or name an offered tool.
 
@@ -69,8 +51,8 @@ def possible_calls(key: str, value: Any, field: str, offered: Collection[str], l
     elif isinstance(value, Mapping):
         if is_call_shaped(value) or _says_it_is_a_call(value) or (loosely and _has_name_and_values(value)):
             yield field
-        for own, item in value.items():
-            yield from possible_calls(str(own), item, f"{field}.{own}", offered, loosely)
+        for name, item in value.items():
+            yield from possible_calls(str(name), item, f"{field}.{name}", offered, loosely)
 
 
 def has_text(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Chat logs as rows: each user turn, labelled with the calls that answer it."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
@@ -11,22 +11,26 @@ from typing import Any, NamedTuple
 from nlt_dspy import limits
 from nlt_dspy.conversation.conversation import KEPT_TURNS
 from nlt_dspy.conversation.hearing import heard, may_be_notes
-from nlt_dspy.conversation.turns import ATTACHMENT, Turn
+from nlt_dspy.conversation.turns import ATTACHMENT, Turn, turns_in
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.columns import Record
-from nlt_dspy.lab.data.log_lines import Line, Offer, read_lines, tool_name
+from nlt_dspy.lab.data.log_lines import Expected, Line, Offer, read_lines
 from nlt_dspy.lab.data.log_messages import BUILT_IN_CALL
 from nlt_dspy.lab.data.log_overlaps import chains, mark_of
 from nlt_dspy.program.row import LOGGED, Row
 from nlt_dspy.settings import digest
+from nlt_dspy.tools.definitions import name_in, unwrapped
 from nlt_dspy.tools.schema import JSON_TYPES
 from nlt_dspy.tools.sources import tools_from
-from nlt_dspy.tools.tool import Call, Tool, name_key
+from nlt_dspy.tools.tool import Call, Tool
 
 _KEPT_CHARS = 100_000
-_NO_TOOLS, _FORCED = "offered no tools", "forced a tool"
+# Why a request makes no row.
+_NO_TOOLS = "offered no tools"
+_FORCED = "forced a tool"
 _BUILT_IN = "were answered by the provider's own tools"
-_UNREAD = "have a reply that failed, or that is in a form that is not known"
+_UNREAD = "have a reply that failed, is in a form that is not known, or was not recorded, as a stream may not be"
+_ON_SERVER = "continue a conversation that the server keeps, and whose earlier turns are not in the log"
 
 
 class _Logged(NamedTuple):
@@ -36,28 +40,29 @@ class _Logged(NamedTuple):
     place: str
     offer: Offer
     today: date | None
+    expected: Expected | None
 
 
 def rows_in(records: Sequence[Record], labelled: bool) -> list[Row]:
-    lines = [line for line in read_lines(records) if line.turns]
+    read = read_lines(records)
+    lines = _with_earlier_turns(read)
     conversations = list(_conversations(lines))
     # Only an agent that takes several steps has anything to decide after results.
-    said = ([own.turn for own in logged] for logged, _ in conversations)
+    said = ([entry.turn for entry in logged] for logged, _ in conversations)
     multi_step = any(turn.role == "tool" and _calls_after(turns, i) for turns in said for i, turn in enumerate(turns))
-    rows, left_out = [], Counter[str]()
+    rows, left_out = [], Counter({_ON_SERVER: len(read) - len(lines)})
     for logged, group in conversations:
         for row, reason in _rows(logged, group, multi_step, labelled):
             if reason and labelled:
                 left_out[reason] += 1
             else:
                 rows.append(row)
-    if labelled and (unread := sum(line.is_reply_unread for line in lines)):
-        left_out[_UNREAD] = unread
-    if left_out:
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
-        note = f"{lines[0].where.partition(', ')[0]}: some requests teach nothing about choosing a tool ({counts})."
+    if labelled:
+        left_out[_UNREAD] = sum(line.is_reply_unread for line in lines)
+    if counts := ", ".join(f"{count:,} {reason}" for reason, count in left_out.items() if count):
+        note = f"{read[0].where.partition(', ')[0]}: some requests teach nothing about choosing a tool ({counts})."
         if not rows:
-            raise InputError(f"{note} No other is there. Log requests that leave the choice to the model.")
+            raise InputError(f"{note} No other is there. Log whole requests that leave the choice to the model.")
         warnings.warn(f"{note} They are left out.", stacklevel=2)
     return rows
 
@@ -67,31 +72,23 @@ def tools_in(records: Sequence[Record]) -> list[Tool]:
     latest, called = dict[str, tuple[Any, str]](), dict[str, dict[str, Any]]()
     for line in read_lines(records):
         for tool in line.tools:
-            if (name := tool_name(tool)) and (isinstance(tool, Mapping) or name not in latest):
+            if (name := name_in(tool)) and (isinstance(tool, Mapping) or name not in latest):
                 latest[name] = tool, line.where
         for call in (call for turn in line.turns for call in turn.calls):
             kinds = {name: {"type": JSON_TYPES[type(v)]} for name, v in call.arguments.items() if type(v) in JSON_TYPES}
-            called.setdefault(call.name, {}).update(kinds)
-    schemas = {name: {"type": "object", "properties": kinds} for name, kinds in called.items()}
-    listed = [_defined(tool, schemas.get(name, {}), where) for name, (tool, where) in latest.items()]
-    unlisted = [Tool.parse({"name": n, "parameters": p}, "calls") for n, p in schemas.items() if n not in latest]
-    return [*filter(None, listed), *unlisted]
+            called.setdefault(call.name, {"type": "object", "properties": {}})["properties"].update(kinds)
+    latest |= {name: (name, "calls") for name in called if name not in latest}
+    return [tool for name, (given, where) in latest.items() if (tool := _defined(given, called.get(name, {}), where))]
 
 
 def _defined(given: Any, from_calls: dict[str, Any], where: str) -> Tool | None:
     """A definition that cannot be read keeps its name and description."""
-    if not isinstance(given, Mapping):
-        given = {"name": given, "parameters": from_calls}
-    fields = next((given[key] for key in ("function", "custom", "tool") if isinstance(given.get(key), Mapping)), given)
-    fields = {"type": "function"} | {key: value for key, value in fields.items() if value is not None}
-    fields = {
-        "parameters" if name_key(key) == "parametersjsonschema" else key: fields[key] for key in fields
-    }  # Gemini.
+    fields = {key: value for key, value in unwrapped(given).items() if value is not None}
+    plain = {"name": name_in(given), "description": str(fields.get("description", "")), "parameters": from_calls}
     try:
-        return tools_from([fields], where)[0]
+        return tools_from([{"function": fields} if isinstance(given, Mapping) else plain], where)[0]
     except InputError as error:
         problem = str(error)
-    plain = {"name": tool_name(given), "description": str(fields.get("description", "")), "parameters": from_calls}
     with suppress(InputError):
         tool = Tool.parse(plain, where)
         warnings.warn(f"{problem} For now, {tool.name!r} takes the arguments that its calls show.", stacklevel=2)
@@ -100,28 +97,43 @@ def _defined(given: Any, from_calls: dict[str, Any], where: str) -> Tool | None:
     return None
 
 
+def _with_earlier_turns(lines: list[Line]) -> list[Line]:
+    """Where the server keeps a conversation, a request holds only its new turns, and names the reply before them."""
+    whole, waiting = [], defaultdict(list)
+    for line in lines:
+        # A framework may log the whole conversation, though it sent only the end.
+        is_whole = any(turn.role == "assistant" for turn in line.turns[: _last_request(line.turns)])
+        (waiting[line.continues] if line.continues and not is_whole else whole).append(line)
+    for earlier in whole:  # It grows as lines are joined.
+        for line in (line for key in earlier.reply_ids for line in waiting.pop(key, ())):
+            whole.append(line._replace(turns=list(turns_in([*earlier.turns, *line.turns], line.where))))
+    return whole
+
+
 def _conversations(lines: list[Line]) -> Iterator[tuple[list[_Logged], str]]:
     """Each with its group. A client sends a conversation again with each request, so lines are joined."""
     marks = [list(map(mark_of, line.turns)) for line in lines]
-    hashes = [list(accumulate(own, lambda before, mark: digest([before, mark]))) for own in marks]
-    continued = {prefix for own in hashes for prefix in own[:-1]}
-    # A line's settings hold for its last request. Those of an earlier request are on the line that ended with it.
-    offers = {
-        own[min(_last_request(line.turns) + 1, len(own) - 1)]: line.offer
-        for line, own in zip(lines, hashes, strict=True)
-        if own[-1] in continued
-    }
-    kept = [index for index, own in enumerate(hashes) if own[-1] not in continued]
+    # For each turn of each line, a hash of the conversation up to there.
+    prefixes = [list(accumulate(line, lambda before, mark: digest([before, mark]))) for line in marks]
+    continued = {prefix for hashes in prefixes for prefix in hashes[:-1]}
+    offers, expected = {}, {}
+    for line, hashes in zip(lines, prefixes, strict=True):
+        # A line's settings hold for its last request. Those of an earlier request are on the line that ended with it.
+        if hashes[-1] in continued:
+            offers[hashes[min(_last_request(line.turns) + 1, len(hashes) - 1)]] = line.offer
+        asked = [prefix for prefix, turn in zip(hashes, line.turns, strict=True) if turn.role == "user"]
+        if asked and line.expected is not None:
+            expected[asked[-1]] = line.expected
+    kept = [index for index, hashes in enumerate(prefixes) if hashes[-1] not in continued]
     for chain in chains([lines[index].turns for index in kept], [marks[index] for index in kept]):
-        logged: list[_Logged] = []
+        logged = []
         for place, start in chain:
-            line, own = lines[kept[place]], hashes[kept[place]]
-            offered = _offers(line, own, offers)
-            places = range(start, len(own))
-            logged += [
-                _Logged(line.turns[at], f"{line.where}, turn {at + 1}", offered[at], line.today) for at in places
-            ]
-        yield logged, LOGGED + own[-1]
+            line, hashes = lines[kept[place]], prefixes[kept[place]]
+            offered = _offers(line, hashes, offers)
+            for at in range(start, len(hashes)):
+                where = f"{line.where}, turn {at + 1}"
+                logged.append(_Logged(line.turns[at], where, offered[at], line.today, expected.get(hashes[at])))
+        yield logged, LOGGED + hashes[-1]
 
 
 def _last_request(turns: list[Turn]) -> int:
@@ -134,9 +146,10 @@ def _offers(line: Line, hashes: list[str], known: Mapping[str, Offer]) -> list[O
     first_call = next((index for index, turn in enumerate(turns) if turn.calls), len(turns))
     found, (tools, forced), since = [line.offer] * len(turns), line.offer, len(turns)
     for index in reversed(range(last)):
-        own = known.get(hashes[index + 1]) or known.get(hashes[index]) if turns[index].role != "assistant" else None
-        if own:
-            found[index], (tools, forced), since = own, own, index
+        offer = known.get(hashes[index + 1]) or known.get(hashes[index])
+        if offer and turns[index].role != "assistant":
+            found[index], since = offer, index
+            tools, forced = offer
         else:
             was_forced = forced in (call.name for call in _calls_after(turns, index))
             found[index] = Offer(None if first_call < since and not tools else tools, forced if was_forced else "")
@@ -154,42 +167,56 @@ def _calls_after(turns: list[Turn], index: int) -> list[Call]:
 
 def _rows(logged: list[_Logged], group: str, multi_step: bool, labelled: bool) -> Iterator[tuple[Row, str]]:
     """Each with the reason, if any, why its label teaches nothing."""
-    turns = [own.turn for own in logged]
-    message, said, start, size = "", "", 0, 0
-    for index, (turn, place, offer, today) in enumerate(logged):
-        message = turn.content.strip() if turn.role == "user" else message
-        adds_notes = said and turns[index - 1].role == "user" and may_be_notes(message)
-        said = heard(message) if turn.role == "user" and not adds_notes else said
+    turns = [entry.turn for entry in logged]
+    message, said, start, size, is_corrected = "", "", 0, 0, False
+    for index, (turn, place, offer, today, expected) in enumerate(logged):
+        if turn.role == "user":
+            message = turn.content.strip()
+            if not (said and turns[index - 1].role == "user" and may_be_notes(message)):
+                said = heard(message)
+            is_corrected = expected is not None and not _were_made(expected, turns, index)
         # Rows share their turns, and keep a bounded number, so memory grows only with the file.
         while index - start > KEPT_TURNS or (size > _KEPT_CHARS and start < index - 1):
             size, start = size - len(turns[start].content), start + 1
         size += len(turn.content)
         answered = turns[index + 1].role == "assistant" if index + 1 < len(turns) else not labelled
-        if (
-            said in ("", ATTACHMENT)
-            or not answered
-            or not (turn.role == "user" or (turn.role == "tool" and multi_step))
-        ):
+        # The steps after a corrected call follow from a call that should not have been made.
+        decides = turn.role == "user" or (turn.role == "tool" and multi_step and not is_corrected)
+        if said in ("", ATTACHMENT) or not decides or not (answered or expected is not None):
             continue
         if len(message) > limits.MESSAGE_CHARS:
-            warnings.warn(
-                f"{place}: skipped, as the message is over {limits.MESSAGE_CHARS:,} characters.", stacklevel=2
-            )
+            warnings.warn(f"{place}: skipped, as it is over {limits.MESSAGE_CHARS:,} characters.", stacklevel=2)
             continue
         calls = tuple(_calls_after(turns, index))
-        history = tuple(own for own in turns[start : index + (turn.role == "tool")] if own is not BUILT_IN_CALL)
-        tools, offered = tuple(call.name for call in calls), offer.tools or None
+        end = index + 1 if turn.role == "tool" else index
         row = Row.model_construct(
             message=message,
-            tools=tools,
-            history=history,
+            tools=tuple(call.name for call in calls),
+            history=tuple(earlier for earlier in turns[start:end] if earlier is not BUILT_IN_CALL),
             calls=calls,
             group=group,
             place=place,
-            offered=offered,
+            offered=offer.tools or None,
             today=today,
         )
-        if offer.forced or (offer.tools == () and not calls):
+        if expected is not None:
+            yield _corrected(row, expected) if is_corrected else row, ""
+        elif offer.forced or (offer.tools == () and not calls):
             yield row, _FORCED if offer.forced else _NO_TOOLS
         else:
             yield row, _BUILT_IN if not calls and BUILT_IN_CALL in _replies(turns, index) else ""
+
+
+def _were_made(expected: Expected, turns: list[Turn], index: int) -> bool:
+    """Whether these are the calls that answered this user turn, over all of its steps."""
+    made = [call for turn in takewhile(lambda turn: turn.role != "user", turns[index + 1 :]) for call in turn.calls]
+    same_arguments = all(Call(name, arguments) in made for name, arguments in expected if arguments is not None)
+    return same_arguments and {call.name for call in made} == {name for name, _ in expected}
+
+
+def _corrected(row: Row, expected: Expected) -> Row:
+    """A call with no arguments takes those that were logged. If there are none, the row teaches no arguments."""
+    logged = dict(row.calls or ())
+    found = [(name, logged.get(name) if arguments is None else arguments) for name, arguments in expected]
+    calls = tuple(Call(name, arguments) for name, arguments in found if arguments is not None)
+    return row.but(tools=tuple(name for name, _ in found), calls=calls if len(calls) == len(found) else None)

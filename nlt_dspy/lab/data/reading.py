@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import dspy
 
 from nlt_dspy import limits
+from nlt_dspy.conversation.messages import is_message
 from nlt_dspy.conversation.turns import write_turns
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
@@ -29,8 +30,7 @@ from nlt_dspy.lab.data.columns import (
     without_empty_labels,
     without_total,
 )
-from nlt_dspy.lab.data.log_lines import conversation_key, messages_of
-from nlt_dspy.lab.data.log_messages import is_message
+from nlt_dspy.lab.data.log_lines import conversation_key
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.tools.tool import name_key
 
@@ -83,7 +83,8 @@ def read_data(
     """Labelled rows as DSPy examples, with `message` and `history` as their inputs.
 
     `source` is a CSV, TSV, xlsx, JSON, JSONL or Parquet file, a chat log, Rasa's nlu.yml, a `datasets.Dataset`, its
-    saved folder, "hf:NAME[:CONFIGURATION]:SPLIT", or a list of dicts or examples. `none_label` means no tool.
+    saved folder, "hf:NAME[:CONFIGURATION]:SPLIT", an evaluation dataset of MLflow's, or a list of dicts, examples or
+    MLflow's traces. `none_label` means no tool.
     """
     return _read(source, Columns(message_column, label_column, none_label), True)
 
@@ -97,6 +98,8 @@ def _read(source: Any, columns: Columns, labelled: bool) -> list[dspy.Example]:
     where = name_of(source)
     if isinstance(source, str | PathLike):
         return examples_from(tables.from_path(str(source), columns), where, columns, labelled)
+    if hasattr(source, "to_df"):  # An evaluation dataset of MLflow's.
+        source = source.to_df()
     if hasattr(source, "to_dict") and hasattr(source, "iloc"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if not isinstance(source, Iterable) or isinstance(source, dict):
@@ -124,16 +127,16 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
         found_rows = [ReadExample.of(row, ReadInfo()) for row in tables.newest(logs.rows_in(logged, labelled), where)]
         if not found_rows and not records:
             raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
-        return found_rows + (examples_from(records, where, columns, labelled) if records else [])
+        return found_rows + (_from_table(records, where, columns, labelled) if records else [])
     return _from_table(records, where, columns, labelled)
 
 
 def logs_and_rows(records: list[Record], where: str, columns: Columns) -> tuple[list[Record], list[Record]]:
     """The records that are conversations, and the others."""
-    if is_message(records[0].cells) and not _is_row(records[0], columns) and not messages_of(records[0]):
+    if is_message(records[0].cells) and not _is_row(records[0], columns) and not conversation_key(records[0]):
         return [Record(where, {"messages": [record.cells for record in records]})], []
     logged, rows = list[Record](), list[Record]()
-    for record in traces.with_spans_as_lines(records, where):
+    for record in traces.with_traces_read(records, where):
         key = conversation_key(record)
         (rows if key is None or _is_row(record, columns, key) else logged).append(record)
     if logged:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nlt_dspy import limits
+from nlt_dspy.conversation.messages import is_message
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_bytes, read_json
 from nlt_dspy.gateway.line_log import files_of
 from nlt_dspy.lab.data import logs, tables, traces
 from nlt_dspy.lab.data.columns import LABEL_SEPARATOR, NO_TOOL, Columns
-from nlt_dspy.lab.data.log_lines import messages_of
-from nlt_dspy.lab.data.log_messages import is_message
+from nlt_dspy.lab.data.log_lines import conversation_key
 from nlt_dspy.lab.data.reading import examples_from, filled, logs_and_rows, summary
 from nlt_dspy.tools.mcp import mcp_tools, tools_of_servers, with_server
 from nlt_dspy.tools.mcp_config import lists_servers
 from nlt_dspy.tools.openapi import is_openapi
-from nlt_dspy.tools.sources import read_tools
+from nlt_dspy.tools.sources import NoToolsError, read_tools
 from nlt_dspy.tools.tool import Tool, match_names, name_key
 
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -79,8 +79,14 @@ def training_file(rows: Mapping[str, list[Any]], columns: Columns) -> tuple[str,
 def _catalog(source: str) -> list[Tool]:
     path = Path(source)
     if "://" not in source and (path.is_file() or (path.suffix.lower() in _CATALOGS and not {" ", ":"} & set(source))):
-        # OpenAPI's `externalDocs` has a `url`, as a server does.
-        return tools_of_servers(path) if lists_servers(path) and not is_openapi(read_json(path)) else read_tools(path)
+        if lists_servers(path) and not is_openapi(read_json(path)):  # Its `externalDocs` has a `url`, as a server does.
+            return tools_of_servers(path)
+        try:
+            return read_tools(path)
+        except NoToolsError as error:
+            raise InputError(
+                f"{error} Nor were a conversation (a list of messages with roles) or rows (each with a message) found."
+            ) from None
     with mcp_tools(source) as tools:
         return [tool.but(function=None) for tool in tools]
 
@@ -154,8 +160,8 @@ def _holds_rows(source: str, columns: Columns, insist: bool) -> bool:
     try:
         records = list(islice(tables.from_path(path, columns), 20))
     except InputError as error:
-        return "not supported" in str(error)
-    if any(messages_of(record) or is_message(record.cells) or traces.holds_spans(record) for record in records):
+        return isinstance(error, tables.UnsupportedError)
+    if any(conversation_key(record) or is_message(record.cells) or traces.is_trace(record) for record in records):
         return True
     try:  # Tools are JSON too, and one may be called "query".
         return any(example.tools for example in examples_from(records, source, columns)) or len(records) > 1

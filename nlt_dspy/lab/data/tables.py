@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nlt_dspy import limits
+from nlt_dspy.conversation.messages import is_message
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.files import parse_json, read_bytes, read_text, read_yaml
 from nlt_dspy.gateway.line_log import files_of
 from nlt_dspy.lab.data import own_logs
 from nlt_dspy.lab.data.columns import Columns, Record, read_as
-from nlt_dspy.lab.data.log_lines import messages_of
-from nlt_dspy.lab.data.log_messages import is_message
+from nlt_dspy.lab.data.log_lines import conversation_key
 from nlt_dspy.lab.data.spreadsheets import LINE_END, from_delimited, from_workbook
 from nlt_dspy.program.opening import task_file
 
@@ -29,6 +29,10 @@ _AS_ROWS = "Export the examples as a table with the columns message and tools."
 RASA_SUFFIXES = (".yml", ".yaml")
 _COMMENT = re.compile(r"^ *#.*", re.M)
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{[^\[\]]*\}\])")
+
+
+class UnsupportedError(InputError):
+    """The file holds rows, in a format that is not read."""
 
 
 def from_path(source: str | Path, columns: Columns) -> Iterator[Record]:
@@ -87,41 +91,45 @@ def _dataset(source: str) -> Any:
 
 
 def from_json(text: str, where: str) -> Iterator[Record]:
-    lines = [(number, line) for number, line in enumerate(LINE_END.split(text), 1) if line.strip()]
+    lines = [line.strip() for line in LINE_END.split(text) if line.strip()]
     # The first line may be torn, so the last has a say too.
     is_lines = len(lines) > 1 and (
-        _WHOLE_LINE.fullmatch(lines[0][1].strip()) or all(re.fullmatch(r'\{".*\}\s*', lines[at][1]) for at in (1, -1))
+        _WHOLE_LINE.fullmatch(lines[0]) or all(re.fullmatch(r'\{".*\}', lines[at]) for at in (1, -1))
     )
     if is_lines or text.startswith(own_logs.LINE_START):
-        return _from_lines(lines, where)
+        return from_lines(text, where)
     data = parse_json(text, where) if lines else []
     _refuse_other_formats(data, where)
     if isinstance(data, Mapping):
         tables = [cell for cell in data.values() if isinstance(cell, list) and cell and isinstance(cell[0], Mapping)]
         is_wrapper = len(tables) == 1 and Columns().message_in(data) is None and not is_message(tables[0][0])
-        data = tables[0] if is_wrapper and not messages_of(Record(where, dict(data))) else [data]
+        data = tables[0] if is_wrapper and not conversation_key(Record(where, dict(data))) else [data]
     return from_objects(data if isinstance(data, list) else [data], where)
 
 
-def _from_lines(lines: list[tuple[int, str]], where: str) -> Iterator[Record]:
+def from_lines(text: str, where: str) -> Iterator[Record]:
     torn = []
-    for number, line in lines:
+    for number, line in enumerate(LINE_END.split(text), 1):
+        if not line.strip():
+            continue
         place, line = f"{where}, line {number}", line.rstrip().removesuffix(",")
         try:
             yield record_of(parse_json(line, place), place)
         except InputError:
             # A writer that knew no better may have appended the next line to the torn one.
             start = 0 if line.startswith(own_logs.LINE_START) else max(line.rfind('{"message"'), 0)
-            if not is_cut_short(line[: start or None]):
+            if not _is_cut_short(line[: start or None].lstrip()):
                 raise
             torn.append(number)
-            yield from _from_lines([(number, line[start:])], where) if start else ()
+            if start and not _is_cut_short(line[start:]):
+                yield record_of(parse_json(line[start:], place), place)
     if torn:
-        listed = ", ".join(f"line {number}" for number in torn[:5]) + f" and {len(torn) - 5} more" * (len(torn) > 5)
+        listed = ", ".join(f"line {number}" for number in torn[:5])
+        listed += f" and {len(torn) - 5} more" if len(torn) > 5 else ""
         warnings.warn(f"{where}: skipped {listed}, which stops in the middle, as after a crash.", stacklevel=2)
 
 
-def is_cut_short(line: str) -> bool:
+def _is_cut_short(line: str) -> bool:
     try:
         json.loads(line)
     except json.JSONDecodeError as error:
@@ -138,11 +146,11 @@ def _refuse_other_formats(data: Any, where: str) -> None:
     if not isinstance(first, Mapping) or Columns().message_in(first):
         return
     if "rasa_nlu_data" in first:
-        raise InputError(
+        raise UnsupportedError(
             f"{where}: Rasa's old JSON format is not supported. Give its nlu.yml, which `rasa data convert nlu` writes."
         )
     if {"isTemplate", "userSays", "trainingPhrases"} & first.keys():
-        raise InputError(f"{where}: Dialogflow's export format is not supported. {_AS_ROWS}")
+        raise UnsupportedError(f"{where}: Dialogflow's export format is not supported. {_AS_ROWS}")
 
 
 def data_beside(task: str | Path, split: str) -> Path | None:
@@ -178,6 +186,8 @@ def record_of(item: Any, where: str) -> Record:
         return Record(where, {"message": item})
     if isinstance(item, list) and item and is_message(item[0]):
         item = {"messages": item}
+    if hasattr(item, "search_spans"):  # A trace of MLflow's.
+        item = item.to_dict()
     if hasattr(item, "model_dump"):
         item = item.model_dump(exclude_defaults=True) | {"tools": list(getattr(item, "tools", ()))}
     if not hasattr(item, "items") or limits.too_deep(cells := {str(key): cell for key, cell in item.items()}):
@@ -206,4 +216,4 @@ def _from_rasa(path: Path) -> Iterator[Record]:
 
 
 def _keys(value: Any) -> dict[str, Any]:
-    return {str(key).lower(): own for key, own in value.items()} if isinstance(value, dict) else {}
+    return {str(key).lower(): item for key, item in value.items()} if isinstance(value, dict) else {}

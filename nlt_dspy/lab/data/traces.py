@@ -1,4 +1,7 @@
-"""Traces from OpenTelemetry, MLflow and Langfuse, as one line of a chat log for each call to a model."""
+"""Traces from OpenTelemetry, OpenInference, MLflow and Langfuse, and the records of MLflow's evaluation datasets.
+
+Each call to a model becomes a line of a chat log, and each record of a dataset becomes a row.
+"""
 
 import json
 import warnings
@@ -7,25 +10,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.conversation.messages import decoded, first_of
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.columns import Record
-from nlt_dspy.lab.data.log_calls import decoded, first_of, refusal
-from nlt_dspy.lab.data.log_lines import messages_of
+from nlt_dspy.lab.data.log_calls import refusal
+from nlt_dspy.lab.data.log_lines import EXPECTED, conversation_key, expected_calls, read_lines
 from nlt_dspy.settings import digest
 
 _NESTING = ("resourceSpans", "resource_spans", "scopeSpans", "scope_spans", "traces", "trace", "data", "spans")
+_KIND_KEYS = ("mlflow.spanType", "gen_ai.operation.name", "openinference.span.kind")
 _MODEL_KINDS = ("chat", "generate_content", "text_completion", "CHAT_MODEL", "LLM", "GENERATION")
 _TOOL_KINDS = ("execute_tool", "TOOL")
 _LANGFUSE_KINDS = ("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EMBEDDING", "GUARDRAIL")
 _TRACE_KEYS = ("traceId", "trace_id")
-_FIELDS = {
-    "gen_ai.input.messages": "messages",
-    "gen_ai.output.messages": "output",
-    "gen_ai.tool.definitions": "tools",
-    "mlflow.spanInputs": "inputs",
-    "mlflow.spanOutputs": "outputs",
-    "mlflow.chat.tools": "tools",
+# A request and its reply. A span may follow several conventions, and the first that it has is read.
+_CONTENT = {
+    "mlflow.spanInputs": "mlflow.spanOutputs",
+    "gen_ai.input.messages": "gen_ai.output.messages",
+    "input.value": "output.value",
 }
+_TOOL_KEYS = ("mlflow.chat.tools", "gen_ai.tool.definitions")
 
 
 class _Span(NamedTuple):
@@ -33,9 +38,10 @@ class _Span(NamedTuple):
     trace: str
     kind: str
     name: str
+    expected: Any = None  # The calls that a person said its trace should have made.
 
 
-def with_spans_as_lines(records: Sequence[Record], where: str) -> list[Record]:
+def with_traces_read(records: Sequence[Record], where: str) -> list[Record]:
     """Other records stay as they are."""
     others, traces = [], defaultdict(list)
     for record in records:
@@ -43,39 +49,59 @@ def with_spans_as_lines(records: Sequence[Record], where: str) -> list[Record]:
         for span in spans:
             traces[span.trace or record.where].append(span)
         if not spans:
-            others.append(record)
+            others.append(_dataset_row(record) if {"inputs", "expectations"} <= record.cells.keys() else record)
     lines = [line for spans in traces.values() for line in _lines_of(spans)]
     if traces and not lines:
         raise InputError(
-            f"{where}: no span holds a model's messages, as `gen_ai.input.messages` or `mlflow.spanInputs`. "
+            f"{where}: no span holds a model's messages, as {' or '.join(_CONTENT)}. "
             "Turn on the recording of message content, and export the traces again."
         )
     models = (span.record for spans in traces.values() for span in spans if span.kind in _MODEL_KINDS)
-    if unread := [record.where for record in models if not messages_of(record)]:
+    if unread := [record.where for record in models if not conversation_key(record)]:
         warnings.warn(
             f"{unread[0]}: skipped, as it holds no messages. Such calls to a model: {len(unread):,}.", stacklevel=2
         )
     return others + lines
 
 
-def holds_spans(record: Record) -> bool:
-    return any(_spans_in(record.cells, record.where))
+def is_trace(record: Record) -> bool:
+    return {"inputs", "expectations"} <= record.cells.keys() or any(_spans_in(record.cells, record.where))
+
+
+def _dataset_row(record: Record) -> Record:
+    """Its `outputs` are an agent's last words, which say nothing of its calls. So only `expectations` give labels."""
+    inputs, expectations = (decoded(record.cells[key]) or {} for key in ("inputs", "expectations"))
+    if not isinstance(expectations, Mapping):
+        raise InputError(f"{record.where}: expectations: should be an object with the key {EXPECTED}.")
+    cells = dict(inputs) if isinstance(inputs, Mapping) else {"message": inputs}
+    if conversation_key(request := Record(record.where, cells)):
+        line = read_lines([request])[-1]
+        conversation = Conversation.ending(line.turns) or Conversation("")
+        cells = conversation.inputs | {"offered": line.offer.tools or None}
+    cells.pop("tools", None)  # Among the inputs, these are the tools on offer.
+    if (expected := expected_calls(expectations.get(EXPECTED), record.where)) is not None:
+        is_complete = all(arguments is not None for _, arguments in expected)
+        calls = [{"name": name, "arguments": arguments} for name, arguments in expected] if is_complete else None
+        cells |= {"tools": [name for name, _ in expected], "calls": calls}
+    return Record(record.where, dict(expectations) | cells)
 
 
 def _lines_of(spans: list[_Span]) -> list[Record]:
     """An agent's span repeats those of its calls to the model, so it counts only where they are missing."""
-    chats = [span for span in spans if span.kind not in _TOOL_KINDS and messages_of(span.record)]
+    chats = [span for span in spans if span.kind not in _TOOL_KINDS and conversation_key(span.record)]
     chats = [span for span in chats if span.kind in _MODEL_KINDS] or chats
     lines = list({digest(span.record.cells): span.record for span in chats}.values())
-    if lines and (tools := [span for span in spans if span.kind in _TOOL_KINDS]):
-        said = json.dumps([[_without_tools(own) for own in _without_tools(line.cells).values()] for line in lines])
-        if not any(f"{json.dumps(span.name)[1:-1]}{end}" in said for span in tools for end in ('"', '\\"')):
+    if (expected := spans[0].expected) is not None:
+        if not lines:
+            cells = {"inputs": spans[0].record.cells.get("inputs"), "expectations": {EXPECTED: expected}}
+            return [_dataset_row(spans[0].record._replace(cells=cells))]
+        # A trace may also ask a model for a title or a summary, with no tools.
+        asked = next((line for line in lines if read_lines([line])[0].offer.tools), lines[0])
+        asked.cells[EXPECTED] = expected
+    elif lines and (tools := [span for span in spans if span.kind in _TOOL_KINDS]):
+        if not any(line.is_reply_unread or any(turn.calls for turn in line.turns) for line in read_lines(lines)):
             raise refusal(tools[0].record.where, f"the tool {tools[0].name!r} ran, but no model's reply calls it")
     return lines
-
-
-def _without_tools(value: Any) -> Any:
-    return {key: own for key, own in value.items() if key != "tools"} if isinstance(value, Mapping) else value
 
 
 def _spans_in(value: Any, where: str) -> Iterator[_Span]:
@@ -89,7 +115,27 @@ def _spans_in(value: Any, where: str) -> Iterator[_Span]:
             trace = str(first_of(value, _TRACE_KEYS) or "")
             yield _Span(Record(where, dict(value)), trace, value["type"], str(value.get("name")))
         elif key := next((key for key in _NESTING if isinstance(decoded(value.get(key)), list | Mapping)), None):
-            yield from _spans_in(decoded(value[key]), where)
+            expected = _expectation_of(value)
+            for span in _spans_in(decoded(value[key]), where):
+                yield span if expected is None else span._replace(expected=expected)
+
+
+def _expectation_of(trace: Mapping[str, Any]) -> Any:
+    """The latest one that was not withdrawn, nor written by a model."""
+    match trace:
+        case {"info": {"assessments": [*assessments]}} | {"assessments": [*assessments]}:
+            pass
+        case _:
+            return None
+    found = {}
+    for assessment in assessments:
+        match assessment:
+            case {"valid": False} | {"source": {"source_type": "LLM_JUDGE"}}:
+                continue
+            case {"expectation": {"serialized_value": {"value": value}} | {"value": value}}:
+                if assessment.get("assessment_name") == EXPECTED:
+                    found[str(assessment.get("last_update_time"))] = decoded(value)
+    return found[max(found)] if found else None
 
 
 def _is_span(value: Any) -> bool:
@@ -97,22 +143,20 @@ def _is_span(value: Any) -> bool:
         return False
     if "name" in value and value.keys() & {"spanId", "span_id", "context"} and value.keys() & {"attributes", "kind"}:
         return True
-    attributes = _attributes(decoded(value.get("attributes")))
-    return any(key in attributes for key in _FIELDS)
+    return bool(_attributes(decoded(value.get("attributes"))).keys() & {*_CONTENT, *_CONTENT.values()})
 
 
 def _span(span: Mapping[str, Any], where: str) -> _Span:
     attributes = _attributes(decoded(span.get("attributes")))
     for event in events if isinstance(events := span.get("events"), list) else ():  # Content may be in an event.
         attributes = _attributes(event.get("attributes") if isinstance(event, Mapping) else None) | attributes
-    cells = {field: _unquoted(attributes[key]) for key, field in _FIELDS.items() if key in attributes}
-    if "inputs" in cells:
-        cells = {field: cell for field, cell in cells.items() if field not in ("messages", "output")}
-    kind = _unquoted(first_of(attributes, ("mlflow.spanType", "gen_ai.operation.name")))
+    key = next((key for key in _CONTENT if key in attributes), "")
+    given = attributes.get(key), attributes.get(_CONTENT.get(key, "")), first_of(attributes, _TOOL_KEYS)
+    cells = dict(zip(("inputs", "outputs", "tools"), map(_unquoted, given), strict=True))
+    if key.startswith("gen_ai") and isinstance(cells["inputs"], str):
+        raise InputError(f"{where}, {key}: it is no JSON. Raise the limit on an attribute's length.")
     context = context if isinstance(context := span.get("context"), Mapping) else span
-    name = attributes.get("gen_ai.tool.name") or span.get("name")
-    if isinstance(cells.get("messages"), str):
-        raise InputError(f"{where}, gen_ai.input.messages: it is no JSON. Raise the limit on an attribute's length.")
+    kind, name = _unquoted(first_of(attributes, _KIND_KEYS)), attributes.get("gen_ai.tool.name") or span.get("name")
     return _Span(Record(where, cells), str(first_of(context, _TRACE_KEYS) or ""), str(kind), str(name))
 
 

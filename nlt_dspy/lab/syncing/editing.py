@@ -17,8 +17,9 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import read_json, read_text, read_yaml, write_text
 from nlt_dspy.lab.syncing.changes import Changes
 from nlt_dspy.program.task import Task, parse_task
+from nlt_dspy.tools.definitions import SCHEMA_KEYS, ungrouped, unwrapped
 from nlt_dspy.tools.openapi import is_openapi
-from nlt_dspy.tools.sources import SCHEMA_KEYS, WRAPPERS, tools_from
+from nlt_dspy.tools.sources import WRAPPERS, tools_from
 from nlt_dspy.tools.tool import Tool
 
 _NO_WRAPPING = 1_000_000
@@ -111,6 +112,8 @@ def _edit_tools(tools: Any, task: Task, changes: Changes) -> None:
         if isinstance(tools, dict) and isinstance(tools.get(wrapper), list | dict):
             tools = tools[wrapper]
     is_list = isinstance(tools, list)
+    if is_list and ungrouped(tools) != tools:
+        raise InputError("The task's tools stand in groups, which sync cannot edit. Make the changes by hand.")
     as_entry = _form_of(tools[0] if is_list else None)
     places = list(tools) if isinstance(tools, dict) else range(len(tools))
     for index, (place, tool) in reversed(list(enumerate(zip(places, task.tools, strict=True)))):
@@ -130,7 +133,7 @@ def _edit_tools(tools: Any, task: Task, changes: Changes) -> None:
 
 
 def _edit_entry(entry: Any, edits: dict[str, Any], has_name: bool) -> None:
-    entry = next((entry[kind] for kind in ("function", "custom") if isinstance(entry.get(kind), dict)), entry)
+    entry = unwrapped(entry)
     for name, value in json.loads(json.dumps(edits)).items():
         key = next((own for own in SCHEMA_KEYS if own in entry and name == "parameters"), _key(entry, name))
         if name == "aliases" and isinstance(entry, CommentedMap):
