@@ -143,7 +143,9 @@ def encodable(text: str) -> str:
 
 def _fields(value: Any) -> Fields:
     """Of a mapping, an SDK's object or JSON text. Anything else has none."""
-    if isinstance(value := decoded(value) if isinstance(value, str) else value, dict | Mapping):
+    if value is None or isinstance(value, dict):  # Nearly all are, and the other tests are slow.
+        return value or _NO_FIELDS
+    if isinstance(value := decoded(value) if isinstance(value, str) else value, Mapping):
         return value
     return dict(value) if hasattr(value, "model_dump") else vars(value) if is_dataclass(value) else {}
 
@@ -173,9 +175,9 @@ def _kind_of(type_name: str) -> Kind:
 def _parts(content: Any, path: str, depth: int = 0) -> Iterator[Part]:
     if depth > limits.NESTING:
         yield Part("unknown", path)
-    elif isinstance(content, str | int | float):
+    elif isinstance(content, (str, int, float)):
         yield Part("text", path, text=encodable(str(content)))
-    elif isinstance(content, list | tuple):
+    elif isinstance(content, (list, tuple)):
         for index, item in enumerate(content):
             yield from _parts(item, f"{path}[{index}]", depth + 1)
     elif content is not None:
@@ -192,9 +194,11 @@ def _typed_parts(part: Fields, path: str, depth: int) -> Iterator[Part]:
         yield Part("built-in" if kind == "call" else "unspoken", path, part, type_name)
     elif kind == "text" and not part.get("thought"):
         said = first_of(part, ("text", "content", "refusal"))
-        said = first_of(said, ("value", "text")) if isinstance(said, Mapping) else said
-        for inner in _parts(said, path, depth + 1):
-            yield inner if inner.fields else inner._replace(fields=part, type=type_name)
+        said = first_of(said, ("value", "text")) if isinstance(said, dict) else said
+        if isinstance(said, str):
+            yield Part(kind, path, part, type_name, encodable(said))
+        else:
+            yield from _parts(said, path, depth + 1)
     elif kind == "call":
         yield from calls_in(part.get("toolInvocation") or part, path, type_name)
     elif kind == "result" and (type_name != "retry-prompt" or part.get("tool_name")):
@@ -208,10 +212,10 @@ def _typed_parts(part: Fields, path: str, depth: int) -> Iterator[Part]:
 def _with_listed_calls(parts: list[Part], message: Fields) -> list[Part]:
     """LangChain keeps a call in up to three places. The first list has its arguments, and the parts have its order."""
     holders = (message, _fields(message.get("additional_kwargs")))
-    found = next(((holder[key], f".{key}") for holder in holders for key in CALL_LISTS if holder.get(key)), None)
-    if found is None:
+    found = [(holder[key], f".{key}") for holder in holders for key in CALL_LISTS if holder.get(key)]
+    if not found:
         return parts or list(_parts(message.get("refusal"), ".refusal"))
-    listed = list(calls_in(*found))
+    listed = list(calls_in(*found[0]))
     unplaced = {(part.kind, part.id): part for part in listed if part.id}
     placed = [unplaced.pop((part.kind, part.id), part) for part in parts if part.id or part.kind != "call"]
     return placed + [part for part in listed if not part.id or (part.kind, part.id) in unplaced]

@@ -98,10 +98,13 @@ def _lines_of(spans: list[_Span]) -> list[Record]:
         # A trace may also ask a model for a title or a summary, with no tools.
         asked = next((line for line in lines if read_lines([line])[0].offer.tools), lines[0])
         asked.cells[EXPECTED] = expected
-    elif lines and (tools := [span for span in spans if span.kind in _TOOL_KINDS]):
-        if not any(line.is_reply_unread or any(turn.calls for turn in line.turns) for line in read_lines(lines)):
-            raise refusal(tools[0].record.where, f"the tool {tools[0].name!r} ran, but no model's reply calls it")
+    elif lines and (tools := [span for span in spans if span.kind in _TOOL_KINDS]) and _calls_nothing(lines):
+        raise refusal(tools[0].record.where, f"the tool {tools[0].name!r} ran, but no model's reply calls it")
     return lines
+
+
+def _calls_nothing(records: list[Record]) -> bool:
+    return not any(line.is_reply_unread or any(turn.calls for turn in line.turns) for line in read_lines(records))
 
 
 def _spans_in(value: Any, where: str) -> Iterator[_Span]:
