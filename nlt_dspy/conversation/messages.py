@@ -176,7 +176,7 @@ def _parts(content: Any, path: str, depth: int = 0) -> Iterator[Part]:
     if depth > limits.NESTING:
         yield Part("unknown", path)
     elif isinstance(content, (str, int, float)):
-        yield Part("text", path, text=encodable(str(content)))
+        yield Part("text", path, text=str(content))
     elif isinstance(content, (list, tuple)):
         for index, item in enumerate(content):
             yield from _parts(item, f"{path}[{index}]", depth + 1)
@@ -196,7 +196,7 @@ def _typed_parts(part: Fields, path: str, depth: int) -> Iterator[Part]:
         said = first_of(part, ("text", "content", "refusal"))
         said = first_of(said, ("value", "text")) if isinstance(said, dict) else said
         if isinstance(said, str):
-            yield Part(kind, path, part, type_name, encodable(said))
+            yield Part(kind, path, part, type_name, said)
         else:
             yield from _parts(said, path, depth + 1)
     elif kind == "call":
@@ -230,7 +230,7 @@ def _result(fields: Fields, path: str, type_name: str = "") -> Part:
     elif not isinstance(output, str):
         output = "" if output is None or limits.too_deep(output) else _json(output)
     tool = Call(encodable(str(first_of(fields, NAME_KEYS) or "")), {})
-    return Part("result", path, fields, type_name, encodable(output), tool, _id(fields))
+    return Part("result", path, fields, type_name, output, tool, _id(fields))
 
 
 def _arguments(written: Any) -> dict[str, Any]:

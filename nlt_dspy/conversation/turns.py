@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.hearing import heard, is_caption, may_be_notes, untagged
-from nlt_dspy.conversation.messages import Message, Part, read_message
+from nlt_dspy.conversation.messages import Message, Part, encodable, read_message
 from nlt_dspy.errors import InputError
 from nlt_dspy.tools.tool import Call
 
@@ -164,9 +164,9 @@ def _turns_of(message: Message) -> Iterator[tuple[Turn, bool]]:
     for are_results, group in groupby(parts, lambda part: part.kind == "result"):
         run = list(group)
         if are_results:
-            yield from ((Turn("tool", part.text, (), (part.id,), part.call.name), False) for part in run)
+            yield from ((Turn("tool", encodable(part.text), (), (part.id,), part.call.name), False) for part in run)
             continue
-        text = "\n".join(part.text for part in run if part.kind == "text")
+        text = encodable("\n".join(part.text for part in run if part.kind == "text"))
         made = [part for part in run if part.kind == "call" and part.call.name]
         attached = role == "user" and any(part.kind == "attachment" for part in run)
         if attached and not heard(text).strip():
