@@ -13,7 +13,9 @@ from nlt_dspy import lab
 from nlt_dspy.lab.data.labels import rows_for
 from nlt_dspy.lab.measuring.outcome import paired_difference
 from nlt_dspy.lab.measuring.scorer import Scorer
-from nlt_dspy.lab.optimizers.describe import rewritten
+from nlt_dspy.lab.optimizers.candidates import reworded
+from nlt_dspy.lab.optimizers.confusions import answers_in, confusions_in
+from nlt_dspy.lab.optimizers.teacher import Teacher
 from nlt_dspy.lm.models import open_lm
 
 INTENTS = [
@@ -40,7 +42,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--style", default="names")
     parser.add_argument("--optimizer", default="describe", help="or gepa, or both with a comma")
     parser.add_argument("--threads", type=int, default=1, help="the student's calls at once")
-    parser.add_argument("--teacher-threads", type=int, default=1, help="with --one-round")
     parser.add_argument("--one-round", action="store_true", help="test the first descriptions, with no compile")
 
 
@@ -80,4 +81,6 @@ def after_one_round(
     """The student's mistakes come from `asked`. As in a compile, the teacher also sees other training rows."""
     program, lm = selector.program, selector.get_lm()
     scored = Scorer(lm, args.threads, None, seed=0).ask(program, rows_for(program.task, asked))
-    return nlt.Selector(rewritten(program, scored, rows_for(program.task, train), teacher, args.teacher_threads), lm=lm)
+    confusions, rows = confusions_in(answers_in(scored, scored.decided.calibration)), rows_for(program.task, train)
+    texts = {confusion.tool: Teacher(teacher).description(program, confusion, rows) for confusion in confusions}
+    return nlt.Selector(reworded(program, texts), lm=lm)

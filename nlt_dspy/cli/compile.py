@@ -1,15 +1,17 @@
 """nlt compile"""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import nlt_dspy as nlt
+from nlt_dspy import lab
 from nlt_dspy.cli import options, output
 from nlt_dspy.cli.destinations import RunFolder, keep_replaced, program_at, program_file, save_program, usual_out
 from nlt_dspy.cli.hints import teach_hint
-from nlt_dspy.cli.output import resumable, show, show_json, tell
+from nlt_dspy.cli.output import show, show_json, tell
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.lab.optimizers import OPTIMIZERS
@@ -30,8 +32,9 @@ def compile(
     out: Annotated[Path | None, Option(help="The program to write. By default TASK.json here.")] = None,
     optimizer: Annotated[list[str] | None, Option(help=f"{_OPTIMIZERS}. Several run in turn.")] = None,
     *,
+    budget: Annotated[str, Option(help="How hard the optimizers search: light, medium or heavy.")] = "light",
     model: options.Model,
-    teacher: Annotated[str | None, Option(help="A stronger model, to propose, reflect and bootstrap.")] = None,
+    teacher: Annotated[str | None, Option(help="A stronger model to write the prompt. By default the same.")] = None,
     teacher_api_base: Annotated[str | None, Option(help="The teacher's server.")] = None,
     style: Annotated[str | None, Option(help="Such as grid, ask or json. Stops auto from choosing.")] = None,
     screen: Annotated[str | None, Option(help="auto, on or off.")] = None,
@@ -50,48 +53,44 @@ def compile(
     """Learn from labelled messages, test the result, and save it as a program: one JSON file.
 
     \b
-    nlt compile shop --model none
+    nlt compile shop
     nlt compile shop --model openai/gpt-5.4-mini --max-cost 2 --dry-run
-    nlt compile shop --model none --data more.csv --out fast.json
+    nlt compile shop --data shop/train.jsonl --data more.csv --out fast.json
     """
     require("lab")
-    from nlt_dspy.lab.compiling.inputs import Inputs
-    from nlt_dspy.lab.compiling.pipeline import compile_program
-    from nlt_dspy.lab.optimizers.recipe import Recipe
-    from nlt_dspy.lab.progress import Progress
-    from nlt_dspy.lm.models import ModelChoice, check_api_base, open_lm
+    from nlt_dspy.lm.models import check_api_base, open_lm, teacher_beside
 
-    given = {"steps": steps, "seed": seed, "demos": demos, "threads": threads, "keep_style": style is not None}
-    recipe = Recipe.parse({"optimizer": ",".join(optimizer or ["auto"]), **given, **asdict(caps)}, "nlt compile")
     program = _opened(task, style, screen)
-    usual = program.task.deadline  # The flag is for this compile, not for production.
-    program = program.with_settings(asdict(model.settings), "nlt compile")
     out = out or usual_out(task, program.task)
     replaced = program_at(out)
     file, folder = program_file(out, replaced, task, program.task, force), RunFolder(run, force)
-    train, held, set_aside = _rows(task, program, data or [], test, columns, seed)
-    lm = ModelChoice(model.model, model.api_base).resolve(program.task.model, program.task.lm_options)
-    guide = open_lm(teacher, teacher_api_base) if teacher else None
-    previous = _previous(replaced, out, program) if replaced else None
-    inputs = Inputs(program, lm, train, held, recipe, guide, previous=previous, refit=set_aside)
-    estimate = inputs.estimate()
+    train, held = _rows(task, program, data or [], test, columns)
+    selector = nlt.Selector(
+        program.with_settings(asdict(model.settings), "nlt compile"), lm=model.model, api_base=model.api_base
+    )
+    guide = teacher_beside(open_lm(teacher, teacher_api_base), selector.get_lm()) if teacher else None
+    settings: dict[str, Any] = {"test": held, "hold_out": True, "replaces": replaced, "teacher": guide}
+    settings |= {"optimizer": ",".join(optimizer or ["auto"]), "budget": budget, "steps": steps, "seed": seed}
+    settings |= {"demos": demos, "threads": threads, "keep_style": style is not None}
     if dry_run:
-        if (whole := replace(inputs, recipe=recipe.but(**dict.fromkeys(asdict(caps)))).estimate()) != estimate:
+        estimate = lab.estimate(selector, train, **settings, **asdict(caps))
+        if (whole := lab.estimate(selector, train, **settings)) != estimate:
             tell(f"With no cap it would take {whole}. To fit the cap, it tries fewer candidates, on fewer rows.")
         return output.show_estimate(estimate, as_json)
-    for own in (lm, inputs.teacher):
-        check_api_base(own, program.task)
-        if replaced and not force:  # A task file need not say that its model is a private server's.
-            check_api_base(own, replaced.task, f" For the provider's own model, give --force to replace {out}.")
-    who = lm.model if lm else "the screen alone"
-    tell(f"Compiling {program.task.name} for {who}: {len(inputs.train)} rows, {len(held)} to test.")
-    with resumable(inputs.key if lm else None) as journal, Progress(True) as progress:
-        compiled = compile_program(inputs, progress, journal)
-        compiled = compiled._replace(program=compiled.program.but(task=compiled.program.task.but(deadline=usual)))
-        if replaced and not file.is_taken and (kept := keep_replaced(out, replaced, compiled.program)):
+    if replaced and not force:  # A task file need not say that its model is a private server's.
+        for lm in (selector.get_lm(), guide):
+            check_api_base(lm, replaced.task, f" For the provider's own model, give --force to replace {out}.")
+
+    def save_and_show(compiled: "Compiled") -> None:
+        # --deadline is for this compile, not for production.
+        saved = compiled.program.but(task=compiled.program.task.but(deadline=program.task.deadline))
+        if replaced and not file.is_taken and (kept := keep_replaced(out, replaced, saved)):
             compiled.notes.append(kept)
-        save_program(compiled.program, file)
-    return _present(compiled, out, folder, track, as_json)
+        save_program(saved, file)
+        _present(compiled._replace(program=saved), out, folder, track, as_json)
+
+    lab.compile(selector, train, resume=".nlt", track=False, on_result=save_and_show, **settings, **asdict(caps))
+    return None
 
 
 def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
@@ -113,11 +112,10 @@ def _opened(source: str, kind: str | None, screen: str | None) -> "Program":
 
 
 def _rows(
-    source: str, program: "Program", data: list[str], test: str | None, columns: options.ColumnNames, seed: int
-) -> tuple[list[Any], list[Any], bool]:
-    """Training rows, test rows, and whether those were set aside from the training rows."""
+    source: str, program: "Program", data: list[str], test: str | None, columns: options.ColumnNames
+) -> tuple[list[Any], list[Any] | None]:
+    """Training rows, and test rows if there is a file of them."""
     from nlt_dspy.lab.data.reading import NoRowsError
-    from nlt_dspy.lab.data.splits import hold_out_test
     from nlt_dspy.lab.data.tables import data_beside
 
     files: list[Any] = [*data] or [data_beside(source, "train")]
@@ -128,33 +126,24 @@ def _rows(
         train = columns.rows(program.task, files, source)
     except NoRowsError as error:
         raise InputError(f"{error.where}: it has no rows. {fix} {teach_hint(source)}") from None
-    if (tested := test or data_beside(source, "test")) is None:
-        return *hold_out_test(train, seed), True
-    return train, columns.rows(program.task, [tested], source), False
-
-
-def _previous(previous: "Program", out: Path, program: "Program") -> "Program | None":
-    """The program about to be replaced, if it is this task's from before a change of tools."""
-    changed = previous.but(task=program.task).changed_tools or set(previous.task.names) - set(program.task.names)
-    if not changed or program.fitted_for or previous.task.name != program.task.name:
-        return None
-    stale = f"The tools have changed since {out} was compiled, so its thresholds are stale."
-    tell(f"{stale} Starting from what it learned.")
-    return previous
+    tested = test or data_beside(source, "test")
+    return train, columns.rows(program.task, [tested], source) if tested else None
 
 
 def _present(compiled: "Compiled", out: Path, folder: RunFolder, track: bool, as_json: bool) -> None:
-    from nlt_dspy.lab.tracking.runs import track_compile
-
     run, spent = compiled.run, compiled.spent
     summary = {"out": str(out), "calls": round(spent.calls), "tokens": round(spent.tokens), "seconds": spent.seconds}
     if as_json:
         told = {"capped": compiled.capped, "changes": compiled.changes, "notes": compiled.notes}
         show_json((output.as_json(run) if run else {}) | summary | told)
     else:
-        show("\n".join(["", "What changed:", *(f"  {line}" for line in compiled.changes or ["nothing"]), ""]))
+        show(f"\n{compiled.summary}\n")
         if run:
             output.show_run(run)
         show("\n".join([*compiled.notes, f"Saved {out} after {spent.calls:,.0f} calls and {spent.seconds:.0f} s."]))
     stored, files = folder.store(run, "compile") if run else (None, None)
-    output.tell_where(stored, track_compile(compiled, files) if track else None)
+    output.tell_where(stored, None)
+    if track:
+        from nlt_dspy.lab.tracking.runs import track_compile
+
+        output.tell_where(None, track_compile(compiled, files))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nlt_dspy.extras import require
 
 if TYPE_CHECKING:
-    from nlt_dspy.lab.api import compile, evaluate, teach
+    from nlt_dspy.lab.api import compile, estimate, evaluate, teach
     from nlt_dspy.lab.data.reading import read_data
     from nlt_dspy.lab.measuring.run import Run
     from nlt_dspy.lab.optimizers.metric import metric
@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "Run": "measuring.run",
     "compile": "api",
+    "estimate": "api",
     "evaluate": "api",
     "metric": "optimizers.metric",
     "teach": "api",
     "read_data": "data.reading",
 }
 
-__all__ = ["Run", "compile", "evaluate", "metric", "read_data", "teach"]
+__all__ = ["Run", "compile", "estimate", "evaluate", "metric", "read_data", "teach"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,32 +1,34 @@
-"""Compile and evaluate, as functions."""
+"""Compile, evaluate and teach, as functions. MLflow takes seconds to import, so only a tracked run does that."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import dspy
 
 from nlt_dspy.agent.agent import Agent
-from nlt_dspy.errors import InputError
+from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.gateway.bill import CACHE_PRICE
-from nlt_dspy.lab.compiling.inputs import Inputs
-from nlt_dspy.lab.compiling.pipeline import compile_program
-from nlt_dspy.lab.compiling.steps import Metric, StepTuner
+from nlt_dspy.lab.compiling.estimate import Estimate
+from nlt_dspy.lab.compiling.inputs import Inputs, Metric
+from nlt_dspy.lab.compiling.pipeline import Compiled, compile_program
+from nlt_dspy.lab.compiling.steps import StepTuner
 from nlt_dspy.lab.data.labels import rows_for, rows_of
 from nlt_dspy.lab.data.reading import read_messages
+from nlt_dspy.lab.data.splits import hold_out_test
 from nlt_dspy.lab.measuring.evaluation import measure
 from nlt_dspy.lab.measuring.modules import own_module, program_of, selector_of
 from nlt_dspy.lab.measuring.run import Run
-from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.optimizers.candidates import Supervisor
 from nlt_dspy.lab.optimizers.recipe import Recipe
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lab.teaching.job import TeachJob, TeachSettings, teacher_for
-from nlt_dspy.lab.tracking.runs import track_compile, track_evaluation, track_responder
 from nlt_dspy.lm.models import LOCAL_MODEL, check_api_base, open_lm, teacher_beside
+from nlt_dspy.program.program import Program
+from nlt_dspy.program.row import Row
 from nlt_dspy.responder import Responder
 from nlt_dspy.selector import Selector
 
@@ -37,50 +39,107 @@ def compile(
     program: Module,
     data: Any,
     *,
-    test: Any = None,
     teacher: str | dspy.BaseLM | None = None,
     metric: Metric | None = None,
     resume: str | Path | None = None,
     track: bool = True,
     progress: bool = True,
+    on_result: Callable[[Compiled], None] | None = None,
     **settings: Any,
 ) -> Module:
     """A tuned copy of a Selector, an Agent, a Responder, or your own module that holds a Selector and returns `tools`.
 
-    `data` and `test` are anything that `read_data` takes. The test rows are scored once, and choose nothing.
+    `data` and `test` are anything that `read_data` takes. The test rows are scored once, and choose nothing. Without
+    any, `hold_out=True` sets a fifth of `data` aside, and learns from it after the test. `replaces` is the `Program`
+    whose place this one takes: the changes are told against it, and after a change of tools it is built on.
+
     `metric(example, prediction)` judges answers in place of `must_mention`. `resume` is a folder in which finished
-    calls are kept until the compile ends. The `settings` are `optimizer`, `steps`, `seed`, `demos`, `threads`,
-    `keep_style`, `max_calls`, `max_tokens`, `max_cost` (dollars) and `max_time` (seconds).
+    calls are kept until the compile ends. `on_result` is given the figures, changes and notes, which are then not
+    printed. The other `settings` are `optimizer`, `budget`, `steps`, `seed`, `demos`, `threads`, `keep_style`,
+    `max_calls`, `max_tokens`, `max_cost` (dollars) and `max_time` (seconds).
     """
-    steps = {"steps": ("select", "arguments", "respond")} if isinstance(program, Agent) else {}
-    recipe, teacher = Recipe.parse(steps | settings, "compile"), None if teacher is None else open_lm(teacher)
     if isinstance(program, Responder):
-        if test is not None or resume:
+        if settings.pop("test", None) is not None or resume:
             raise InputError(
                 "A Responder alone is compiled without test= and resume=. Leave them out, or give an Agent."
             )
-        return _compile_responder(program, data, recipe, teacher, metric, track, progress)
-    selector, start = selector_of(program), program_of(program)
-    if metric and "respond" not in recipe.steps:
-        raise InputError("metric judges answers, and a Selector writes none. Compile an Agent or a Responder.")
-    train, held = rows_for(start.task, data), [] if test is None else rows_for(start.task, test)
-    writer = program.responder.respond.own_lm if isinstance(program, Agent) else None
-    inputs = Inputs(start, selector.get_lm(), train, held, recipe, teacher, writer, metric, own=own_module(program))
-    check_api_base(inputs.teacher, start.task)
-    with Journal(Path(resume, f"{inputs.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
-        compiled = compile_program(inputs, shown, journal)
-        for note in compiled.notes:
-            shown.say(note)
+        return _compile_responder(program, data, Recipe.parse(settings, "compile"), teacher, metric, track, progress)
+    inputs = _inputs(program, data, teacher, metric, **settings)
+    inputs.estimate()  # Refuses a cap that is too small.
+    check_api_base(inputs.teacher, inputs.program.task)
+    kept = Path(resume, f"{inputs.key}.sqlite") if resume and inputs.lm else None
+    with Journal(kept) as journal:
+        with Progress(progress) as shown:
+            who = inputs.lm.model if inputs.lm else "the screen alone"
+            rows = f"{len(inputs.train)} rows, {len(inputs.test)} to test"
+            shown.say(f"Compiling {inputs.program.task.name} for {who}: {rows}.")
+            try:
+                compiled = compile_program(inputs, shown, journal)
+            except (ModelError, KeyboardInterrupt):
+                if kept and (calls := len(journal)):
+                    shown.say(f"Stopped. The same command resumes, and does not pay again for {calls} finished calls.")
+                raise
+        if on_result:
+            on_result(compiled)
+        else:
+            shown.say("\n".join([compiled.summary, *compiled.notes]))
+        journal.discard()
     if compiled.capped and not progress:
         warnings.warn("The compile reached its cap, and gives the best that it had found.", stacklevel=2)
+    if track:
+        from nlt_dspy.lab.tracking.runs import track_compile
+
+        track_compile(compiled)
     tuned = program.deepcopy()
     selector_of(tuned).adopt(compiled.program)
     if isinstance(tuned, Agent):
         tuned.restore_steps()
-    journal.discard()
-    if track:
-        track_compile(compiled)
     return tuned
+
+
+def estimate(program: dspy.Module, data: Any, **settings: Any) -> Estimate:
+    """The `calls`, `tokens` and `cost` that `compile` would take at most with these arguments. It calls no model."""
+    return _inputs(program, data, **settings).estimate()
+
+
+def _inputs(
+    module: dspy.Module,
+    data: Any,
+    teacher: str | dspy.BaseLM | None = None,
+    metric: Metric | None = None,
+    test: Any = None,
+    hold_out: bool = False,
+    replaces: Program | None = None,
+    **settings: Any,
+) -> Inputs:
+    is_agent, program = isinstance(module, Agent), program_of(module)
+    recipe = Recipe.parse(
+        {"steps": ("select", "arguments", "respond"), **settings} if is_agent else settings, "compile"
+    )
+    if metric and "respond" not in recipe.steps:
+        raise InputError("metric judges answers, and a Selector writes none. Compile an Agent or a Responder.")
+    train, held = _rows(program, data), [] if test is None else _rows(program, test)
+    if refit := hold_out and test is None:
+        train, held = hold_out_test(train, recipe.seed)
+    return Inputs(
+        program,
+        selector_of(module).get_lm(),
+        train,
+        held,
+        recipe,
+        teacher=None if teacher is None else open_lm(teacher),
+        writer=module.responder.respond.own_lm if is_agent else None,
+        metric=metric,
+        replaces=replaces,
+        own=own_module(module),
+        refit=refit,
+    )
+
+
+def _rows(program: Program, data: Any) -> list[Row]:
+    """The command has read its rows already, with its flags and the corrections."""
+    is_read = isinstance(data, list) and data and all(isinstance(row, Row) for row in data)
+    return data if is_read else rows_for(program.task, data)
 
 
 def evaluate(
@@ -102,6 +161,8 @@ def evaluate(
     rows = rows_for(selector_of(program).task, data)
     run = measure(program, rows, compare, threads, progress, cache_price)
     if track:
+        from nlt_dspy.lab.tracking.runs import track_evaluation
+
         track_evaluation(run, program_of(program))
     return run
 
@@ -143,22 +204,23 @@ def _compile_responder(
     responder: Responder,
     data: Any,
     recipe: Recipe,
-    teacher: dspy.BaseLM | None,
+    teacher: str | dspy.BaseLM | None,
     metric: Metric | None,
     track: bool,
     progress: bool,
 ) -> Responder:
     if (lm := responder.get_lm()) is None:
         raise InputError("A Responder needs a model to be compiled. Give it one: Responder(lm).")
-    teacher = teacher_beside(teacher, lm)
+    guide = teacher_beside(None if teacher is None else open_lm(teacher), lm)
     meter, tuned, rows = Meter(recipe), responder.deepcopy(), [row.redacted() for row in rows_of(data)]
     with Progress(progress) as shown, outages_as_errors():
-        supervisor = Supervisor(meter.wrap(lm), threads_for(lm, recipe.threads), meter, shown)
-        tuner = StepTuner(supervisor, teacher and meter.wrap(teacher, proposes=True), recipe.seed)
-        if learned := tuner.respond(responder, supervisor.lm, rows, metric):
+        supervisor = Supervisor(lm, guide, recipe, meter, shown)
+        if learned := StepTuner(supervisor).respond(responder, supervisor.lm, rows, metric):
             tuned.respond.restore(learned)
         for note in supervisor.notes:
             shown.say(note)
     if track:
+        from nlt_dspy.lab.tracking.runs import track_responder
+
         track_responder(tuned.respond.learned, {"model": lm.model, "train_rows": len(rows)}, supervisor.notes)
     return tuned

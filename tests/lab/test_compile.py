@@ -144,7 +144,7 @@ def test_after_a_tool_is_added_what_was_learned_for_the_others_is_kept():
         world.task_folder(tools={"Gift": "wrapping"} | world.TOOLS)
         ran = nlt("compile", "desk", *at(server), "--optimizer", "none", "--no-track")
     assert json.loads(Path("desk.json").read_text())["descriptions"] == before != {}
-    assert "stale" in ran.err
+    assert "stale" in ran.out
     assert "Added or reworded, so fitted afresh: Gift" in ran.out
 
 

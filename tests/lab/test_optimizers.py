@@ -1,3 +1,5 @@
+import re
+
 import dspy
 import pytest
 from support import world
@@ -5,6 +7,7 @@ from support.scripted import asked, grid_reply, grid_text, prompt_of, scripted_l
 
 import nlt_dspy as nlt
 from nlt_dspy import lab
+from nlt_dspy.lab.optimizers import tier_for
 
 
 def compiled(selector, **settings):
@@ -35,11 +38,18 @@ def test_the_teacher_bootstraps():
     assert len(teacher.engine.requests) >= 4
 
 
+def small_model():
+    """As the one in this process, which cannot write a prompt."""
+    lm = world.model()
+    lm.engine.declared_capabilities = {"slow": True}
+    return lm
+
+
 def test_describe_changes_only_the_confused_description():
     tools = [
         {"name": name, "description": text, "parameters": {"type": "object"}} for name, text in world.TOOLS.items()
     ]
-    tuned = compiled(world.selector(tools=tools), optimizer="describe")
+    tuned = compiled(world.selector(small_model(), tools=tools), optimizer="describe")
     prompt = tuned.messages("Hi")[0]["content"]
     assert "- Refund: getting money back; also dosh" in prompt
     assert "- Parcel: where a delivery is\n" in prompt
@@ -56,7 +66,7 @@ def test_later_optimizers_build_on_new_descriptions_only_after_a_clear_lead(monk
             return student
 
     monkeypatch.setattr("nlt_dspy.lab.optimizers.candidates.lead", lambda gains, rows: lead)
-    compiled(world.selector(), optimizer=["describe", Looking()])
+    compiled(world.selector(small_model()), optimizer=["describe", Looking()])
     assert [bool(descriptions) for descriptions in seen] == [built_on]
 
 
@@ -91,7 +101,8 @@ def test_a_dspy_optimizer_object_works_and_its_model_is_capped_too():
 
 def test_optimizers_in_a_list_build_on_each_other():
     def needs_both(request):
-        prompt = prompt_of(request)
+        if not (prompt := prompt_of(request)).startswith("You choose tools"):
+            return world.proposal(prompt)
         *earlier, message = prompt.split("Message: ")
         scores = world.chances(earlier[0], message)  # Slang only counts in the system prompt.
         return grid_reply(scores | ({} if len(earlier) > 1 else {"Parcel": 0.0}))
@@ -205,3 +216,60 @@ def test_a_teachers_thinking_never_reaches_the_program(name):
 
     text = compiled(world.selector(), optimizer=name, teacher=scripted_lm(thinks_aloud)).program.to_text()
     assert world.HINT in text and "DRAFT" not in text and "think>" not in text
+
+
+def told_only(request):
+    """It learns nothing from demos or descriptions: only instructions can teach it the rule."""
+    if not (prompt := prompt_of(request)).startswith("You choose tools"):
+        return f"```\n{world.HINT}\n```" if "dosh" in prompt and "better instructions" in prompt else "```\nHm.\n```"
+    scores = world.chances("dosh" if world.HINT in request.system else "", asked(request))
+    return grid_reply(scores) if "Tools: <the names" not in request.system else "Tools: none"
+
+
+def test_the_default_compile_finds_a_rule_that_shows_in_20_of_1000_rows(capsys):
+    plain = [row for row in world.rows(1300) if "dosh" not in row["message"]][:980]
+    rare = [{"message": f"Case {number}: my dosh", "tools": ["Refund"]} for number in range(20)]
+    lm = scripted_lm(told_only)
+    calls = lab.estimate(world.selector(lm), plain + rare).calls
+    tuned = lab.compile(world.selector(lm), plain + rare, track=False, threads=1)
+    assert len(lm.engine.requests) <= calls
+    assert tuned(world.SLANG).tools == ["Refund"]
+    said = capsys.readouterr().err
+    assert f"+ instructions: {world.HINT}" in said and re.search(r"\+0\.0\d\d gepa \(\d+ rows\): kept", said)
+    assert re.search(r"0\.000 labeled demos \(\d+ rows\): did not win", said)
+
+
+def test_one_search_mends_both_the_instructions_and_a_description():
+    def pupil(request):
+        knows = {"dosh": "RULE" in request.system, "box": "a box" in request.system}
+        scores = world.chances("dosh" if knows["dosh"] else "", message := asked(request))
+        return grid_reply(scores | ({"Parcel": 0.9} if knows["box"] and "box" in message else {}))
+
+    def teach(request):
+        prompt = prompt_of(request)
+        return f"```\n{'RULE' if 'better instructions' in prompt else 'a box' if 'is Parcel' in prompt else ''}\n```"
+
+    rows = world.rows(90) + [{"message": f"Box {number}: my box", "tools": ["Parcel"]} for number in range(24)]
+    selector, teacher = world.selector(scripted_lm(pupil)), scripted_lm(teach, "scripted/teacher")
+    tuned = lab.compile(selector, rows, optimizer="gepa", teacher=teacher, track=False, progress=False)
+    assert (tuned.program.steps["select"].instructions, tuned.program.descriptions) == ("RULE", {"Parcel": "a box"})
+    assert "The model gave it a chance of" in prompt_of(teacher.engine.requests[0])
+
+
+@pytest.mark.parametrize(("budget", "candidates"), [("light", 6), ("medium", 12), ("heavy", 18)])
+def test_a_budget_is_at_least_that_of_dspy(budget, candidates):
+    tier, stock = tier_for(budget, slow=False), dspy.GEPA(lab.metric, auto=budget, reflection_lm=world.model())
+    assert tier.gepa_calls(tier.checks) >= stock.auto_budget(1, candidates, tier.checks)
+
+
+def test_the_estimate_grows_with_the_budget_and_a_cap_bounds_it():
+    selector, rows = world.selector(), world.rows(1500)
+    light, medium, heavy = (lab.estimate(selector, rows, budget=name).calls for name in ("light", "medium", "heavy"))
+    assert light < medium < heavy
+    assert lab.estimate(selector, rows, budget="heavy", max_calls=500).calls <= 500
+
+
+def test_the_metric_takes_a_prediction_with_no_scores():
+    example = dspy.Example(tools=["refund"])
+    assert lab.metric(example, dspy.Prediction(tools=["Refund"])) == 1
+    assert lab.metric(example, dspy.Prediction(tools=[]), [], "choice", []).feedback.startswith("Missed: refund")

@@ -1,1 +1,1 @@
-"""A compile, in four stages: propose, select, calibrate and test. `pipeline.py` joins them."""
+"""A compile. `pipeline.py` has its stages in order, and each stage has a file."""

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlt_dspy.lab.compiling.notes import FEWEST_ROWS, held_out_notes, too_few_note
+from nlt_dspy.lab.compiling.notes import FEWEST_ROWS, held_out_note, too_few_note
 from nlt_dspy.lab.data.scores import DecisionTable, micro_f1
 from nlt_dspy.lab.fitting import calibration
 from nlt_dspy.lab.fitting.calibration import fit_narrowing, written_share
 from nlt_dspy.lab.fitting.demands import as_success, counts, lower_bound, shortfall
 from nlt_dspy.lab.fitting.screen import FittedScreen
+from nlt_dspy.lab.measuring.evaluation import sets_short_list
 from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.program.decision import Decider, Route, features
 from nlt_dspy.program.program import Program
@@ -24,6 +25,8 @@ class Fitted(NamedTuple):
     program: Program
     table: DecisionTable
     notes: list[str]
+    left_to_screen: frozenset[str] = frozenset()  # The ids of the rows that the screen would answer alone.
+    lm_adds_nothing: bool = False
 
 
 def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
@@ -36,7 +39,8 @@ def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | No
     if screen is None or fitted.program.screen is None:
         return fitted
     cut, notes = fit_narrowing(program.task, screen.relevance)
-    return Fitted(fitted.program.but(narrow_cut=cut), fitted.table, [*fitted.notes, *notes])
+    notes = notes if sets_short_list(program.task) else []
+    return fitted._replace(program=fitted.program.but(narrow_cut=cut), notes=[*fitted.notes, *notes])
 
 
 def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
@@ -56,13 +60,15 @@ def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | No
     if len(by_lm.table.rows) >= FEWEST_ROWS or task.screen.use == "on":
         fitted = _combined(fitted, scored.answered, screen, seed)
     if alone:
-        notes = [*fitted.notes, *held_out_notes(fitted.table, alone.table)]
-        fitted = _with_cascade(fitted._replace(notes=notes), alone, screen.doubtful)
+        useless = held_out_note(fitted.table, alone.table)
+        fitted = _with_cascade(fitted, alone, screen.doubtful)
+        if useless:
+            fitted = fitted._replace(notes=[*fitted.notes, useless], lm_adds_nothing=True)
     needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
     left_out = "The screen did not win on held-out rows, so it is left out. To keep it, give --screen on."
-    return Fitted(by_lm.program.but(screen=None), by_lm.table, [*fitted.notes, left_out])
+    return fitted._replace(program=by_lm.program.but(screen=None), table=by_lm.table, notes=[*fitted.notes, left_out])
 
 
 def _with(program: Program, route: Route, found: calibration.Calibrated | None) -> Program:
@@ -86,9 +92,10 @@ def _combined(by_lm: Fitted, scored: Scored, screen: FittedScreen, seed: int) ->
 def _with_cascade(fitted: Fitted, alone: calibration.Calibrated, doubtful: frozenset[str]) -> Fitted:
     program, by_screen = _with(fitted.program, "screen", alone), alone.table.take(fitted.table.rows)
     by_lm = fitted.table.take(by_screen.rows)
-    sureness = Decider(program.task, alone.calibration).sureness(by_screen.scores)
-    may_answer = [program.may_be_sure(row.conversation) and row.id not in doubtful for row in by_screen.rows]
-    sureness = np.where(may_answer, sureness, -1)
+    may_answer = [program.may_be_sure(row.conversation) and row.id not in doubtful for row in alone.table.rows]
+    everywhere = np.where(may_answer, Decider(program.task, alone.calibration).sureness(alone.table.scores), -1)
+    by_row = dict(zip((row.id for row in alone.table.rows), everywhere, strict=True))
+    sureness = np.array([by_row[row.id] for row in by_screen.rows])
     bound, notes = None, fitted.notes
     if len(sureness) >= FEWEST_ROWS:
         bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm)
@@ -97,7 +104,8 @@ def _with_cascade(fitted: Fitted, alone: calibration.Calibrated, doubtful: froze
         notes = [*notes, too_few_note(by_lm, by_screen, screen_answers=bound is not None)]
     if bound is None or not (sureness >= bound).any():
         return Fitted(program, fitted.table, notes)
-    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), notes)
+    left_to_screen = frozenset(row for row, how_sure in by_row.items() if how_sure >= bound)
+    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), notes, left_to_screen)
 
 
 def _lead(task: Task, table: DecisionTable, rival: DecisionTable) -> float:

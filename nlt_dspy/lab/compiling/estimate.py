@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import dspy
-import numpy as np
 
 from nlt_dspy.lab.data.splits import Splits
-from nlt_dspy.lab.optimizers import PASS_ROWS, size_of
+from nlt_dspy.lab.optimizers import OPTIMIZERS, USERS_OWN, Tier
+from nlt_dspy.lab.optimizers.candidates import can_reflect
 from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Spend, one_call, price_of
@@ -20,7 +20,6 @@ from nlt_dspy.program.task import Task
 _PROPOSAL_TOKENS = 1500, 300
 _ANSWER_TOKENS = 400, 100
 _THINKING_TOKENS = {"none": 0, "brief": 40, "steps": 100}
-STEP_ROWS = 24
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,9 @@ def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: in
     choice = ToolPredictor(with_demos(program, rows[:demos]))
     tools = program.task.tools[: None if program.task.screen.use == "off" else program.task.shortlist]
     read = sum(len(str(turn["content"])) + 15 for turn in choice.messages(typical.conversation, tools, choice.shown))
-    written = np.sum([len(tool.name) + 8 + 60 * style.reasons for tool in tools]) + 20 if style.kind == "grid" else 60
-    tokens = read / CHARS_A_TOKEN, float(written) / CHARS_A_TOKEN + _THINKING_TOKENS[style.thinking]
+    line = 68 if style.reasons else 8  # Characters after a tool's name.
+    written = sum(len(tool.name) + line for tool in tools) + 20 if style.kind == "grid" else 60
+    tokens = read / CHARS_A_TOKEN, written / CHARS_A_TOKEN + _THINKING_TOKENS[style.thinking]
     if style.kind == "ask":
         requests = 1 if capabilities(lm).follows_plans and not style.generate else len(tools)
         return one_call(price_of(lm), tokens[0], 2) * (requests + style.gate)
@@ -69,9 +69,10 @@ def arguments_cost(task: Task, rows: Sequence[Row], lm: dspy.BaseLM) -> Spend:
     return one_call(price_of(lm), *_ANSWER_TOKENS) * len(filled)
 
 
-def step_calls(recipe: Recipe, taught: bool, steps: tuple[str, ...] = ("arguments", "respond")) -> int:
-    """For those of these steps that are compiled."""
-    return len(set(recipe.steps).intersection(steps)) * STEP_ROWS * (12 if taught else 4)
+def step_calls(tier: Tier, rows: int, reflects: bool) -> int:
+    """For compiling the arguments or the answers: up to four versions are judged, and GEPA may write one of them."""
+    held = min(tier.checks, rows // 2)
+    return 4 * held + (tier.gepa_calls(held // 2) if reflects and held else 0)
 
 
 def compile_cost(
@@ -84,15 +85,33 @@ def compile_cost(
     writer: dspy.BaseLM,
 ) -> Spend:
     """`writer` is the model that writes the answers."""
-    names, rows = recipe.optimizer_names, [*splits.teach, *splits.held]
-    bare = selection_cost(program, rows, lm)
-    tuned = selection_cost(program, rows, lm, sizes.demos) if recipe.tunes_prompt else bare
-    judged = min(sizes.validation, max(len(rows) - sizes.demos, 0)) if recipe.tunes_prompt else sizes.validation
-    runs = [size_of(name, teacher is not None) for name in names]
-    searched = sum(run.candidates * judged + run.passes * min(PASS_ROWS, len(splits.teach)) for run in runs)
-    steps = step_calls(recipe, teacher is not None, ("arguments",))
-    total = bare * (sizes.validation + sizes.test * (sizes.compare and recipe.tunes_prompt) + steps)
-    total += tuned * (searched + max(0, min(sizes.calibration, len(rows) - sizes.demos) - judged) + sizes.test)
-    total += one_call(price_of(teacher or lm), *_PROPOSAL_TOKENS) * sum(run.proposals for run in runs)
-    total += one_call(price_of(writer), *_ANSWER_TOKENS) * step_calls(recipe, teacher is not None, ("respond",))
+    rows, reflects, tier = [*splits.teach, *splits.held], can_reflect(lm, teacher), sizes.tier
+    untuned = selection_cost(program, rows, lm)
+    total = _selection_step_cost(program, splits, sizes, recipe, lm, teacher) if "select" in recipe.steps else Spend()
+    total += untuned * (sizes.test if sizes.compare and recipe.tunes_prompt else 0)
+    if "select" not in recipe.steps:
+        total += untuned * sizes.test
+    if "arguments" in recipe.steps:
+        total += untuned * step_calls(tier, sum(bool(row.calls) for row in rows), reflects)
+    if "respond" in recipe.steps:
+        total += one_call(price_of(writer), *_ANSWER_TOKENS) * step_calls(tier, len(rows), reflects)
     return total * min(1, recipe.room_for(total, Spend()))
+
+
+def _selection_step_cost(
+    program: Program, splits: Splits, sizes: Sizes, recipe: Recipe, lm: dspy.BaseLM, teacher: dspy.BaseLM | None
+) -> Spend:
+    """The search, the calibration and the winner's test."""
+    rows, tier, demos = [*splits.teach, *splits.held], sizes.tier, sizes.demos if recipe.tunes_prompt else 0
+    judged, checks = min(sizes.validation, max(len(rows) - demos, 0)), min(tier.checks, len(splits.teach))
+    selections, proposals = sizes.test + max(0, min(sizes.calibration, len(rows) - demos) - judged), 0
+    for optimizer in (OPTIMIZERS.get(name, USERS_OWN) for name in recipe.optimizer_names):
+        selections += optimizer.candidates * judged + tier.scaled(optimizer.passes) * checks
+        proposals += tier.scaled(optimizer.proposals)
+        if optimizer.reflects and can_reflect(lm, teacher):
+            selections += min(tier.read, len(splits.teach)) + tier.gepa_calls(min(checks, len(splits.teach) // 2))
+            proposals += tier.gepa_rounds
+        elif optimizer.reflects:
+            selections += checks + judged
+    total = selection_cost(program, rows, lm) * sizes.validation + selection_cost(program, rows, lm, demos) * selections
+    return total + one_call(price_of(teacher or lm), *_PROPOSAL_TOKENS) * proposals

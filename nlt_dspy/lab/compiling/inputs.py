@@ -1,7 +1,9 @@
 """What a compile is given, checked before anything is spent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import dspy
 import numpy as np
@@ -9,7 +11,6 @@ import numpy as np
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.lab.compiling.estimate import Estimate, compile_cost, selection_cost
-from nlt_dspy.lab.compiling.steps import Metric
 from nlt_dspy.lab.data.splits import Splits, apart_from, clusters
 from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
 from nlt_dspy.lab.spending.budget import Spend
@@ -20,6 +21,8 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.responder import Responder
 from nlt_dspy.settings import digest
+
+Metric = Callable[[dspy.Example, dspy.Prediction], Any]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Inputs:
     teacher: dspy.BaseLM | None = None
     writer: dspy.BaseLM | None = None  # The Responder's own model.
     metric: Metric | None = None
-    previous: Program | None = None
+    replaces: Program | None = None  # The program whose place this one will take.
     own: dspy.Module | None = None  # The user's module, where its `forward` is their own.
     refit: bool = False  # The test rows were set aside from the training rows, and are learned from in the end.
     compare: bool = True  # Whether to test the program's parts too, and draw the learning curve.
@@ -57,6 +60,23 @@ class Inputs:
     @cached_property
     def train(self) -> list[Row]:
         return apart_from(self.rows, self.test)
+
+    @property
+    def final_rows(self) -> list[Row]:
+        """Those that the saved program has learned from."""
+        return [*self.train, *self.test] if self.refit else self.train
+
+    @cached_property
+    def previous(self) -> Program | None:
+        """The program that is replaced, if it is this task's from before a change of tools."""
+        old, task = self.replaces, self.program.task
+        if old is None or self.program.fitted_for or old.task.name != task.name:
+            return None
+        return old if old.but(task=task).changed_tools or set(old.task.names) - set(task.names) else None
+
+    @property
+    def tunes_selection(self) -> bool:
+        return "select" in self.recipe.steps or self.lm is None
 
     @cached_property
     def responder_lm(self) -> dspy.BaseLM | None:
@@ -83,8 +103,7 @@ class Inputs:
     @property
     def embeds(self) -> bool:
         """Whether the compile fits something with the embedder."""
-        selects = "select" in self.recipe.steps or self.lm is None
-        return selects and (self.tries_screen or "knn" in self.recipe.optimizer_names)
+        return self.tunes_selection and (self.tries_screen or "knn" in self.recipe.optimizer_names)
 
     @property
     def key(self) -> str:
@@ -102,6 +121,12 @@ class Inputs:
             ]
         )
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """For the record."""
+        teacher = {"teacher": self.teacher.model} if self.teacher else {}
+        return {"data_hash": digest(self.train), "train_rows": len(self.train), **self.recipe.described(), **teacher}
+
     @property
     def notes(self) -> list[str]:
         train, notes = self.train, []
@@ -113,11 +138,13 @@ class Inputs:
             notes.append("There is no model, so only the screen is fitted.")
         if len(train) > 10 and (tied := np.bincount(clusters(train)).max()) > len(train) / 2:
             notes.append(f"Groups and duplicates tie {tied} rows together, so few can be held out. Use finer groups.")
+        if self.previous:
+            notes.append("The tools have changed, so the old thresholds are stale. It starts from what was learned.")
         if self.own is not None:
             notes.append(
                 "Prompts and thresholds are fitted on the model's own scores. Only the test runs your forward."
             )
-        used = {name for row in [*train, *self.test * self.refit] for name in row.tools}
+        used = {name for row in self.final_rows for name in row.tools}
         if unseen := [name for name in self.program.task.names if name not in used]:
             listed = ", ".join(unseen[:10]) + (f" and {len(unseen) - 10} more" if len(unseen) > 10 else "")
             notes.append(f"No training row needs {listed}, so only the description serves there.")

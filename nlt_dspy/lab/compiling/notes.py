@@ -8,10 +8,11 @@ from nlt_dspy.lab.measuring.evaluation import SCREEN
 from nlt_dspy.lab.measuring.outcome import paired_difference
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.scorer import parts_in_f1
+from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.program.program import Learned, Program
 
 FEWEST_ROWS = 30  # To show that the screen helps the LM, or can stand in for it.
-WITHOUT_IT = 'To ship without it, use --model none, or nlt.load(PATH, "none").'
+_WITHOUT_IT = 'To ship without it, use --model none, or nlt.load(PATH, "none").'
 _DEMOS_LISTED = 40
 
 
@@ -22,25 +23,26 @@ def changes(before: Program, after: Program) -> list[str]:
 
 
 def _told(program: Program, other: Program) -> list[str]:
-    task = program.tuned_task
-    lines = [
-        f"style: {task.style.kind}" + f", {task.style.scale}" * (task.style.scale != "yes_no"),
-        *(f"{tool.name}: {' '.join(tool.description.split())}" for tool in task.tools),
-    ]
+    task, style = program.tuned_task, program.task.style
+    lines = [] if task.model in (None, NO_MODEL) else [f"language model: {task.model}"]
+    lines.append(f"style: {style.kind}" if style.scale == "yes_no" else f"style: {style.kind}, {style.scale}")
+    lines += [f"{tool.name}: {' '.join(tool.description.split())}" for tool in task.tools]
     for step, learned in sorted(program.steps.items()):
         prefix = "" if step == "select" else f"{step} "
         if step in other.steps:
             lines += [f"{prefix}instructions: {line}" for line in (learned.instructions or "").splitlines() if line]
-        if step == "arguments":  # There are many, and a request sees only the nearest few.
-            lines += [f"arguments: demos from {len(learned.demos)} rows' calls"] * bool(learned.demos)
-        else:
+        if step != "arguments":
             lines += [prefix + line for line in _demos(learned)]
-    if program.screen:
-        lines.append("screen: " + ("shortlists tools" if task.shortlist else "scores every tool"))
-        lines += ["screen: its embedder is tuned"] * bool(program.screen.tuned)
-        lines += ["screen: its scores are combined with the LM's"] * ("both" in program.calibration)
-        lines += ["screen: answers alone where it is sure"] * (program.sure is not None)
-    return lines + ["scores and thresholds: calibrated"] * bool(program.calibration)
+        elif learned.demos:  # There are many, and a request sees only the nearest few.
+            lines.append(f"arguments: demos from {len(learned.demos)} rows' calls")
+    parts = {
+        "screen: shortlists tools" if task.shortlist else "screen: scores every tool": program.screen,
+        "screen: its embedder is tuned": program.screen and program.screen.tuned,
+        "screen: its scores are combined with the language model's": "both" in program.calibration,
+        "screen: answers alone where it is sure": program.sure is not None,
+        "scores and thresholds: calibrated": program.calibration,
+    }
+    return lines + [line for line, is_there in parts.items() if is_there]
 
 
 def _demos(learned: Learned) -> list[str]:
@@ -58,16 +60,17 @@ def _short(text: str) -> str:
     return text if len(text) <= 60 else f"{text[:59]}…"
 
 
-def held_out_notes(with_lm: DecisionTable, alone: DecisionTable) -> list[str]:
+def held_out_note(with_lm: DecisionTable, alone: DecisionTable) -> str | None:
+    """If the language model does not clearly add to the screen."""
     alone = alone.take(with_lm.of_user.rows)
     with_lm, level = with_lm.take(alone.rows), alone.micro_f1
     gains = parts_in_f1(with_lm, level) - parts_in_f1(alone, level)
     if len(gains) < FEWEST_ROWS or wins([dict(zip((row.id for row in alone.rows), gains, strict=True))], alone.rows)[0]:
-        return []
-    return [
-        f"The model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "
-        f"{with_lm.micro_f1:.3f} with it, and {level:.3f} without. {WITHOUT_IT}"
-    ]
+        return None
+    return (
+        f"The language model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "
+        f"{with_lm.micro_f1:.3f} with it, and {level:.3f} without. {_WITHOUT_IT}"
+    )
 
 
 def too_few_note(with_lm: DecisionTable, alone: DecisionTable, screen_answers: bool) -> str:
@@ -84,4 +87,4 @@ def tested_notes(run: Run) -> list[str]:
     paired = alone and paired_difference(run.table, alone.table)
     if not paired or len(run.outcomes) < FEWEST_ROWS or paired["micro_f1"]["difference"] > 0:
         return []
-    return [f"The model adds nothing to the screen on the test rows. {WITHOUT_IT}"]
+    return [f"The language model adds nothing to the screen on the test rows. {_WITHOUT_IT}"]

@@ -1,51 +1,99 @@
-"""Running the optimizers, and choosing a winner by a paired test that corrects for multiple comparisons."""
+"""The second stage: running the optimizers, and choosing a winner by a paired test that allows for how many ran."""
 
 from collections.abc import Sequence
-from pkgutil import resolve_name
+from contextlib import suppress
 from typing import NamedTuple
 
+from nlt_dspy.errors import InputError, ModelError
+from nlt_dspy.lab.compiling.calibrate import calibrate
+from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.data.splits import apart_from, folds
 from nlt_dspy.lab.fitting.comparison import Gains, wins
+from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.scorer import Scored, Scorer
-from nlt_dspy.lab.optimizers import OPTIMIZERS
-from nlt_dspy.lab.optimizers.candidates import Candidate, PromptSearch, Tried
-from nlt_dspy.lab.optimizers.demos import complete_demos
+from nlt_dspy.lab.optimizers.auto import RUN
+from nlt_dspy.lab.optimizers.candidates import Candidate, PromptSearch, Supervisor
+from nlt_dspy.lab.optimizers.demos import complete_demos, with_demos
 from nlt_dspy.lab.optimizers.dspy_optimizers import run_object
+from nlt_dspy.lab.spending.budget import Spend
 from nlt_dspy.lab.spending.meter import CapReached
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
-from nlt_dspy.selector import Selector
 
-_FOLDS = 5
-
-
-class Proposals(NamedTuple):
-    incumbent: Candidate
-    tried: list[Tried]
-    notes: list[str]
+_FOLDS, _PROBE_ROWS = 5, 3
 
 
-def propose(search: PromptSearch, previous: Program) -> Proposals:
-    notes: list[str] = []
+class Searched(NamedTuple):
+    search: PromptSearch
+    winner: Candidate
+    scored: Scored  # The winner's scores for rows that it did not learn from.
+    # Each fold's own winner where that is another, with its scores and the fold's rows, for unbiased figures.
+    fold_winners: Sequence[tuple[Candidate, Scored, list[Row]]]
+
+    def with_rows(self, rows: list[Row]) -> "Searched":
+        """With the winner's scores for these rows too, as far as the caps allow."""
+        with suppress(CapReached):
+            self.search.scorer.ask(self.winner.program, rows)
+        return self._replace(scored=self.search.scorer.known(self.winner.program, [*self.scored.table.rows, *rows]))
+
+
+def search_prompt(
+    start: Program,
+    earlier: Program,
+    rows: list[Row],
+    screen: FittedScreen | None,
+    inputs: Inputs,
+    supervisor: Supervisor,
+) -> Searched:
+    """`start` has the untuned prompt, and `earlier` what an earlier compile learned."""
+    search = _sized_search(start, rows, screen, inputs, supervisor)
+    if search.splits.held:
+        _propose(search, earlier, screen)
+    else:
+        supervisor.notes.append("There are too few rows to hold any out, so the prompt is unchanged.")
+    winner, by_fold = _select(search)
+    scored = _calibration_scores(search, winner)
+    others = [(c, search.scorer.known(c.program, search.calibration_rows(c)), fold) for c, fold in by_fold]
+    return Searched(search, winner, scored, others)
+
+
+def _sized_search(
+    start: Program, rows: list[Row], screen: FittedScreen | None, inputs: Inputs, supervisor: Supervisor
+) -> PromptSearch:
+    """A few selections show what one really costs, in tokens and in time."""
+    scorer = Scorer(supervisor.lm, supervisor.threads, screen.relevance if screen else None, inputs.recipe.seed)
+    splits, sizes = inputs.divide(rows)
+    try:
+        scorer.ask(start, splits.unseen(())[:_PROBE_ROWS])
+    except CapReached as cap:
+        raise InputError(f"{cap.flag} is too small to finish: the first calls use it up. Raise the cap.") from None
+    sizes = sizes.within(inputs.recipe, scorer.cost_of(start), Spend(seconds=supervisor.meter.spent.seconds))
+    return PromptSearch(start, splits, sizes, scorer, supervisor)
+
+
+def _propose(search: PromptSearch, earlier: Program, screen: FittedScreen | None) -> None:
     try:
         search.begin()
-        notes += _offer_previous(search, previous)
+        if screen and search.recipe.tunes_prompt and (untuned := search.tried[0].scored).answered.table.rows:
+            answered = calibrate(search.untuned.program, untuned, screen, search.recipe.seed).left_to_screen
+            if len(answered) > len(screen.table.rows) / 2:
+                search.left_to_screen = answered
+        _offer_previous(search, earlier)
         for optimizer in search.recipe.optimizer:
             if isinstance(optimizer, str):
-                resolve_name(f"nlt_dspy.lab.optimizers.{OPTIMIZERS[optimizer].function}")(search)
+                RUN[optimizer](search)
             else:
                 run_object(search, optimizer)
     except CapReached as cap:
         search.supervisor.meter.capped = True
-        notes.append(f"The search stopped early at the budget ({cap.flag}). Only what was tried by then can win.")
-    return Proposals(search.incumbent, search.tried, notes)
+        search.supervisor.notes.append(f"The search stopped early ({cap.flag}). Only what was tried by then can win.")
 
 
-def _offer_previous(search: PromptSearch, previous: Program) -> list[str]:
+def _offer_previous(search: PromptSearch, previous: Program) -> None:
     """What an earlier compile learned stays the incumbent, unless it now trails the untuned prompt."""
     start, learned = search.untuned.program, previous.steps.get("select")
     if learned is None:
-        return []
+        return
     task, untuned = start.task, start.steps["select"].instructions
     previous = previous.but(
         task=previous.task.but(tools=task.tools), fitted_tools=previous.fitted_tools or previous.task.tools
@@ -65,32 +113,28 @@ def _offer_previous(search: PromptSearch, previous: Program) -> list[str]:
         for name, scored in previous.scored_names.items()
         if scored in previous.descriptions and name not in stale
     }
-    kept = start.but(task=task, descriptions=descriptions).with_step("select", learned.but(demos=tuple(demos)))
-    kept = complete_demos(search, Selector(kept).program) if stale else Selector(kept).program
+    learned = learned.but(instructions=learned.instructions or untuned)
+    kept = start.but(task=task, descriptions=descriptions).with_step("select", learned)
+    kept = with_demos(kept, demos, learned.nearest)
+    kept = complete_demos(search, kept) if stale else kept
     shown = [] if learned.nearest else [current.get(demo.key, demo) for demo in kept.steps["select"].demos]
     read = [current[key] for key in previous.provenance.get("worded_from", "").split() if key in current]
     if not read and (descriptions or learned.instructions not in (None, untuned)):
         read = search.splits.teach  # With no record of the rows that taught its wording, any may have.
     won = search.offer("what was learned before", kept, [*shown, *read], leads_on_a_tie=True)
     search.incumbent = search.leader
-    fate = "What was learned for the other tools is kept" if won else "The earlier prompt no longer wins"
-    return [f"Added or reworded, so fitted afresh: {', '.join(stale)}. {fate}."] * bool(stale)
+    if stale:
+        fate = "What was learned for the other tools is kept" if won else "The earlier prompt no longer wins"
+        search.supervisor.notes.append(f"Added or reworded, so fitted afresh: {', '.join(stale)}. {fate}.")
 
 
-class Winner(NamedTuple):
-    candidate: Candidate
-    notes: list[str]
-    # Per-fold winners that differ from it, each with its fold's rows, for unbiased scores.
-    fold_winners: Sequence[tuple[Candidate, list[Row]]] = ()
-
-
-def select(proposals: Proposals, scorer: Scorer, seed: int) -> Winner:
-    """Calls no model: it compares on the rows that both sides have already been asked about."""
-    incumbent = proposals.incumbent
-    challengers = [tried for tried in proposals.tried[1:] if tried.candidate is not incumbent]
+def _select(search: PromptSearch) -> tuple[Candidate, list[tuple[Candidate, list[Row]]]]:
+    """The winner, and the folds that another would have won. It compares on rows that both sides have answered."""
+    incumbent, scorer, notes = search.incumbent, search.scorer, search.supervisor.notes
+    challengers = [tried for tried in search.tried[1:] if tried.candidate is not incumbent]
     if not challengers:
-        return Winner(incumbent, [])
-    rows = proposals.tried[0].scored.table.rows
+        return incumbent, []
+    rows = search.tried[0].scored.table.rows
     pairs = [_paired(scorer, tried.candidate, incumbent, rows) for tried in challengers]
     passed = wins([ours.gains_over(theirs) for ours, theirs in pairs], rows)
     finalists = [
@@ -98,20 +142,43 @@ def select(proposals: Proposals, scorer: Scorer, seed: int) -> Winner:
         for tried, (ours, theirs), won in zip(challengers, pairs, passed, strict=True)
         if won and not tried.dropped and ours.merit >= theirs.merit
     ]
-    rival = "the untuned prompt" if incumbent is proposals.tried[0].candidate else "the earlier prompt"
+    rival = "the untuned prompt" if incumbent is search.untuned else "the earlier prompt"
     allowing = f"allowing for the {len(challengers)} tried" if len(challengers) > 1 else "in a paired test"
     if not finalists:
-        return Winner(incumbent, [f"Nothing beat {rival} by more than chance, {allowing}, so it is kept."])
+        notes.append(f"Nothing beat {rival} by more than chance, {allowing}, so it is kept.")
+        return incumbent, []
     gains = [_gains(scorer, finalist, finalists[0], rows) for finalist in finalists]
 
     def best_on(judged: list[Row]) -> Candidate:
         totals = [sum(gain.get(row.id, 0) for row in judged) for gain in gains]
         return finalists[totals.index(max(totals))]
 
-    best, fold = best_on(rows), folds(rows, _FOLDS, seed)
+    best, fold = best_on(rows), folds(rows, _FOLDS, search.recipe.seed)
     parts = [[row for row, part in zip(rows, fold, strict=True) if part == number] for number in range(_FOLDS)]
     fold_winners = [(other, part) for part in parts if (other := best_on(apart_from(rows, part))) is not best]
-    return Winner(best, [f"Kept: {best.name}. It beat {rival} by more than chance, {allowing}."], fold_winners)
+    notes.append(f"Kept: {best.name}. It beat {rival} by more than chance, {allowing}.")
+    return best, fold_winners
+
+
+def _calibration_scores(search: PromptSearch, winner: Candidate) -> Scored:
+    meter, notes, rows = search.supervisor.meter, search.supervisor.notes, search.calibration_rows(winner)
+    meter.reserve = search.test_cost(winner)
+    unasked = len(rows) - len(search.scorer.known(winner.program, rows).table.rows)
+    search.supervisor.progress.expect(unasked + meter.reserve.calls)
+    search.supervisor.progress.stage("Calibrating")
+    with suppress(CapReached):
+        search.scorer.ask(winner.program, rows)
+    scored = search.scorer.known(winner.program, rows)
+    meter.check_outage()
+    if not scored.answered.table.rows:
+        meter.journal.clear()  # Or a resume would replay these replies after the cause is fixed.
+        cause = next(iter(scored.errors.values()), "")
+        raise ModelError(f"No message got a usable reply. {cause} Try another model or style.")
+    if (asked := len(scored.table.rows)) < len(rows):
+        notes.append(f"A cap stopped calibration after {asked} of {len(rows)} rows.")
+    if scored.errors:
+        notes.append(f"{len(scored.errors)} of {asked} calibration rows got no usable reply.")
+    return scored
 
 
 def _paired(scorer: Scorer, first: Candidate, second: Candidate, rows: list[Row]) -> tuple[Scored, Scored]:

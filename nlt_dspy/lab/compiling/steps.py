@@ -1,12 +1,12 @@
 """Compiling the argument step and the Responder. As for the selector, a change must win on held-out rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 import dspy
 import numpy as np
+from gepa.utils.stop_condition import MaxCandidateProposalsStopper
 
 from nlt_dspy.agent.arguments import ArgumentPredictor
 from nlt_dspy.agent.demos import demos_from
@@ -15,15 +15,18 @@ from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.dates import on_day
 from nlt_dspy.errors import ReplyError
-from nlt_dspy.lab.compiling.estimate import STEP_ROWS
+from nlt_dspy.lab.compiling.estimate import step_calls
+from nlt_dspy.lab.compiling.inputs import Inputs, Metric
 from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lab.data.splits import split
 from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.measuring.outcome import check_calls
 from nlt_dspy.lab.measuring.workers import each
+from nlt_dspy.lab.optimizers import tier_for
 from nlt_dspy.lab.optimizers.candidates import Supervisor
-from nlt_dspy.lab.optimizers.dspy_optimizers import instruction_tuner
+from nlt_dspy.lab.optimizers.teacher import Teacher
 from nlt_dspy.lab.spending.meter import CapReached
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import ModelChoice
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import NltModule
@@ -33,7 +36,6 @@ from nlt_dspy.program.row import Demo, Row
 from nlt_dspy.responder import Responder
 from nlt_dspy.tools.tool import as_text
 
-Metric = Callable[[dspy.Example, dspy.Prediction], Any]
 _FEWEST_ROWS, _ANSWERS_SHOWN = 4, 3
 
 
@@ -52,6 +54,25 @@ def logged_calls(program: Program, rows: Sequence[Row]) -> Learned | None:
     return learned.but(demos=demos) if demos else None
 
 
+def tune_later_steps(program: Program, inputs: Inputs, supervisor: Supervisor) -> Program:
+    """The arguments and the answers, where those are compiled."""
+    steps, rows, lm = inputs.recipe.steps, inputs.train, supervisor.lm
+    if lm and "arguments" in steps:
+        learned = StepTuner(supervisor).arguments(program, rows)
+    else:  # A program for the screen alone fills in no arguments, so it needs no copy of users' words.
+        learned = logged_calls(program, rows) if lm or "arguments" in steps else None
+    if learned:
+        program = program.with_step("arguments", learned)
+    writer = supervisor.meter.wrap(inputs.responder_lm) if inputs.responder_lm else lm
+    if (
+        writer
+        and "respond" in steps
+        and (learned := StepTuner(supervisor).answers(program, writer, rows, inputs.metric))
+    ):
+        program = program.with_step("respond", learned)
+    return program
+
+
 class _Filling(NltModule):
     """The argument step alone, given the right tools."""
 
@@ -68,11 +89,10 @@ class _Filling(NltModule):
         return dspy.Prediction(made=made)
 
 
-@dataclass
 class StepTuner:
-    supervisor: Supervisor
-    teacher: dspy.BaseLM | None
-    seed: int
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor, self.teacher, self.seed = supervisor, supervisor.teacher, supervisor.recipe.seed
+        self._tier = tier_for(supervisor.recipe.budget, slow=bool(supervisor.lm) and capabilities(supervisor.lm).slow)
 
     def arguments(self, program: Program, rows: Sequence[Row]) -> Learned | None:
         task = program.task
@@ -110,7 +130,7 @@ class StepTuner:
                 max_bootstrapped_demos=_ANSWERS_SHOWN,
                 max_labeled_demos=0,
             )
-            examples = _examples(teach[:STEP_ROWS], ("results",))
+            examples = _examples(teach[: self._tier.checks], ("results",))
             if tuned := self.supervisor.run(
                 "bootstrap", lambda: optimizer.compile(module, teacher=teacher, trainset=examples)
             ):
@@ -128,8 +148,8 @@ class StepTuner:
 
         usable = [row for row in rows if metric or row.must_mention]
         learned = self._tune("respond", student, usable, ("results",), score, candidates)
-        own = responder.respond.learned
-        return learned and learned.but(model=own.model, needs_api_base=own.needs_api_base)
+        before = responder.respond.learned
+        return learned and learned.but(model=before.model, needs_api_base=before.needs_api_base)
 
     def _tune(
         self,
@@ -141,11 +161,12 @@ class StepTuner:
         candidates: Callable[[Any, list[Row]], Iterator[Learned]],
     ) -> Learned | None:
         """What to keep, or None if nothing won."""
-        held, teach = split(rows, min(STEP_ROWS, len(rows) // 2), self.seed)
+        held, teach = split(rows, min(self._tier.checks, len(rows) // 2), self.seed)
         if len(rows) < _FEWEST_ROWS or not held or not teach:
             needs = "calls" if name == "arguments" else "must_mention"
             self.supervisor.notes.append(f"{name}: not compiled. It needs {_FEWEST_ROWS} or more rows with `{needs}`.")
             return None
+        self.supervisor.progress.expect(step_calls(self._tier, len(rows), self.supervisor.reflects))
         self.supervisor.progress.stage(f"Compiling: {name}")
         examples = _examples(held, inputs)
         tried: list[tuple[Any, np.ndarray]] = []  # Each version of the module, the present one first, and its merits.
@@ -153,7 +174,7 @@ class StepTuner:
         def proposals() -> Iterator[Learned]:
             yield from candidates(module, teach)
             leader = max(tried, key=lambda pair: pair[1].sum())[0]
-            if self.teacher and (reworded := self._reflect(leader, _examples(teach[:STEP_ROWS], inputs), score)):
+            if self.supervisor.reflects and (reworded := self._reflect(leader, teach, inputs, score)):
                 yield reworded.predictors()[0].learned
 
         try:
@@ -177,14 +198,29 @@ class StepTuner:
         self.supervisor.notes.append(f"{name}: {outcome} on {len(held)} held-out rows.")
         return best[0].predictors()[0].learned if best else None
 
-    def _reflect(self, module: Any, examples: list[dspy.Example], score: Metric) -> Any:
+    def _reflect(self, module: Any, rows: list[Row], inputs: tuple[str, ...], score: Metric) -> Any:
+        tier, teacher = self._tier, Teacher(self.supervisor.proposer)
+        checks, read = split(rows, min(tier.checks, len(rows)) // 2, self.seed)
+
         def metric(example: Any, prediction: Any, trace: Any = None, name: Any = None, step: Any = None) -> Any:
             return score(example, prediction)
 
-        optimizer = instruction_tuner(
-            metric, self.teacher, "An assistant follows instructions.", 6 * len(examples), self.seed
+        def propose(candidate: dict[str, str], reflective_dataset: Any, components_to_update: list[str]) -> Any:
+            setting = "An assistant follows instructions."
+            return {
+                name: teacher.instructions(candidate[name], setting, as_text(reflective_dataset[name]), tier.words)
+                for name in components_to_update
+            }
+
+        optimizer = dspy.GEPA(
+            metric,
+            max_metric_calls=tier.gepa_calls(len(checks)),
+            instruction_proposer=propose,
+            gepa_kwargs={"stop_callbacks": MaxCandidateProposalsStopper(min(tier.gepa_rounds, len(read)))},
+            seed=self.seed,
         )
-        return self.supervisor.run("gepa", lambda: optimizer.compile(module, trainset=examples, valset=examples))
+        sets = {"trainset": _examples(read or rows, inputs), "valset": _examples(checks or rows, inputs)}
+        return self.supervisor.run("gepa", lambda: optimizer.compile(module, **sets))
 
     def _merits(self, module: Any, examples: list[dspy.Example], score: Metric) -> np.ndarray:
         def one(example: dspy.Example) -> float:

@@ -16,7 +16,6 @@ from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.dates import on_day
 from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.gateway.bill import CACHE_PRICE
-from nlt_dspy.lab.data.splits import clusters
 from nlt_dspy.lab.measuring.bill import simulated_bill
 from nlt_dspy.lab.measuring.modules import own_module, program_of, select_with, selector_of
 from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, check_calls, kept_scores
@@ -28,6 +27,7 @@ from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Row
+from nlt_dspy.program.task import Task
 from nlt_dspy.screen.narrowing import narrower_of
 from nlt_dspy.selector import Selection, Selector, warm_up
 from nlt_dspy.settings import digest
@@ -56,14 +56,19 @@ def measure(
     notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] * bool(seen)
     if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
-    run = run.but(bill=simulated_bill(selector_of(module).program, rows, cache_price))
+    run = run.but(bill=simulated_bill(program, rows, cache_price))
     if program.screen:
-        run = run.but(narrowing=narrowing_figures(selector_of(module).program, rows))
         counts = dict(zip(program.screen.tools, program.screen.rows, strict=True))
-        run = run.but(training_rows={name: counts.get(scored, 0) for name, scored in program.scored_names.items()})
+        training_rows = {name: counts.get(scored, 0) for name, scored in program.scored_names.items()}
+        run = run.but(narrowing=narrowing_figures(program, rows), training_rows=training_rows)
     return run.but(
         settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.demand_notes)
     )
+
+
+def sets_short_list(task: Task) -> bool:
+    """Whether the user has shown an interest in a short list of tools. Others are not told of it."""
+    return task.narrow_recall != Task.model_fields["narrow_recall"].default
 
 
 def described(program: Program, model: str, rows: Sequence[Row]) -> dict[str, Any]:
@@ -92,7 +97,7 @@ class Runner:
             selector.set_lm(lm)
         agent = Agent(selector) if arguments and lm else None
         warm_up(selector)  # Loading is no part of a message's latency.
-        pairs = list(zip(rows, clusters(rows).tolist(), strict=True))
+        pairs = list(zip(rows, Outcome.unanswered(rows), strict=True))
         found = each(lambda pair: _outcome(select, agent, *pair), pairs, self.threads if lm else 1)
         if not (outcomes := tuple(filter(None, found))):
             return None
@@ -135,8 +140,7 @@ def side_by_side(run: Run) -> list[Run]:
     return sorted([*run.others, run], key=lambda line: LINES.index(line.name) if line.name in LINES else len(LINES))
 
 
-def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, cluster: int) -> Outcome | None:
-    known: dict[str, Any] = row.conversation.inputs | {"expected": row.tools, "cluster": cluster}
+def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, known: dict[str, Any]) -> Outcome | None:
     checked, started = agent is not None and row.calls is not None, time.perf_counter()
     try:
         with on_day(row.today):
@@ -157,7 +161,6 @@ def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, cl
         tools=tuple(name for name in selection.tools if name not in unknown),
         scores=kept_scores(pair for pair in selection.scores.items() if pair[0] not in unknown),
         unknown=len(unknown),
-        reviewed=row.reviewed,
         source=selection.source,
         basis=selection.basis,
         thinking="\n".join(filter(None, [selection.thinking, *reasons])),

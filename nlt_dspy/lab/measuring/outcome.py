@@ -10,6 +10,7 @@ from scipy import sparse
 from sklearn.metrics import precision_recall_fscore_support
 
 from nlt_dspy.agent.execution import Result
+from nlt_dspy.lab.data.splits import clusters
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
@@ -59,7 +60,22 @@ class Outcome(Frozen):
     arguments: Arguments | None = None
     cluster: int = 0  # Shared by duplicates, groups and repeats, which are not independent.
     repeat: int = 0
-    reviewed: bool = False  # A person gave or confirmed its label.
+    place: str = ""  # Its file and line.
+    reviewed: bool = False  # A person gave or confirmed its labels.
+    next_tools: tuple[str, ...] = ()  # What its conversation needed one turn later.
+
+    @classmethod
+    def unanswered(cls, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        """For each row, the fields that are known before it is asked."""
+        follow_ups = (row for row in rows if len(row.history) > 1 and row.history[-2].role == "user")
+        needed_next = {digest([row.history[-2].content, row.history[:-2]]): row.tools for row in follow_ups}
+        return [
+            row.conversation.inputs
+            | {"expected": row.tools, "cluster": cluster, "place": row.place, "reviewed": row.reviewed}
+            | {"next_tools": needed_next.get(row.id, ())}
+            for row, cluster in zip(rows, clusters(rows).tolist(), strict=True)
+        ]
+
 
     @model_validator(mode="before")
     @classmethod
@@ -170,8 +186,8 @@ class Table:
         return np.where(seen.any(axis=1), [micro, macro, exact], exact).T
 
     def intervals(self) -> dict[str, list[float]]:
-        clusters = np.array([outcome.cluster for outcome in self.outcomes])
-        return _middle_95(np.vstack([self.headlines(draw[:, clusters]) for draw in _draws(clusters.max() + 1)]))
+        tied = np.array([outcome.cluster for outcome in self.outcomes])
+        return _middle_95(np.vstack([self.headlines(draw[:, tied]) for draw in _draws(tied.max() + 1)]))
 
     def per_tool(self) -> dict[str, dict[str, Any]]:
         labels = np.arange(len(self.names))

@@ -22,6 +22,7 @@ from nlt_dspy.program.task import Demand
 from nlt_dspy.settings import Frozen
 
 RUN_FILE = "run.json"
+HELD_OUT = "Out of fold"  # The name of a run on training rows, each answered by a fit that left it out.
 BARE_VERDICTS = "The model gave bare verdicts with no token probabilities, so its answers have no threshold to tune."
 
 

@@ -135,6 +135,11 @@ class Scorer:
             self._scored[key] = self._tabled(program.task, rows, {row.id: asked[row.id].reading for row in rows})
         return self._scored[key]
 
+    @property
+    def selections(self) -> int:
+        """How many it has asked for so far."""
+        return sum(map(len, self._asked.values()))
+
     def cost_of(self, program: Program) -> Spend:
         """What to keep back for one selection with this prompt. A prompt cache may miss, so none is counted on."""
         if not (asked := list(self._asked[prompt_key(program)].values())):

@@ -1,11 +1,11 @@
-"""`auto`, which runs the other optimizers in turn."""
+"""The optimizers by name, and `auto`, which runs several in turn."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from nlt_dspy.errors import ModelError
-from nlt_dspy.lab.optimizers import demos, describe, dspy_optimizers
+from nlt_dspy.lab.optimizers import demos, dspy_optimizers, phrases, reflection
 from nlt_dspy.lab.optimizers.candidates import PromptSearch
 from nlt_dspy.lm.capabilities import capabilities
 
@@ -24,11 +24,18 @@ def auto(search: PromptSearch) -> None:
     if may_restyle and search.tried[0].scored.basis == "verdict":  # A scale gives thresholds something to cut.
         steps.append(partial(_restyled, "a confidence scale", kind="grid", scale="five_point"))
     steps += [demos.labeled, _other_list] if may_restyle else [demos.labeled]
-    steps += [partial(demos.labeled, draw=1), describe.describe, _knn_if_possible]
-    steps += [dspy_optimizers.gepa] if search.has_teacher else []
+    steps += [partial(demos.labeled, draw=1), _knn_if_possible]
+    steps.append(reflection.gepa if search.supervisor.reflects else phrases.add_phrases)
     for step in steps:
         if not search.perfect:
             step(search)
+
+
+def describe(search: PromptSearch) -> None:
+    if search.supervisor.reflects:
+        reflection.gepa(search, instructions=False)
+    else:
+        phrases.add_phrases(search)
 
 
 def none(search: PromptSearch) -> None:
@@ -49,3 +56,19 @@ def _knn_if_possible(search: PromptSearch) -> None:
         demos.knn(search)
     except ModelError as error:
         search.supervisor.notes.append(f"Nearest demos were not tried. {error}")
+
+
+RUN: dict[str, Callable[[PromptSearch], None]] = {
+    "auto": auto,
+    "none": none,
+    "finetune": none,  # It changes no prompt, and runs with the screen's fit.
+    "labeled": demos.labeled,
+    "bootstrap": dspy_optimizers.bootstrap,
+    "random-search": dspy_optimizers.random_search,
+    "knn": demos.knn,
+    "describe": describe,
+    "copro": dspy_optimizers.copro,
+    "mipro": dspy_optimizers.mipro,
+    "simba": dspy_optimizers.simba,
+    "gepa": reflection.gepa,
+}

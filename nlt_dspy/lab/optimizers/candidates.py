@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -15,10 +14,12 @@ import dspy
 from nlt_dspy.lab.data.splits import Splits, apart_from
 from nlt_dspy.lab.fitting.comparison import lead
 from nlt_dspy.lab.measuring.scorer import Scored, Scorer, prompt_key
+from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.optimizers.recipe import RETRY_MARGIN, Recipe, Sizes
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.budget import Spend
 from nlt_dspy.lab.spending.meter import CapReached, Meter, Outage
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 
@@ -28,17 +29,28 @@ _inside: set[object] = set()
 _EARLY_STOPS = {24: 1.3, 72: 0.5}
 _CLEAR_LEAD = 1.5  # Standard errors.
 _PERFECT = 0.995
+_FEWEST_ROWS = 4  # For an optimizer to work on.
+_LONGEST_DESCRIPTION = 600
 
 
-@dataclass(frozen=True)
+def can_reflect(lm: dspy.BaseLM | None, teacher: dspy.BaseLM | None) -> bool:
+    """With no teacher a model writes its own prompt, unless it is one of the small ones that run in this process."""
+    return teacher is not None or (lm is not None and not capabilities(lm).slow)
+
+
 class Supervisor:
-    """Runs another library's optimizer quietly, behind the meter, and without letting it end the compile."""
+    """A compile's models, behind its meter, and its notes. It runs other libraries' optimizers quietly."""
 
-    lm: Any
-    threads: int
-    meter: Meter
-    progress: Progress
-    notes: list[str] = field(default_factory=list)
+    def __init__(
+        self, lm: dspy.BaseLM | None, teacher: dspy.BaseLM | None, recipe: Recipe, meter: Meter, progress: Progress
+    ) -> None:
+        self.recipe, self.meter, self.progress, self.notes = recipe, meter, progress, list[str]()
+        self.lm: Any = lm and meter.wrap(lm)
+        self.teacher = teacher and meter.wrap(teacher, proposes=True)
+        self.proposer: Any = self.teacher or (lm and meter.wrap(lm, proposes=True))
+        self.reflects = can_reflect(lm, teacher)
+        # Under a cap on time, the search must run at the test's pace to know what the test will take.
+        self.threads = threads_for(lm, recipe.threads, timed=bool(recipe.max_time))
 
     def run(self, name: str, work: Callable[[], Any]) -> Any:
         """The work's result. An optimizer that the models cannot drive costs a note, and gives None."""
@@ -88,9 +100,18 @@ class Candidate(NamedTuple):
     used: tuple[Row, ...] = ()  # The rows that it learned from, which can no longer judge or calibrate it.
 
 
+def reworded(program: Program, descriptions: dict[str, str]) -> Program:
+    """With those of these descriptions that are new."""
+    present = {tool.name: tool.description for tool in program.task.tools} | program.descriptions
+    changed = {name: text for name, text in descriptions.items() if text.strip() and text != present[name]}
+    tidy = {name: " ".join(text.split())[:_LONGEST_DESCRIPTION] for name, text in changed.items()}
+    return program.but(descriptions=program.descriptions | tidy)
+
+
 class Tried(NamedTuple):
     candidate: Candidate
     scored: Scored
+    gain: float = 0.0  # In micro-F1, over the untuned prompt on the same rows.
     dropped: bool = False  # It was stopped early, or a cap left no room to finish it.
 
     @property
@@ -102,21 +123,16 @@ class Tried(NamedTuple):
         return len(self.scored.table.of_user.rows)
 
 
-@dataclass
 class PromptSearch:
     """Each optimizer builds on the leader. Whether any candidate has really won is tested afterwards."""
 
-    recipe: Recipe
-    splits: Splits
-    sizes: Sizes
-    scorer: Scorer
-    supervisor: Supervisor
-    proposer: dspy.BaseLM  # The teacher if there is one, else the selector's own model.
-    has_teacher: bool
-    untuned: Candidate
-    incumbent: Candidate  # What a winner must beat: the untuned prompt, or that of an earlier compile.
-    leader: Candidate
-    tried: list[Tried] = field(default_factory=list)
+    def __init__(self, start: Program, splits: Splits, sizes: Sizes, scorer: Scorer, supervisor: Supervisor) -> None:
+        self.splits, self.sizes, self.scorer = splits, sizes, scorer
+        self.supervisor, self.recipe = supervisor, supervisor.recipe
+        self.untuned = self.leader = Candidate("untuned", start)
+        self.incumbent = self.untuned  # What a winner must beat: this, or the prompt of an earlier compile.
+        self.tried: list[Tried] = []
+        self.left_to_screen: frozenset[str] = frozenset()  # The ids of rows that will never reach the model.
 
     @property
     def rows(self) -> list[Row]:
@@ -132,10 +148,25 @@ class PromptSearch:
         meter, each = self.supervisor.meter, self.scorer.cost_of(self.leader.program)
         return self.recipe.room_for(each, meter.spent + meter.reserve) - self.sizes.validation * RETRY_MARGIN
 
+    def affordable(self, rows: int, passes: int) -> int:
+        """How many of these rows the caps let an optimizer go over, so many times."""
+        size = int(min(rows, len(self.splits.teach), self.room / passes))
+        if size < min(_FEWEST_ROWS, len(self.splits.teach)):
+            raise CapReached(None)
+        return size
+
+    def read_for_mistakes(self, most: int) -> Scored:
+        """The leader's scores for rows that may be learned from. Under a cap, most of the room is left for the rest."""
+        learned = self.leader.program.steps["select"]
+        rows = apart_from(self.splits.teach, () if learned.nearest else learned.demos) or self.splits.teach
+        rows = [row for row in rows if row.id not in self.left_to_screen][: self.affordable(most, 3)]
+        self.supervisor.progress.stage("Looking for mistakes")
+        return self.scorer.ask(self.leader.program, rows)
+
     def begin(self) -> None:
         self.supervisor.progress.stage("Trying: untuned")
         self.supervisor.meter.reserve = self.test_cost(self.untuned)
-        self._record(Tried(self.untuned, self.scorer.ask(self.untuned.program, self.rows)))
+        self._record(self.untuned, self.scorer.ask(self.untuned.program, self.rows))
         self.supervisor.meter.reserve = self._finishing(self.untuned)
 
     def offer(self, name: str, program: Program, used: Sequence[Row], leads_on_a_tie: bool = False) -> bool:
@@ -148,22 +179,25 @@ class PromptSearch:
         self.supervisor.progress.stage(f"Trying: {name}")
         for size, margin in _EARLY_STOPS.items():
             if len(shared) > 1.5 * size and self._lead(candidate, shared[:size]) < -margin:
-                self._record(Tried(candidate, self.scorer.known(program, shared[:size]), dropped=True))
+                self._record(candidate, self.scorer.known(program, shared[:size]), dropped=True)
                 return False
         scored, ahead = self.scorer.ask(program, rows), self._lead(candidate, shared)
         cap = self.recipe.broken_by(self.supervisor.meter.spent + self._finishing(candidate))
-        self._record(Tried(candidate, scored, dropped=cap is not None))
+        self._record(candidate, scored, dropped=cap is not None)
         if cap:
             raise CapReached(cap)
         # What is built on a new wording cannot be judged or calibrated on its rows, so luck must not put it ahead.
-        margin = _CLEAR_LEAD * (program.descriptions != self.leader.program.descriptions and not leads_on_a_tie)
+        is_reworded = program.descriptions != self.leader.program.descriptions
+        margin = _CLEAR_LEAD if is_reworded and not leads_on_a_tie else 0
         if leads := ahead > margin or (leads_on_a_tie and ahead == 0):
             self.leader, self.supervisor.meter.reserve = candidate, self._finishing(candidate)
         return leads
 
     def test_cost(self, candidate: Candidate) -> Spend:
-        baseline = self.scorer.cost_of(self.untuned.program) * (self.sizes.compare and candidate is not self.untuned)
-        return (self.scorer.cost_of(candidate.program) + baseline) * (self.sizes.test * RETRY_MARGIN)
+        each = self.scorer.cost_of(candidate.program)
+        if self.sizes.compare and candidate is not self.untuned:
+            each += self.scorer.cost_of(self.untuned.program)
+        return each * (self.sizes.test * RETRY_MARGIN)
 
     def calibration_rows(self, candidate: Candidate) -> list[Row]:
         return self.splits.unseen(candidate.used)[: self.sizes.calibration]
@@ -177,7 +211,8 @@ class PromptSearch:
         ours, theirs = (self.scorer.ask(rival.program, rows) for rival in (candidate, self.leader))
         return lead(ours.gains_over(theirs), rows)
 
-    def _record(self, tried: Tried) -> None:
-        self.tried.append(tried)
-        figure = f"micro-F1 {tried.micro_f1:.3f} on {tried.rows} held-out rows"
-        self.supervisor.progress.say(f"  {tried.candidate.name}: {figure}{', dropped' * tried.dropped}")
+    def _record(self, candidate: Candidate, scored: Scored, dropped: bool = False) -> None:
+        untuned = self.scorer.known(self.untuned.program, scored.table.rows)
+        gain = scored.decided.table.of_user.micro_f1 - untuned.decided.table.of_user.micro_f1
+        self.tried.append(tried := Tried(candidate, scored, gain, dropped))
+        self.supervisor.progress.say(f"  {candidate.name}: micro-F1 {tried.micro_f1:.3f} on {tried.rows} held-out rows")

@@ -1,64 +1,95 @@
 """Which tools a prompt gets wrong, and the rows that show it. A teacher is shown these, not random rows."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from nlt_dspy.lab.measuring.scorer import Scored
-from nlt_dspy.lab.optimizers import CONFUSED_TOOLS
+from nlt_dspy.program.decision import Calibration, Decider, features
 from nlt_dspy.program.row import Row
 
+T = TypeVar("T")
 _MOST_NEIGHBOURS = 3
 
 
-class AnsweredRow(NamedTuple):
+class Answer(NamedTuple):
     row: Row
     chosen: tuple[str, ...]
+    scores: dict[str, float]  # Empty for bare verdicts, which do not tell how sure the model was.
+
+    @property
+    def is_right(self) -> bool:
+        return set(self.chosen) == set(self.row.tools)
+
+
+def answers_in(scored: Scored, calibration: Calibration | None) -> list[Answer]:
+    """As a program with this calibration would answer. Rows with no usable reply are left out."""
+    table, decider = scored.answered.table, Decider(scored.task, calibration)
+    if not table.rows:
+        return []
+    scores = decider.calibrate(features("lm", table.scores, None, scored.basis)) if calibration else table.scores
+    return [
+        Answer(
+            row,
+            tuple(table.names[column] for column in np.flatnonzero(marks)),
+            {} if scored.basis == "verdict" else dict(zip(table.names, row_scores.tolist(), strict=True)),
+        )
+        for row, marks, row_scores in zip(
+            table.rows, decider.choose(scores) & ~table.unknown, np.nan_to_num(scores), strict=True
+        )
+    ]
 
 
 class Confusion(NamedTuple):
     """How one tool fared."""
 
     tool: str
-    missed: list[AnsweredRow]
-    wrongly_chosen: list[AnsweredRow]
-    right: list[AnsweredRow]
+    missed: list[Answer]
+    wrongly_chosen: list[Answer]
+    right: list[Answer]
 
     @property
     def mistakes(self) -> list[Row]:
         """The two kinds alternate, so that the first few show both."""
-        pairs = zip_longest(self.missed, self.wrongly_chosen)
-        return [answer.row for answer in chain.from_iterable(pairs) if answer]
+        return [answer.row for answer in in_turn([self.missed, self.wrongly_chosen])]
 
     @property
     def neighbours(self) -> list[str]:
         """The tools that were most often chosen in its place, or in whose place it was chosen."""
-        counts = Counter(name for row, chosen in self.missed for name in chosen if name not in row.tools)
-        counts.update(name for row, _ in self.wrongly_chosen for name in row.tools)
+        counts = Counter(name for answer in self.missed for name in answer.chosen if name not in answer.row.tools)
+        counts.update(name for answer in self.wrongly_chosen for name in answer.row.tools)
         return [name for name, _ in counts.most_common(_MOST_NEIGHBOURS)]
 
 
-def confusions_in(scored: Scored) -> list[Confusion]:
-    """The tools with the most mistakes, worst first. A row with no usable reply is no mistake."""
-    names = scored.table.names
-    found = {name: Confusion(name, [], [], []) for name in names}
-    for row, marks in zip(scored.table.rows, scored.decided.table.chosen, strict=True):
-        if row.id in scored.errors:
-            continue
-        answer = AnsweredRow(row, tuple(names[index] for index in marks.nonzero()[0]))
-        for name in row.tools:
-            (found[name].right if name in answer.chosen else found[name].missed).append(answer)
-        for name in set(answer.chosen) - set(row.tools):
-            found[name].wrongly_chosen.append(answer)
-    confused = [confusion for confusion in found.values() if confusion.mistakes]
-    return sorted(confused, key=lambda confusion: -len(confusion.mistakes))[:CONFUSED_TOOLS]
+def confusions_in(answers: Sequence[Answer]) -> list[Confusion]:
+    """For the tools with a mistake, worst first."""
+    missed, wrong, right = (defaultdict[str, list[Answer]](list) for _ in range(3))
+    for answer in answers:
+        for name in answer.row.tools:
+            (right if name in answer.chosen else missed)[name].append(answer)
+        for name in answer.chosen:
+            if name not in answer.row.tools:
+                wrong[name].append(answer)
+    found = [Confusion(name, missed[name], wrong[name], right[name]) for name in [*{**missed, **wrong}]]
+    return sorted(found, key=lambda confusion: -len(confusion.mistakes))
 
 
-def telling_rows(confusion: Confusion, rows: list[Row], size: int) -> list[Row]:
-    """Up to half are the tool's mistakes. The rest are its right rows, and rows of its neighbours."""
-    mistakes, neighbours = confusion.mistakes, set(confusion.neighbours)
-    right = [answer.row for answer in confusion.right]
-    nearby = [row for row in rows if neighbours.intersection(row.tools) and row not in mistakes]
-    contrasts = [row for row in chain.from_iterable(zip_longest(right, nearby)) if row]
-    ordered = [*mistakes[: max(1, size // 2)], *contrasts, *mistakes]
-    return list({row.id: row for row in ordered}.values())[:size]
+def batches_for(confusion: Confusion, rows: Sequence[Row], size: int) -> list[list[Row]]:
+    """All the tool's mistakes, each batch filled up with its right rows and with rows of its neighbours."""
+    mistakes, neighbours, half = confusion.mistakes, set(confusion.neighbours), size // 2
+    mistaken = {row.id for row in mistakes}
+    nearby = [row for row in rows if neighbours.intersection(row.tools) and row.id not in mistaken]
+    contrasts = in_turn([[answer.row for answer in confusion.right], nearby])
+    batches = (
+        [*mistakes[start : start + half], *(contrasts[start : start + half] or contrasts[:half])]
+        for start in range(0, len(mistakes), half)
+    )
+    return [list({row.id: row for row in batch}.values()) for batch in batches]
+
+
+def in_turn(lists: Iterable[Sequence[T]]) -> list[T]:
+    """The first of each, then the second of each, and so on."""
+    return [item for item in chain.from_iterable(zip_longest(*lists)) if item is not None]

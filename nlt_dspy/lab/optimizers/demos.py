@@ -20,6 +20,12 @@ def with_demos(program: Program, rows: Sequence[Row], nearest: int | None = None
     return predictor.program.with_step("select", predictor.learned.but(demos=demos, nearest=nearest))
 
 
+def untuned(program: Program) -> Program:
+    """The task with its default prompt written out, and what was learned for the steps after the selection."""
+    later = {name: learned for name, learned in program.steps.items() if name not in ("select", "gate")}
+    return with_demos(Program(task=program.task, steps=later), ())
+
+
 def labeled(search: PromptSearch, kind: str | None = None, draw: int = 0) -> None:
     """Demos that cover every tool, and no tool. `kind` tries them in another style, `draw` another set."""
     program, name = search.leader.program, "labeled demos"
@@ -62,5 +68,5 @@ def complete_demos(search: PromptSearch, program: Program) -> Program:
 
 
 def is_reworded(search: PromptSearch, candidate: Candidate | None = None) -> bool:
-    best, untuned = (candidate or search.leader).program, search.untuned.program
-    return bool(best.descriptions) or best.steps["select"].instructions != untuned.steps["select"].instructions
+    best, start = (candidate or search.leader).program, search.untuned.program
+    return bool(best.descriptions) or best.steps["select"].instructions != start.steps["select"].instructions

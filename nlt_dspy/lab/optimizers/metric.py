@@ -16,15 +16,16 @@ def metric(example: Any, prediction: Any, trace: Any = None, pred_name: Any = No
     """
     if prediction is None or "tools" not in prediction:
         return 0.0
-    names = NameIndex(prediction.scores)
-    needed, chosen = {names.get(label) or label for label in example.tools}, set(prediction.tools)
+    scores, chosen = prediction.get("scores") or {}, set(_listed(prediction["tools"]))
+    names = NameIndex(sorted({*scores, *chosen}))
+    needed = {names.get(label) or label for label in _listed(example.tools)}
     if (offered := example.get("offered")) is not None:  # Choosing any other tool is neither right nor wrong.
         chosen &= {*needed, *(names.get(name) or name for name in offered)}
-    score = credit(needed, chosen, prediction.scores)
+    score = credit(needed, chosen, scores)
     if pred_name is not None:
         tasks = [step[0].task for step in trace or () if isinstance(step[0], ToolPredictor)]
         descriptions = {tool.name: tool.description for task in tasks for tool in task.tools}
-        return dspy.Prediction(score=score, feedback=feedback(needed, chosen, descriptions))
+        return dspy.Prediction(score=score, feedback=feedback(needed, chosen, scores, descriptions))
     return score if trace is None else needed == chosen
 
 
@@ -37,12 +38,22 @@ def credit(needed: set[str], chosen: set[str], scores: Mapping[str, float]) -> f
     return 0.7 * hard + 0.2 * soft
 
 
-def feedback(needed: Collection[str], chosen: Collection[str], descriptions: Mapping[str, str]) -> str:
-    def told(name: str) -> str:
-        return f"{name} ({descriptions[name]})" if descriptions.get(name) else name
+def feedback(
+    needed: Collection[str], chosen: Collection[str], scores: Mapping[str, float], descriptions: Mapping[str, str]
+) -> str:
+    def fault(kind: str, name: str, truth: str) -> str:
+        described = f"{name} ({descriptions[name]})" if descriptions.get(name) else name
+        return with_score(f"{kind}: {described}. The message {truth} it.", scores.get(name))
 
-    lines = [f"Missed: {told(name)}. The message needs it." for name in sorted(needed) if name not in chosen]
-    lines += [
-        f"Wrongly chosen: {told(name)}. The message does not need it." for name in sorted(chosen) if name not in needed
-    ]
+    lines = [fault("Missed", name, "needs") for name in sorted(needed) if name not in chosen]
+    lines += [fault("Wrongly chosen", name, "does not need") for name in sorted(chosen) if name not in needed]
     return "\n".join(lines) or "The selection is right."
+
+
+def with_score(text: str, score: float | None) -> str:
+    """A near miss calls for another remedy than a confident mistake."""
+    return text if score is None else f"{text} The model gave it a chance of {score:.0%}."
+
+
+def _listed(tools: Any) -> list[str]:
+    return [tools] if isinstance(tools, str) else [str(getattr(tool, "name", tool)) for tool in tools or ()]

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from nlt_dspy.errors import InputError, suggest
-from nlt_dspy.lab.optimizers import OPTIMIZERS
+from nlt_dspy.lab.optimizers import OPTIMIZERS, Tier, tier_for
 from nlt_dspy.lab.spending.budget import Budget, Spend
 from nlt_dspy.program.task import Task
 
@@ -27,6 +27,7 @@ def optimizer_name(name: str, known: Collection[str] = OPTIMIZERS) -> str:
 class Recipe(Budget):
     optimizer: tuple[Any, ...] = ("auto",)
     steps: tuple[Literal["select", "arguments", "respond"], ...] = ("select",)
+    budget: Literal["light", "medium", "heavy"] = "light"
     seed: NonNegativeInt = 0
     demos: PositiveInt | None = None
     threads: PositiveInt | None = None
@@ -74,14 +75,20 @@ class Sizes:
     test: int
     demos: int
     compare: bool  # Whether the untuned selector is tested too.
+    tier: Tier
+
+    @property
+    def confused_tools(self) -> int:
+        """The most whose descriptions are worked on."""
+        return 2 * self.tier.candidates
 
     @classmethod
     def of(cls, task: Task, rows: int, test: int, recipe: Recipe, slow: bool, compare: bool) -> "Sizes":
         """A `slow` model is asked about fewer rows."""
-        validation, calibration = (96, 160) if slow else (240, 400)
-        calibration *= 3 if task.demands else 1  # A bound needs many rows of one tool.
+        tier = tier_for(recipe.budget, slow)
+        calibration = 3 * tier.calibration if task.demands else tier.calibration  # A bound needs many rows of one tool.
         demos = recipe.demos or (6 if task.shortlist else min(16, max(10, len(task.tools) + 4)))
-        return cls(min(validation, rows), min(calibration, rows), test, demos, compare)
+        return cls(min(tier.validation, rows), min(calibration, rows), test, demos, compare, tier)
 
     def within(self, recipe: Recipe, each: Spend, spent: Spend) -> "Sizes":
         """Shrunk until it fits the caps, given what one selection costs. Refuses caps that nothing fits."""
@@ -96,7 +103,7 @@ class Sizes:
                 f"rows and testing on {self.test} takes at least {least}. Raise the cap."
             )
         compare = self.compare and room >= 2 * self.test + 3 * min(self.validation, 40)
-        left = min(room, 1e9) - self.test * (1 + compare)
+        left = min(room, 1e9) - (2 * self.test if compare else self.test)
         calibration = min(self.calibration, max(fewest, int(left * (0.45 if recipe.tunes_prompt else 1))))
         validation = min(self.validation, calibration, max(_FEWEST_ROWS, int(left / 4)))
         return replace(self, validation=validation, calibration=calibration, compare=compare)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -37,6 +37,7 @@ class _Point(NamedTuple):
     model: str
     style: str | None
     optimizer: str
+    budget: str
     size: int | None
     seed: int
     wording: str
@@ -53,6 +54,7 @@ class Sweep(Budget):
     models: Annotated[tuple[str, ...], _Many] = ()
     styles: dict[str, Style] = Field(default_factory=dict)
     optimizers: Annotated[tuple[str, ...], _Many] = Field(default=("auto",), min_length=1)
+    budget: Annotated[tuple[Literal["light", "medium", "heavy"], ...], _Many] = Field(default=("light",), min_length=1)
     sizes: Annotated[tuple[PositiveInt | None, ...], _Many] = Field(default=(None,), min_length=1)
     seeds: Annotated[tuple[NonNegativeInt, ...], _Many] = Field(default=(0,), min_length=1)
     wordings: Annotated[tuple[str, ...], _Many] = Field(default=(ORIGINAL,), min_length=1)
@@ -74,7 +76,7 @@ class Sweep(Budget):
     def axes(self) -> dict[str, Sequence[Any]]:
         """None stands for the task's own model or style."""
         models, styles = self.models or (None,), tuple(self.styles) or (None,)
-        values = models, styles, self.optimizers, self.sizes, self.seeds, self.wordings
+        values = models, styles, self.optimizers, self.budget, self.sizes, self.seeds, self.wordings
         return dict(zip(_Point._fields, (*values, *(getattr(self, key) for key in _LM_AXES)), strict=True))
 
     @field_validator("styles", mode="before")
@@ -184,7 +186,9 @@ def _trial(sweep: Sweep, point: _Point, task: Task, data: _Data, api_base: str |
     options = {key: getattr(point, key) for key in _LM_AXES if getattr(point, key) is not None}
     screen = task.screen.but(**sweep.screen.model_dump(exclude_unset=True)) if sweep.screen else task.screen
     options |= {"screen": screen, "deadline": sweep.deadline or task.deadline}
-    caps = {name: getattr(sweep, name) for name in Budget.model_fields}
+    spending = {name: getattr(sweep, name) for name in Budget.model_fields}
+    if point.model != NO_MODEL and point.optimizer not in (*UNFITTED, "none"):  # Or each budget would repeat it.
+        spending["budget"] = point.budget
     if task.needs_api_base and served:
         check_api_base(lm := open_lm(point.model, api_base), task)
         if sweep.teacher:
@@ -196,7 +200,7 @@ def _trial(sweep: Sweep, point: _Point, task: Task, data: _Data, api_base: str |
         teacher=sweep.teacher,
         teacher_api_base=sweep.teacher_api_base,
         optimizer=point.optimizer,
-        recipe={"seed": point.seed, "demos": sweep.demos, "keep_style": point.style is not None} | caps,
+        recipe={"seed": point.seed, "demos": sweep.demos, "keep_style": point.style is not None} | spending,
         repeats=sweep.repeats,
         threads=sweep.threads,
         train=data.training_rows(point.size, point.seed),
@@ -213,12 +217,15 @@ def _labels(sweep: Sweep, point: _Point, trial: Trial) -> dict[str, str]:
         "model": point.model if shared else short,
         "style": point.style or "",
         "optimizer": point.optimizer,
+        "budget": point.budget,
         "size": f"{len(trial.train)} rows",
         "seed": f"seed {point.seed}",
         "wording": point.wording,
         **{key: f"{key.replace('_', ' ')} {getattr(point, key)}".replace("None", "unset") for key in _LM_AXES},
     }
     labels = {axis: words[axis] for axis, values in sweep.axes.items() if len(values) > 1}
+    if "budget" not in trial.recipe:
+        labels.pop("budget", None)
     if point.model == NO_MODEL:
         unused = {"style"} if point.optimizer == "finetune" else {"style", "optimizer"}
         return {axis: labels[axis] for axis in labels.keys() - unused} | {"model": "screen alone"}

@@ -6,8 +6,7 @@ from typing import Any
 
 from nlt_dspy.conversation.conversation import Conversation, chat_text
 from nlt_dspy.lab.compiling.pipeline import Compiled
-from nlt_dspy.lab.compiling.test import HELD_OUT
-from nlt_dspy.lab.measuring.run import Run
+from nlt_dspy.lab.measuring.run import HELD_OUT, Run
 from nlt_dspy.lab.report.page import run_files
 from nlt_dspy.lab.tracking.tracker import Entry, Tracker, metric_name
 from nlt_dspy.lm.models import NO_MODEL
