@@ -137,7 +137,7 @@ def _inputs(
 
 
 def _rows(program: Program, data: Any) -> list[Row]:
-    """The command has read its rows already, with its flags and the corrections."""
+    """The command has read and checked its rows already, and a second check would repeat its warnings."""
     is_read = isinstance(data, list) and data and all(isinstance(row, Row) for row in data)
     return data if is_read else rows_for(program.task, data)
 

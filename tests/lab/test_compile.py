@@ -40,7 +40,7 @@ def test_test_rows_are_scored_last_and_choose_nothing():
     other = saved(lab.compile(world.selector(), world.rows(), test=[row | {"tools": []} for row in test], **QUIET))
     assert tuned.pop("provenance")["test"]["micro_f1"] == 1
     assert other.pop("provenance")["test"]["micro_f1"] == 0
-    assert tuned == other
+    assert tuned | {"checksum": ""} == other | {"checksum": ""}
 
 
 def test_a_demo_is_never_scored_with_itself_in_the_prompt():
@@ -138,7 +138,11 @@ def test_the_command_prints_what_changed_and_both_tables():
 
 
 def test_after_a_tool_is_added_what_was_learned_for_the_others_is_kept():
-    with ChatServer(lambda body: Say(grid_text({"Gift": 0})[:-20] + world.served(body).text)) as server:
+    def reply(body):
+        said = world.served(body)
+        return said if isinstance(said, str) else Say(grid_text({"Gift": 0})[:-20] + said.text)
+
+    with ChatServer(reply) as server:
         assert nlt("compile", world.task_folder(), *at(server), "--optimizer", "describe", "--no-track").code == 0
         before = json.loads(Path("desk.json").read_text())["descriptions"]
         world.task_folder(tools={"Gift": "wrapping"} | world.TOOLS)

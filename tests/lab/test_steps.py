@@ -26,6 +26,8 @@ ROWS = [
 
 def learner(request):
     """It copies values and results only after a demo from the rows, or when told of dosh."""
+    if request.system is None:
+        return "I cannot write a prompt."
     text = asked(request)
     taught = any("town" in demo.text for demo in request.messages[:-1]) or "dosh" in (request.system or "")
     if prompt_of(request).startswith("You choose tools"):

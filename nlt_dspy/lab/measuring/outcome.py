@@ -76,7 +76,6 @@ class Outcome(Frozen):
             for row, cluster in zip(rows, clusters(rows).tolist(), strict=True)
         ]
 
-
     @model_validator(mode="before")
     @classmethod
     def _without_secrets(cls, data: Any) -> Any:
