@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +12,7 @@ from typer import Argument, Option
 import nlt_dspy as nlt
 from nlt_dspy.cli import options
 from nlt_dspy.cli.output import tell
-from nlt_dspy.errors import InputError, NltError
+from nlt_dspy.errors import InputError, NltError, suggest
 from nlt_dspy.extras import require
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _ABOVE = "NLT_MCP_ABOVE"  # The files of the proxies that started this one.
 
 
 def mcp(
-    config: Annotated[Path, Argument(help="An mcpServers file, as Claude, Cursor or VS Code write it.")],
+    config: Annotated[Path, Argument(help="A file of servers, as Claude, Cursor, VS Code or Codex write it.")],
     program: Annotated[
         str | None, Option(metavar="FILE", help="A compiled program, for its search, core and descriptions.")
     ] = None,
@@ -33,16 +33,22 @@ def mcp(
     chat_log: Annotated[
         Path | None, Option(help="Append each search, with the tool that was then run, to this .jsonl file.")
     ] = None,
+    login: Annotated[
+        str | None, Option(metavar="SERVER", help="Sign in to this server with OAuth, keep its tokens, and exit.")
+    ] = None,
 ) -> None:
     """Serve one MCP server in front of many, with a search in place of their lists of tools.
 
     \b
     nlt mcp servers.json
+    nlt mcp servers.json --login linear
     nlt mcp servers.json --program mine.json --chat-log searches.jsonl --port 8000
     """
     require("mcp")
     options.limit_numpy_threads()
     servers = _servers(config.expanduser())  # A client starts this command with no shell to expand "~".
+    if login is not None:
+        return _sign_in(servers, login, config)
     with redirect_stdout(sys.stderr):
         import anyio
 
@@ -51,14 +57,28 @@ def mcp(
         from nlt_dspy.gateway.line_log import LineLog
         from nlt_dspy.gateway.mcp.proxy import McpProxy
         from nlt_dspy.gateway.mcp.search_log import SearchLog
-        from nlt_dspy.gateway.mcp.serving import log_to_stderr, serve
+        from nlt_dspy.gateway.mcp.serving import UnblockedStderr, log_to_stderr, serve
 
-        log_to_stderr(servers)
         selector = _selector(program)
     log = SearchLog(ChatLog(LineLog(chat_log.expanduser(), "--chat-log"))) if chat_log else None
     token = "" if port is None else given_token() or stored_token(tell)
     listener = None if port is None else _listen(port)
-    anyio.run(serve, lambda: McpProxy(servers, selector, log), listener, token)
+    with redirect_stderr(UnblockedStderr()):
+        log_to_stderr(servers)
+        return anyio.run(serve, lambda: McpProxy(servers, selector, log), listener, token)
+
+
+def _sign_in(servers: list["ServerConfig"], name: str, config: Path) -> None:
+    import anyio
+
+    from nlt_dspy.tools.mcp_oauth import sign_in
+
+    by_name = {server.name: server for server in servers}
+    if name not in by_name:
+        advice = suggest(name, by_name) or f"Name one of: {', '.join(by_name)}."
+        raise InputError(f"--login: {config} has no server {name!r} that is switched on. {advice}")
+    anyio.run(sign_in, by_name[name])
+    tell(f"Signed in to {name!r}. A running proxy connects to it within a minute.")
 
 
 def _servers(config: Path) -> list["ServerConfig"]:

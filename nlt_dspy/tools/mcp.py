@@ -16,6 +16,7 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError, ToolError
 from nlt_dspy.extras import require
 from nlt_dspy.tools.mcp_config import ServerConfig, read_servers
+from nlt_dspy.tools.mcp_secrets import Secrets
 from nlt_dspy.tools.tool import Tool
 
 PROXY_TOOLS = ("find_tools", "call_tool", "call_read_only_tool")
@@ -42,7 +43,7 @@ def mcp_tools(
             raise InputError(f"MCP server {config.name!r}: {connection.problem}. Check that it starts and speaks MCP.")
         yield [
             as_tool(item, item.name, config).but(server="", function=partial(_call, portal, connection, item.name))
-            for item in for_the_model(connection.lists.tools)
+            for item in connection.lists.tools
         ]
 
 
@@ -52,11 +53,11 @@ def tools_of_servers(path: Path) -> list[Tool]:
     A server that does not start is an error, since a list without its tools would pass for a whole one.
     """
     with _connected(read_servers(path)) as (_, connections):
-        if down := [f"{own.name!r}: {own.problem}" for own in connections if own.problem]:
+        if down := [f"{server.name!r}: {server.problem}" for server in connections if server.problem]:
             raise InputError(
                 f'{path}: no tools came from {"; nor from ".join(down)}. Mend it, or add "disabled": true.'
             )
-        listed = [(own.config, item) for own in connections for item in for_the_model(own.lists.tools)]
+        listed = [(server.config, item) for server in connections for item in server.lists.tools]
     names = public_names([(config.name, item.name) for config, item in listed], PROXY_TOOLS)
     return [as_tool(item, name, config) for name, (config, item) in zip(names, listed, strict=True)]
 
@@ -79,43 +80,33 @@ def with_server(server: str, name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", server) + f"__{name}"
 
 
-def for_the_model(items: Sequence[Any]) -> list[Any]:
-    """A server may keep some tools for its own app's buttons."""
-
-    def is_visible(item: Any) -> bool:
-        ui = (item.meta or {}).get("ui")
-        return not (isinstance(ui, dict) and isinstance(ui.get("visibility"), list)) or "model" in ui["visibility"]
-
-    return list(filter(is_visible, items))
-
-
 def as_tool(item: Any, name: str, config: ServerConfig) -> Tool:
     """One tool's broken schema must not cost a server its tools, so that tool takes any arguments."""
     read_only = bool(item.annotations and item.annotations.read_only_hint)
-    description = config.hide_secrets(item.description or item.title or "")
+    description = config.secrets.hide(item.description or item.title or "")
     fields = {"name": name, "description": description, "read_only": read_only, "server": config.name}
     try:
         return Tool.parse(
-            fields | {"parameters": _without_secrets(item.input_schema, config)}, f"MCP server {config.name!r}"
+            fields | {"parameters": _without_secrets(item.input_schema, config.secrets)}, f"MCP server {config.name!r}"
         )
     except InputError as error:
-        warnings.warn(config.hide_secrets(f"{error} Its arguments are left for the server to check."), stacklevel=2)
+        warnings.warn(config.secrets.hide(f"{error} Its arguments are left for the server to check."), stacklevel=2)
     return Tool.parse(fields | {"parameters": {"type": "object", "additionalProperties": True}}, f"MCP tool {name!r}")
 
 
-def _without_secrets(schema: Any, config: ServerConfig, is_note: bool = False) -> Any:
+def _without_secrets(schema: Any, secrets: Secrets) -> Any:
     """A server may give its key as a parameter's default. What arguments are checked against is left as it is."""
-    if isinstance(schema, dict):
-        hidden = {}
-        for key, part in schema.items():
-            if key == "properties" and isinstance(part, dict):  # A parameter may itself be named "title".
-                hidden[key] = {name: _without_secrets(own, config, is_note) for name, own in part.items()}
-            else:
-                hidden[key] = _without_secrets(part, config, is_note or key in _SCHEMA_NOTES)
-        return hidden
     if isinstance(schema, list):
-        return [_without_secrets(part, config, is_note) for part in schema]
-    return config.hide_secrets(schema) if is_note and isinstance(schema, str) else schema
+        return [_without_secrets(part, secrets) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    hidden = {}
+    for key, part in schema.items():
+        if key == "properties" and isinstance(part, dict):  # A parameter may itself be named "title".
+            hidden[key] = {name: _without_secrets(parameter, secrets) for name, parameter in part.items()}
+        else:
+            hidden[key] = secrets.hide(part) if key in _SCHEMA_NOTES else _without_secrets(part, secrets)
+    return hidden
 
 
 def _config(server: str | Sequence[str], settings: dict[str, Any]) -> ServerConfig:
@@ -150,7 +141,7 @@ def _call(portal: Any, connection: Any, name: str, /, **arguments: Any) -> Any:
     result = portal.call(connection.request, lambda client, report: client.call_tool(name, arguments, None, report))
     text, data = "\n".join(map(_text, result.content)), result.structured_content
     if result.is_error:
-        raise ToolError(connection.config.hide_secrets(str(text or data)))
+        raise ToolError(connection.config.secrets.hide(str(text or data)))
     if data is None or _repeats(text, data):
         return text or None
     return f"{text}\n{json.dumps(data, ensure_ascii=False)}" if text else data

@@ -2,107 +2,156 @@
 
 import logging
 import math
-import os
-import sys
-import threading
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import anyio
 import httpx2
-from mcp import Client, StdioServerParameters, stdio_client, types
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client, types
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from pydantic import ValidationError
 
 from nlt_dspy import limits
-from nlt_dspy.errors import InputError, ToolError
+from nlt_dspy.errors import ToolError
 from nlt_dspy.tools.mcp_config import ServerConfig
+from nlt_dspy.tools.mcp_lists import ListReader, Lists
+from nlt_dspy.tools.mcp_oauth import how_to_sign_in
+from nlt_dspy.tools.mcp_transports import Transports
+
+Send = Callable[[Any, Any], Awaitable[Any]]  # Is given the SDK's client, and a callback for progress.
+Ask = Callable[[Any], Awaitable[Any]]  # Answers a server's request for elicitation, sampling or roots.
 
 _START_SECONDS = 60  # `npx` and `uvx` may first have to download the server.
-_CHECK_EVERY, _CHECK_SECONDS, _SIDE_LIST_SECONDS = 60, 20, 10
-_FIRST_PAUSE, _LONGEST_PAUSE = 1, 60
+_CHECK_EVERY = 60
+_CHECK_SECONDS = 20
+_LONGEST_PAUSE = 60
 _RECONNECT_SECONDS = 15  # How long a request waits for a server that is down.
-_STDERR_LINE_CHARS = 10_000
 
-# The SDK gives each server a process group, but cannot end it if this process is killed. So a watcher joins the group,
-# and ends it once this process or the server has gone.
-_WATCHER = 'trap "" TERM; while kill -0 "$1" && kill -0 "$2"; do command -p sleep 1; done; kill -s KILL -- "-$2"'
-_WATCHED = f"""/bin/sh -c '{_WATCHER}' watcher $PPID $$ </dev/null >/dev/null 2>&1 & exec "$@" """
-
-_log = logging.getLogger(__name__)
 logging.getLogger("mcp").addHandler(logging.NullHandler())  # The SDK's tracebacks hold URLs, which may hold keys.
 
 
 class ServerDownError(ToolError):
-    """A request did not reach its server, or got no answer."""
+    """A request did not reach its server, or got no usable answer."""
 
 
-class Lists(NamedTuple):
-    tools: tuple[Any, ...] = ()
-    prompts: tuple[Any, ...] = ()
-    resources: tuple[Any, ...] = ()
-    resource_templates: tuple[Any, ...] = ()
+class Peer(Protocol):
+    """The client for which a request is made."""
+
+    async def report_progress(self, *report: Any) -> None: ...
+
+    async def ask(self, request: Any) -> Any: ...
+
+
+@dataclass(eq=False)
+class _Call:
+    peer: Peer | None
+    began: float
+    limit: anyio.CancelScope
+
+
+_CALL: ContextVar[_Call | None] = ContextVar("nlt_mcp_call", default=None)
 
 
 class Connection:
-    """`lists` are the last that the server gave, and stay while it is down."""
+    """`lists` and `instructions` are the last that the server gave, and stay while it is down."""
 
     def __init__(self, config: ServerConfig, on_change: Callable[[], None] = lambda: None) -> None:
         self.config, self.name, self._on_change = config, config.name, on_change
-        self.lists, self.client, self.problem = Lists(), None, config.problem or "it is still starting"
+        self.lists, self.instructions, self._reader = Lists(), "", ListReader(config)
+        self.client: Any = None
+        self.problem = config.problem or "it is still starting"
         self.tried = anyio.Event()  # Set once the first start has worked or failed.
         self._attempt, self._wake = anyio.Event(), anyio.Event()
-        self._calls: list[float] = []  # When each of the running calls began.
+        self._calls: list[_Call] = []
         self._suspect_since = math.inf  # When a call was first given up on, if the server has passed no check since.
         self._announced: str | None = None
-        self._unlisted: set[str] = set()  # The kinds of list whose failure has been reported.
-        self._last_words: deque[str] = deque(maxlen=1)
 
-    async def run(self) -> None:
-        """Keeps the server connected until it is cancelled."""
-        pause = _FIRST_PAUSE
+    async def run(self, abilities: Any = None, ask: Ask | None = None) -> None:
+        """Keeps the server connected until it is cancelled.
+
+        The server is told of these `abilities` of a client, and `ask` answers what it asks outside any call.
+        """
+        callbacks, pause = self._callbacks(abilities, ask) if ask else {}, 1
         while not self.config.problem:
             started = anyio.current_time()
-            await self._connect()
+            await self._connect(callbacks)
             self._wake = anyio.Event()  # From here on, only a request cuts the pause short.
-            pause = _FIRST_PAUSE if anyio.current_time() - started > 2 * _START_SECONDS else pause
+            if anyio.current_time() - started > 2 * _START_SECONDS:
+                pause = 1
             await self._sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
         self.tried.set()
 
-    async def request(self, send: Callable[[Any, Any], Awaitable[Any]], on_progress: Any = None) -> Any:
-        """`send` is given the client and a callback for progress, each report of which renews the time limit."""
+    async def request(self, send: Send, peer: Peer | None = None) -> Any:
+        """Each report of progress renews the time limit."""
         try:
-            return await self._request(send, on_progress)
+            return await self._request(send, peer)
         except SessionNotFoundError:  # The server was restarted and did nothing, so it is safe to send again.
             self.client = None
-            return await self._request(send, on_progress)
+            return await self._request(send, peer)
 
-    async def _request(self, send: Callable[[Any, Any], Awaitable[Any]], on_progress: Any) -> Any:
-        client = await self._connected()
+    async def _request(self, send: Send, peer: Peer | None) -> Any:
+        client, timeout = await self._connected(), self.config.timeout
+        call = _Call(peer, anyio.current_time(), anyio.move_on_after(timeout))
 
         async def progress(*report: Any) -> None:
-            limit.deadline = anyio.current_time() + self.config.timeout
-            if on_progress:
-                await on_progress(*report)
+            call.limit.deadline = max(call.limit.deadline, anyio.current_time() + timeout)
+            if peer:
+                await peer.report_progress(*report)
 
-        self._calls.append(began := anyio.current_time())
+        self._calls.append(call)
+        token = _CALL.set(call)
         try:
-            with anyio.move_on_after(self.config.timeout) as limit:
+            with call.limit:
                 return await send(client, progress)
             self._suspect()
-            raise ServerDownError(f"The server {self.name!r} gave no answer for {self.config.timeout:g} seconds.")
+            fault = f"gave no answer for {timeout:g} seconds"
         except ConnectionClosedError:
             self._wake.set()
-            raise ServerDownError(f"The server {self.name!r} was lost during the call, which may have run.") from None
+            fault = "was lost"
+        except (ValidationError, MCPError) as error:
+            if isinstance(error, MCPError) and error.code != types.PARSE_ERROR:
+                raise
+            fault = "gave an answer that is not valid MCP"
+        except OAuthError as error:
+            raise ServerDownError(f"The server {self.name!r} is not available: {self._reason(error)}.") from None
         except anyio.get_cancelled_exc_class():
             self._suspect()  # The caller may have given up because the server hangs.
             raise
         finally:
-            self._calls.remove(began)
+            _CALL.reset(token)
+            self._calls.remove(call)
+        raise ServerDownError(f"The server {self.name!r} {fault}. The call may have run, so check before repeating it.")
+
+    def _callbacks(self, abilities: Any, outside_calls: Ask) -> dict[str, Any]:
+        """As options of the SDK's client, which tells a server of each callback that it has."""
+
+        async def ask(request: Any) -> Any:
+            # In the older protocols, a request does not say which call it belongs to.
+            call = _CALL.get() if _CALL.get() in self._calls else next(reversed(self._calls), None)
+            if call is None or call.peer is None:
+                return await outside_calls(request)
+            timeout = self.config.timeout
+            call.limit.deadline = anyio.current_time() + max(timeout, limits.SILENCE_SECONDS)  # A person may be slow.
+            try:
+                return await call.peer.ask(request)
+            finally:
+                call.limit.deadline = anyio.current_time() + timeout
+
+        options: dict[str, Any] = {}
+        if abilities.elicitation is not None:
+            options["elicitation_callback"] = lambda _, params: ask(types.ElicitRequest(params=params))
+            options["elicitation_capabilities"] = abilities.elicitation
+        if abilities.sampling is not None:
+            options["sampling_callback"] = lambda _, params: ask(types.CreateMessageRequest(params=params))
+            options["sampling_capabilities"] = abilities.sampling
+        if abilities.roots is not None:
+            options["list_roots_callback"] = lambda _: ask(types.ListRootsRequest())
+        return options
 
     def _suspect(self) -> None:
         self._suspect_since = min(self._suspect_since, anyio.current_time())
@@ -123,23 +172,22 @@ class Connection:
             await self._wake.wait()
         self._wake = anyio.Event()
 
-    async def _connect(self) -> None:
+    async def _connect(self, callbacks: dict[str, Any]) -> None:
         """Returns when the server could not be reached, or has been lost."""
-        problems = []
-        self._last_words.clear()
-        for transport in self._transports():
-            attempt = self._attempt
+        problem, transports = "", Transports(self.config, lambda: self.client is not None)
+        for transport in transports.in_order():
+            attempt, reason = self._attempt, "it has stopped"
             try:
-                await self._session(transport)
-                problems.append("it has stopped")
+                await self._session(transport, callbacks)
             except Exception as error:
-                problems.append(_reason(error))
+                reason = self._reason(error)
             self.client = None
             if attempt.is_set():  # It was connected, so this transport is the right one.
-                del problems[:-1]
+                problem = reason
                 break
-        said = "".join(f" (its last output: {line[:300]})" for line in self._last_words)
-        self._announce(self.config.hide_secrets(problems[0]) + said)
+            problem = problem or reason
+        said = transports.last_output[:300]
+        self._announce(f"{problem} (its last output: {said})" if said else problem)
 
     def _announce(self, problem: str) -> None:
         self.problem = problem
@@ -150,16 +198,24 @@ class Connection:
         self._attempt.set()
         self._attempt = anyio.Event()
 
-    async def _session(self, transport: Any) -> None:
+    async def _session(self, transport: Any, callbacks: dict[str, Any]) -> None:
         async def on_message(message: Any) -> None:
             if getattr(message, "method", "").endswith("list_changed"):
                 self._wake.set()
 
-        options: dict[str, Any] = {"message_handler": on_message, "cache": None, "validate_tool_results": False}
+        client = Client(
+            self._watched(transport),
+            message_handler=on_message,
+            middleware=[self._reader.mend_tools],
+            cache=None,
+            validate_tool_results=False,
+            **callbacks,
+        )
         with anyio.fail_after(_START_SECONDS) as limit:
-            async with Client(self._watched(transport), **options) as client, anyio.create_task_group() as group:
+            async with client, anyio.create_task_group() as group:
                 await group.start(self._listen, client)
-                self.lists = await self._list(client)
+                self.lists = await self._reader.read(client, self.lists)
+                self.instructions = self.config.secrets.hide(client.instructions or "").strip()
                 self.client, self._suspect_since, limit.deadline = client, math.inf, math.inf
                 self._announce("")
                 try:
@@ -173,13 +229,13 @@ class Connection:
         while self.client:
             await self._sleep(_CHECK_EVERY)
             with anyio.move_on_after(min(_CHECK_SECONDS, self.config.timeout)) as limit:
-                if self.client and (lists := await self._list(client)) != self.lists:
+                if self.client and (lists := await self._reader.read(client, self.lists)) != self.lists:
                     self.lists = lists
                     self._on_change()
             # Some servers answer nothing else during a call. A retry of one that was given up on is no such excuse.
             if not limit.cancelled_caught:
                 self._suspect_since = math.inf
-            elif not any(began < self._suspect_since for began in self._calls):
+            elif not any(call.began < self._suspect_since for call in self._calls):
                 raise TimeoutError
 
     async def _listen(self, client: Any, task_status: Any) -> None:
@@ -190,29 +246,6 @@ class Connection:
             async with client.listen(**changes) as events:
                 async for _ in events:
                     self._wake.set()
-
-    async def _list(self, client: Any) -> Lists:
-        able, found = client.server_capabilities, {}
-        if able.tools or not (able.prompts or able.resources):
-            listed = {tool.name: tool for tool in await _all_pages(client, "tools")}
-            found["tools"] = tuple(tool for name, tool in listed.items() if self.config.offers(name))
-        for kind in ["prompts"] * bool(able.prompts) + ["resources", "resource_templates"] * bool(able.resources):
-            try:
-                with anyio.fail_after(_SIDE_LIST_SECONDS):
-                    found[kind] = await _all_pages(client, kind)
-            except (MCPError, TimeoutError, ValueError) as error:  # That must not cost the server its tools.
-                if kind not in self._unlisted and getattr(error, "code", None) != types.METHOD_NOT_FOUND:
-                    reason = self.config.hide_secrets(_reason(error))
-                    _log.warning("The server %r did not list its %s: %s.", self.name, kind, reason)
-                self._unlisted.add(kind)
-                found[kind] = getattr(self.lists, kind)
-        return Lists(**found)
-
-    def _transports(self) -> list[Any]:
-        if not self.config.url:
-            return [self._stdio]
-        both = [self._sse, self._http] if self.config.url.split("?")[0].endswith("/sse") else [self._http, self._sse]
-        return {"http": [self._http], "sse": [self._sse]}.get(self.config.transport, both)
 
     @asynccontextmanager
     async def _watched(self, transport: Any) -> AsyncIterator[Any]:
@@ -226,67 +259,19 @@ class Connection:
             self.client = None
             self._wake.set()
 
-        async with transport() as (messages, requests), anyio.create_task_group() as group:
-            group.start_soon(relay, messages)
-            yield receiver, requests
-            group.cancel_scope.cancel()
+        with sender, receiver:
+            async with transport() as (messages, requests), anyio.create_task_group() as group:
+                group.start_soon(relay, messages)
+                yield receiver, requests
+                group.cancel_scope.cancel()
 
-    @asynccontextmanager
-    async def _stdio(self) -> AsyncIterator[Any]:
-        config, line = self.config, [self.config.command, *self.config.args]
-        if os.name == "posix" and all(name.isidentifier() for name in config.env):  # A shell drops other names.
-            line = ["/bin/sh", "-c", _WATCHED, "sh", *line]
-        parameters = StdioServerParameters(command=line[0], args=line[1:], env=config.env, cwd=config.cwd)
-        reading, writing = os.pipe()
-        threading.Thread(target=self._pass_on_stderr, args=(reading,), daemon=True).start()
-        with os.fdopen(writing, "w") as stderr:
-            async with stdio_client(parameters, stderr) as streams:
-                yield streams
-
-    def _pass_on_stderr(self, descriptor: int) -> None:
-        with os.fdopen(descriptor, encoding="utf-8", errors="replace") as lines:
-            while line := lines.readline(_STDERR_LINE_CHARS):
-                if line := self.config.hide_secrets(line).rstrip():
-                    self._last_words.append(line)
-                    with suppress(OSError, ValueError):  # The server would block if its output went unread.
-                        print(f"[{self.name}] {line}", file=sys.stderr, flush=True)
-
-    @asynccontextmanager
-    async def _http(self) -> AsyncIterator[Any]:
-        async def refuse_unauthorized(response: Any) -> None:
-            if self.client is None and response.status_code in (401, 403):  # The SDK's error leaves the status out.
-                raise InputError(f"it answered {response.status_code}, so check the key in its headers")
-
-        timeout, hooks = httpx2.Timeout(_CHECK_SECONDS, read=None), {"response": [refuse_unauthorized]}
-        options = {"keep_open_on_network_error": True, "max_sse_event_size": limits.REPLY_BYTES}
-        async with (
-            httpx2.AsyncClient(headers=self.config.headers, timeout=timeout, event_hooks=hooks) as http,
-            streamable_http_client(self.config.url, http_client=http, **options) as streams,
-        ):
-            yield streams
-
-    def _sse(self) -> Any:
-        return sse_client(
-            self.config.url, self.config.headers, _CHECK_SECONDS, None, max_sse_event_size=limits.REPLY_BYTES
-        )
-
-
-async def _all_pages(client: Any, kind: str) -> tuple[Any, ...]:
-    items, cursor = [], None
-    for _ in range(limits.TOOLS):
-        page = await getattr(client, f"list_{kind}")(cursor=cursor)
-        items += getattr(page, kind)
-        limits.at_most(len(items), limits.TOOLS, f"number of {kind}", "Split the catalog")
-        if not (cursor := page.next_cursor):
-            return tuple(items)
-    raise InputError("its listing never ends")
-
-
-def _reason(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, TimeoutError):
-        return "it does not answer"
-    if isinstance(error, httpx2.HTTPStatusError):
-        return f"it answered {error.response.status_code}"
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    def _reason(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, TimeoutError):
+            return "it does not answer"
+        if isinstance(error, AuthorizationRequiredError):
+            return f"it no longer accepts the stored tokens, so {how_to_sign_in(self.config)}"
+        if isinstance(error, httpx2.HTTPStatusError):
+            return f"it answered {error.response.status_code}"
+        return self.config.secrets.hide(str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -2,23 +2,51 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
+T = TypeVar("T")
 _SECRET_NAME = re.compile(r"key|token|secret|passw|pwd|auth|credential|cookie|bearer|\bpat\b|_pat\b|_pass\b", re.I)
 _URL_SECRET = re.compile(r"://(?:[^/@\s:]*:)?([^/\s]+)@|[?&][^=&\s]+=([^&#\s]{8,})|(?<!/)/([\w=-]{20,})")
 _WHOLE_PAIR = re.compile(r"([\w-]+)[=:](?!//)\s*(.*)", re.S)
 # A name and a value inside JSON, a connection string or a cookie. It looks ahead, since a value may hold another pair.
 _INNER_PAIR = re.compile(r"""(?<![\w-])(?=([\w-]+)["']?\s*[=:](?!//)\s*["']?([^"';,&}\n]+))""")
-_SHORTEST_SECRET, _SHORTEST_UNNAMED_SECRET = 4, 12
+_SHORTEST_SECRET = 4
+_SHORTEST_UNNAMED_SECRET = 12
+
+
+class Secrets:
+    """Those of one server. An OAuth token is added when it is first sent."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._forms: list[str] = []
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        forms = {form for secret in secrets if len(secret) >= _SHORTEST_SECRET for form in _forms(secret.strip())}
+        forms = {form for form in forms if len(form) >= _SHORTEST_SECRET}
+        self._forms = sorted({*self._forms, *forms}, key=len, reverse=True)  # One may hold another.
+
+    def hide(self, value: T) -> T:
+        """Text, or JSON data but for its `type` tags."""
+        hidden: Any = value
+        if isinstance(value, dict):
+            hidden = {key: item if key == "type" else self.hide(item) for key, item in value.items()}
+        elif isinstance(value, list):
+            hidden = list(map(self.hide, value))
+        elif isinstance(value, str):
+            for form in self._forms:
+                hidden = hidden.replace(form, "[hidden]")
+        return hidden
 
 
 def secrets_in(
     url: str, args: Sequence[str], settings: Sequence[tuple[str, str]], variables: Mapping[str, str]
-) -> list[str]:
-    """`settings` are the environment and the headers. The longest secret is first, since one may hold another."""
+) -> set[str]:
+    """`settings` are the environment and the headers."""
     texts = [url, *args, *(value for _, value in settings)]
     pairs = [(flag, value) for flag, value in pairwise(args) if flag.startswith("-")]
     pairs += [(match[1], match[2]) for arg in args if (match := _WHOLE_PAIR.match(arg))]
@@ -26,8 +54,7 @@ def secrets_in(
     found = {value for name, value in [*pairs, *variables.items()] if _is_named_secret(name)}
     found |= {value for name, value in settings if _is_named_secret(name) or _may_be_secret(value)}
     found |= {part for text in texts if "://" in text for parts in _URL_SECRET.findall(text) for part in parts}
-    forms = {form for secret in found if len(secret) >= _SHORTEST_SECRET for form in _forms(secret.strip())}
-    return sorted((form for form in forms if len(form) >= _SHORTEST_SECRET), key=len, reverse=True)
+    return found
 
 
 def _is_named_secret(name: str) -> bool:

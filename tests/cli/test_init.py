@@ -43,7 +43,7 @@ def test_tools_come_from_python_functions():
 
 
 def test_tools_come_from_an_mcp_server():
-    command = shlex.join([sys.executable, str(ROOT / "tests" / "catalog" / "paged_server.py")])
+    command = shlex.join([sys.executable, str(ROOT / "tests" / "support" / "paged_server.py")])
     subprocess.run([NLT, "init", "desk", "--from", command], check=True)
     assert open_program("desk").task.names == [f"times_{n}" for n in range(5)]
 
@@ -121,7 +121,7 @@ def test_a_command_without_quotes_is_not_run_in_pieces():
 def test_tools_come_from_an_mcp_servers_file_without_its_secrets():
     server = {
         "command": sys.executable,
-        "args": [str(ROOT / "tests/catalog/paged_server.py")],
+        "args": [str(ROOT / "tests/support/paged_server.py")],
         "env": {"KEY": "s3cr3t"},
     }
     Path("mcp.json").write_text("// Mine\n" + json.dumps({"mcpServers": {"maths": server}}))

@@ -207,7 +207,7 @@ def test_compiling_again_keeps_what_was_learned_under_the_old_name():
 def test_a_server_that_is_switched_off_keeps_its_tools_and_no_secret_is_recorded():
     server = {
         "command": sys.executable,
-        "args": [str(ROOT / "tests/catalog/paged_server.py")],
+        "args": [str(ROOT / "tests/support/paged_server.py")],
         "env": {"KEY": "s3cr3t"},
     }
     Path("mcp.json").write_text(json.dumps({"mcpServers": {"one": server, "two": server}}))

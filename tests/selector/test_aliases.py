@@ -108,4 +108,4 @@ def test_the_mcp_proxy_takes_a_call_under_either_name(listed):
     lists = SimpleNamespace(tools=[types.Tool(name=listed, input_schema={"type": "object"})])
     server = SimpleNamespace(name="shop", lists=lists, config=ServerConfig(name="shop", command="unused"))
     catalog = McpCatalog([server], Program(task=task()), {})
-    assert catalog.entry("Refund").own_name == catalog.entry("Repay").own_name == listed
+    assert catalog.entry("Refund").listed_name == catalog.entry("Repay").listed_name == listed

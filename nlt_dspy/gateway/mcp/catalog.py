@@ -9,14 +9,14 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InvalidCallError, suggest
 from nlt_dspy.gateway.plan import TOOL_LIMIT
 from nlt_dspy.program.program import Program
-from nlt_dspy.tools.mcp import PROXY_TOOLS, as_tool, for_the_model, public_names, with_server
+from nlt_dspy.tools.mcp import PROXY_TOOLS, as_tool, public_names, with_server
 from nlt_dspy.tools.mcp_connection import Connection
 from nlt_dspy.tools.tool import Tool
 
 
 class ProxiedTool(NamedTuple):
     connection: Connection
-    own_name: str  # The one that its server knows.
+    listed_name: str  # The one that its server knows.
     tool: Tool  # In its server's words.
     shown: Any  # MCP's definition, with the public name and any tuned description.
     is_core: bool
@@ -28,19 +28,21 @@ class McpCatalog:
     def __init__(self, connections: Sequence[Connection], program: Program, checked: LRUCache[Any, Tool]) -> None:
         """`checked` keeps tools from one catalog to the next, since checking a schema is slow."""
         self._connections, self._task = connections, program.scored_task
-        listed = [(own, item) for own in connections for item in for_the_model(own.lists.tools)]
+        listed = [(server, item) for server in connections for item in server.lists.tools]
         limits.at_most(len(listed), limits.TOOLS, "Number of tools", "Switch some servers off.")
         # A name that the program knows as shared stays so while the other server is away.
-        shared = [item.name for own, item in listed if with_server(own.name, item.name) in program.task.by_name]
-        names = public_names([(own.name, item.name) for own, item in listed], [*PROXY_TOOLS, *shared])
+        shared = [item.name for server, item in listed if with_server(server.name, item.name) in program.task.by_name]
+        names = public_names([(server.name, item.name) for server, item in listed], [*PROXY_TOOLS, *shared])
         known, core = program.scored_task.match(names), _core(program)
         self.entries: dict[str, ProxiedTool] = {}
         for name, (connection, item) in zip(names, listed, strict=True):
             if (key := (connection.name, name, item.model_dump_json())) not in checked:
                 checked[key] = as_tool(item, name, connection.config)
             tool, learned = checked[key], known.get(name, "")
-            shown = item.model_copy(update={"name": name, "description": _description(tool, learned, program)})
-            self.entries[name] = ProxiedTool(connection, item.name, tool, shown, learned in core)
+            description = _description(tool, learned, program)
+            shown = item.model_copy(update={"name": name, "description": description, "execution": None})
+            is_core = learned in core or connection.config.pins(item.name)
+            self.entries[name] = ProxiedTool(connection, item.name, tool, shown, is_core)
 
     @property
     def available(self) -> list[ProxiedTool]:
@@ -48,13 +50,15 @@ class McpCatalog:
 
     @property
     def outages(self) -> list[str]:
-        down = (own for own in self._connections if own.problem)
-        return [f"The server {own.name!r} is not available: {own.problem}." for own in down]
+        down = (server for server in self._connections if server.problem)
+        return [f"The server {server.name!r} is not available: {server.problem}." for server in down]
 
     def entry(self, name: str) -> ProxiedTool:
         if name in self.entries:
             return self.entries[name]
-        meant = [e for e in self.entries.values() if name in (e.own_name, with_server(e.connection.name, e.own_name))]
+        meant = [
+            e for e in self.entries.values() if name in (e.listed_name, with_server(e.connection.name, e.listed_name))
+        ]
         if len(meant) == 1:
             return meant[0]
         if not meant and (renamed := self._renamed(name)):

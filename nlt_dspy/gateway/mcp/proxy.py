@@ -1,7 +1,6 @@
 """The server that clients see. It keeps the connections behind it, and tells clients when a list changes."""
 
 import logging
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -13,12 +12,14 @@ from mcp import types
 from mcp.server.lowlevel import NotificationOptions, Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared import subscriptions
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from nlt_dspy import limits
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.errors import NltError
 from nlt_dspy.gateway.mcp.catalog import McpCatalog
-from nlt_dspy.gateway.mcp.forwarding import PromptsAndResources
+from nlt_dspy.gateway.mcp.relay import ALL_ABILITIES, Relay, Sessions
+from nlt_dspy.gateway.mcp.resources import PromptsAndResources
 from nlt_dspy.gateway.mcp.search_log import SearchLog
 from nlt_dspy.gateway.mcp.tools import ProxyTools
 from nlt_dspy.selector import Selector
@@ -26,8 +27,10 @@ from nlt_dspy.tools.mcp_config import ServerConfig
 from nlt_dspy.tools.mcp_connection import Connection
 from nlt_dspy.tools.tool import Tool
 
-_GRACE_SECONDS = 15  # For so long after the start, requests wait for the servers that are still starting.
-_NOTIFIED_SESSIONS, _NOTIFY_SECONDS = 100, 1
+# Each is counted from the proxy's start.
+_GREETING_SECONDS = 2  # Servers wait for the one client to say what it can do.
+_HANDSHAKE_SECONDS = 5  # A handshake waits for the servers' instructions. Codex gives a server 10 seconds in all.
+_GRACE_SECONDS = 15  # Other requests wait for the servers that are still starting.
 _CHANGES = (subscriptions.ToolsListChanged, subscriptions.PromptsListChanged, subscriptions.ResourcesListChanged)
 
 _log = logging.getLogger(__name__)
@@ -44,18 +47,20 @@ class McpProxy:
 
     def __init__(self, servers: Sequence[ServerConfig], selector: Selector, log: SearchLog | None = None) -> None:
         self._connections = [Connection(server, self._note_change) for server in servers]
-        self._selector, self._log, self._grace_ends = selector, log, anyio.current_time() + _GRACE_SECONDS
-        self._changed, self._building = anyio.Event(), anyio.Lock()
+        self._selector, self._log, self._began = selector, log, anyio.current_time()
+        self._changed, self._building, self._greeted = anyio.Event(), anyio.Lock(), anyio.Event()
+        self._abilities = ALL_ABILITIES
         self._catalog: McpCatalog | None = None
         self._changes = self._cataloged = 0
         self._checked: LRUCache[Any, Tool] = LRUCache(2 * limits.TOOLS)
-        self._bus, self._sessions = InMemorySubscriptionBus(), deque[Any](maxlen=_NOTIFIED_SESSIONS)
-        tools, rest = ProxyTools(servers, self.catalog, selector, log), PromptsAndResources(self._started)
+        self._bus, self._sessions, relay = InMemorySubscriptionBus(), Sessions(), Relay()
+        self._tools = ProxyTools(servers, self.catalog, selector, relay, log)
+        rest = PromptsAndResources(self._started, relay)
         self.server = _AnnouncingServer(
             "nlt",
             version=version("nlt-dspy"),
-            on_list_tools=tools.list_tools,
-            on_call_tool=tools.call_tool,
+            on_list_tools=self._tools.list_tools,
+            on_call_tool=self._tools.call_tool,
             on_list_prompts=rest.list_prompts,
             on_get_prompt=rest.get_prompt,
             on_list_resources=rest.list_resources,
@@ -64,14 +69,26 @@ class McpProxy:
             on_completion=rest.complete,
             on_subscriptions_listen=ListenHandler(self._bus),
         )
+        self.server.middleware.append(self._greet)
         self.server.add_notification_handler("notifications/initialized", types.NotificationParams, self._remember)
+        self.server.add_notification_handler(
+            "notifications/roots/list_changed", types.NotificationParams, self._announce_roots
+        )
 
-    async def run(self) -> None:
-        """When it is cancelled, it stops the servers that it started."""
+    async def run(self, one_client: bool = False) -> None:
+        """When it is cancelled, it stops the servers that it started.
+
+        With `one_client`, servers are told just what that client can do, and so behave as they would without a proxy.
+        """
+        abilities = ALL_ABILITIES
+        if one_client:
+            with anyio.move_on_at(self._began + _GREETING_SECONDS):
+                await self._greeted.wait()
+            abilities = self._abilities
         try:
             async with anyio.create_task_group() as group:
                 for connection in self._connections:
-                    group.start_soon(connection.run)
+                    group.start_soon(connection.run, abilities, self._sessions.ask)
                 group.start_soon(self._warm_up)
                 await self._report_changes()
         finally:
@@ -87,8 +104,8 @@ class McpProxy:
                 self._cataloged = changes
             return self._catalog
 
-    async def _started(self) -> list[Connection]:
-        with anyio.move_on_at(self._grace_ends):
+    async def _started(self, seconds: float = _GRACE_SECONDS) -> list[Connection]:
+        with anyio.move_on_at(self._began + seconds):
             for connection in self._connections:
                 await connection.tried.wait()
         return self._connections
@@ -105,33 +122,44 @@ class McpProxy:
         self._changes += 1
         self._changed.set()
 
+    async def _greet(self, context: Any, call_next: Any) -> Any:
+        """A middleware that learns what the client can do, and adds the servers' instructions to a handshake."""
+        if context.method not in ("initialize", "server/discover"):
+            self._learn(context.session.client_capabilities)  # The newest protocol needs no handshake.
+            return await call_next(context)
+        result = await call_next(context)
+        self._learn(context.session.client_capabilities or (context.params or {}).get("capabilities"))
+        instructions = self._tools.instructions(await self._started(_HANDSHAKE_SECONDS))
+        return result | {"instructions": instructions} if instructions else result
+
+    def _learn(self, abilities: Any) -> None:
+        if abilities is not None:
+            self._abilities = types.ClientCapabilities.model_validate(abilities)
+            self._greeted.set()
+
     async def _remember(self, context: Any, params: Any) -> None:
-        """Clients of the older protocols are told of changes without asking."""
-        self._sessions.append(context.session)
+        self._sessions.add(context.session)
+        if getattr(context.session.client_capabilities, "roots", None) is not None:
+            await self._announce_roots(context, params)  # A server may have asked before this client came.
+
+    async def _announce_roots(self, context: Any, params: Any) -> None:
+        for connection in await self._started():
+            if (client := connection.client) and client.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS:
+                with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                    await client.session.send_notification(types.RootsListChangedNotification())
 
     async def _report_changes(self) -> None:
         reported: dict[str, str] = {}
         while True:
             self._changed = anyio.Event()
-            states = {own.name: _state(own) for own in self._connections if own.tried.is_set() or own.config.problem}
-            for name, state in states.items():
-                if reported.get(name) != state:
-                    _log.info("The server %r %s.", name, state)
-            reported = states
+            for server in self._connections:
+                state = (
+                    f"is not available: {server.problem}" if server.problem else f"has {len(server.lists.tools)} tools"
+                )
+                if (server.tried.is_set() or server.config.problem) and reported.get(server.name) != state:
+                    reported[server.name] = state
+                    _log.info("The server %r %s.", server.name, state)
             await self._changed.wait()
-            await self._tell_clients()
-
-    async def _tell_clients(self) -> None:
-        for change in _CHANGES:
-            await self._bus.publish(change())
-        for session in list(self._sessions):
-            with anyio.move_on_after(_NOTIFY_SECONDS), suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                await session.send_tool_list_changed()
-                await session.send_prompt_list_changed()
-                await session.send_resource_list_changed()
-
-
-def _state(connection: Connection) -> str:
-    return (
-        f"is not available: {connection.problem}" if connection.problem else f"has {len(connection.lists.tools)} tools"
-    )
+            for change in _CHANGES:
+                await self._bus.publish(change())
+            await self._sessions.announce_changes()

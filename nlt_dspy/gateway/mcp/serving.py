@@ -1,11 +1,15 @@
 """Serving the proxy on stdio or on HTTP, and stopping its servers when that ends."""
 
+import io
 import logging
 import os
+import queue
 import signal
 import socket
+import sys
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import anyio
@@ -19,6 +23,8 @@ from nlt_dspy import limits
 from nlt_dspy.gateway.access import TOKEN_NEEDED, has_token
 from nlt_dspy.gateway.mcp.proxy import McpProxy
 from nlt_dspy.tools.mcp_config import ServerConfig
+
+_UNREAD_WRITES = 1000
 
 
 async def serve(make_proxy: Callable[[], McpProxy], listener: socket.socket | None, token: str) -> None:
@@ -39,7 +45,7 @@ async def serve(make_proxy: Callable[[], McpProxy], listener: socket.socket | No
         if os.name == "posix":  # On Windows the SDK puts each server in a job, which ends with this process.
             group.start_soon(stop_on_signal)
         with running:
-            await proxy.run()
+            await proxy.run(one_client=listener is None)
         os._exit(0)  # The SDK reads stdin in a thread that cannot be cancelled. All logs are written unbuffered.
 
 
@@ -71,6 +77,24 @@ def _with_token(app: ASGIApp, token: str) -> ASGIApp:
     return guarded
 
 
+class UnblockedStderr(io.TextIOBase):
+    """Drops what does not fit, since a client may never read the pipe, and a write to a full one would hang."""
+
+    def __init__(self) -> None:
+        self._texts: queue.Queue[str] = queue.Queue(_UNREAD_WRITES)
+        threading.Thread(target=self._drain, args=(sys.stderr.fileno(),), daemon=True).start()
+
+    def write(self, text: str) -> int:
+        with suppress(queue.Full):
+            self._texts.put_nowait(text)
+        return len(text)
+
+    def _drain(self, descriptor: int) -> None:
+        while True:
+            with suppress(OSError):
+                os.write(descriptor, self._texts.get().encode(errors="replace"))
+
+
 def log_to_stderr(servers: Sequence[ServerConfig]) -> None:
     """One line for each record, without the servers' secrets."""
 
@@ -78,7 +102,7 @@ def log_to_stderr(servers: Sequence[ServerConfig]) -> None:
         def format(self, record: logging.LogRecord) -> str:
             text = record.getMessage() + (f" ({type(record.exc_info[1]).__name__})" if record.exc_info else "")
             for server in servers:
-                text = server.hide_secrets(text)
+                text = server.secrets.hide(text)
             return text
 
     handler = logging.StreamHandler()

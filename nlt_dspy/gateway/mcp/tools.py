@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from mcp import types
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.conversation.conversation import check_message
 from nlt_dspy.errors import InvalidCallError, NltError
+from nlt_dspy.gateway.mcp.brief import CUT, brief
 from nlt_dspy.gateway.mcp.catalog import McpCatalog, ProxiedTool
-from nlt_dspy.gateway.mcp.forwarding import forward
+from nlt_dspy.gateway.mcp.relay import Relay
 from nlt_dspy.gateway.mcp.search_log import SearchLog
 from nlt_dspy.gateway.plan import FOUND
 from nlt_dspy.screen.ranking import Ranking
@@ -18,6 +20,7 @@ from nlt_dspy.screen.search import catalogs_of
 from nlt_dspy.selector import Selector
 from nlt_dspy.tools.mcp import PROXY_TOOLS
 from nlt_dspy.tools.mcp_config import ServerConfig
+from nlt_dspy.tools.mcp_connection import Connection
 from nlt_dspy.tools.schema import conform
 from nlt_dspy.tools.tool import Tool
 
@@ -38,6 +41,7 @@ _FIND_RESULT = {
     "properties": {
         "tools": {"type": "array", "items": {"type": "object"}},
         "note": {"type": "string"},
+        "instructions": {"type": "object"},
         "unavailable": {"type": "array", "items": {"type": "string"}},
     },
     "required": ["tools"],
@@ -58,13 +62,23 @@ class ProxyTools:
         servers: Sequence[ServerConfig],
         catalog: Callable[[], Awaitable[McpCatalog]],
         selector: Selector,
+        relay: Relay,
         log: SearchLog | None,
     ) -> None:
         self._servers, self._catalog, self._selector, self._log = servers, catalog, selector, log
+        self._relay = relay
+        self._late: set[str] = set()  # The servers that were not up at the latest handshake.
+
+    def instructions(self, connections: Sequence[Connection]) -> str:
+        """For a handshake. Those of a server that is not up yet come with each search that finds its tools."""
+        self._late = {server.name for server in connections if not server.client}
+        told = [server for server in connections if server.client and server.instructions]
+        return "\n\n".join(f"# {server.name} (find its tools with {FIND})\n{server.instructions}" for server in told)
 
     async def list_tools(self, context: Any, params: Any) -> Any:
         program = self._selector.program
-        may_have_core = program.plans or any(tool.always for tool in program.task.tools)
+        has_pins = any("pinnedTools" in server.tool_lists for server in self._servers)
+        may_have_core = has_pins or program.plans or any(tool.always for tool in program.task.tools)
         core = [entry.shown for entry in (await self._catalog()).available if entry.is_core] if may_have_core else []
         return types.ListToolsResult(tools=[*self._own_tools(), *core])
 
@@ -92,16 +106,16 @@ class ProxyTools:
         names = [tools[place].name for place in ranking.found(min(top, _MOST_FOUND))]
         if self._log:
             self._log.searched(_client_of(context), self._hide_secrets(query), names, tools)
-        found = [
-            catalog.entries[name].shown.model_dump(mode="json", by_alias=True, exclude_none=True) for name in names
-        ]
-        data: dict[str, Any] = {"tools": found}
-        if found and not ranking.fits_well:
-            data["note"] = _POOR_FIT
+        found = [catalog.entries[name] for name in names]
+        data: dict[str, Any] = {"tools": brief([entry.shown for entry in found])}
+        if not ranking.fits_well:
+            data["note"] = _POOR_FIT if found else _NOTHING_FITS
+        servers = [entry.connection for entry in found if entry.connection.name in self._late]
+        if instructions := {server.name: server.instructions for server in servers if server.instructions}:
+            data["instructions"] = instructions
         if catalog.outages:
             data["unavailable"] = catalog.outages
-        texts = [json.dumps(data, ensure_ascii=False), *[_NOTHING_FITS] * (not found)]
-        return types.CallToolResult(content=list(map(_text, texts)), structured_content=data)
+        return types.CallToolResult(content=[_text(_json(data))], structured_content=data)
 
     def _rank(self, query: str, tools: Sequence[Tool]) -> Ranking:
         """As `Selector.search` does, which does not say how well the best one fits."""
@@ -113,13 +127,21 @@ class ProxyTools:
         arguments = _checked(entry.tool.name, arguments, schema if "properties" in schema else _open_ended(schema))
         if self._log:
             self._log.called(_client_of(context), entry.tool.name, entry.is_core)
-        return await forward(
-            context, entry.connection, lambda client, report: client.call_tool(entry.own_name, arguments, None, report)
+        result = await self._relay.request(
+            context,
+            entry.connection,
+            lambda client, report: client.call_tool(entry.listed_name, arguments, None, report),
         )
+        if (data := getattr(result, "structured_content", None)) is not None:
+            if not any(part.type == "text" for part in result.content):  # Many clients show only the content.
+                result.content = [*result.content, _text(_json(data))]
+            if not isinstance(data, dict) and context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS:
+                result.structured_content = None  # Those protocols allow only an object.
+        return result
 
     def _hide_secrets(self, text: str) -> str:
         for server in self._servers:
-            text = server.hide_secrets(text)
+            text = server.secrets.hide(text)
         return text
 
     def _own_tools(self) -> list[Any]:
@@ -128,7 +150,8 @@ class ProxyTools:
             types.Tool(
                 name=FIND,
                 description=f"Search the tools of these servers: {servers}. Most of their tools are not listed, so "
-                "search before you say that you cannot do something. Returns the best fits first, with their schemas.",
+                "search before you say that you cannot do something. Returns the best fits first, with their schemas. "
+                f"For the rest of a description that ends in{CUT}, search for that tool's name.",
                 input_schema=_FIND_PARAMETERS,
                 output_schema=_FIND_RESULT,
                 annotations=types.ToolAnnotations(read_only_hint=True, open_world_hint=False),
@@ -152,7 +175,7 @@ def _checked(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> di
     try:
         return conform(name, arguments, schema)
     except InvalidCallError as error:
-        fix = f"It was not run. Call it again with arguments that fit {json.dumps(schema, ensure_ascii=False)}"
+        fix = f"It was not run. Call it again with arguments that fit {_json(schema)}"
         raise InvalidCallError(f"{error}. {fix}") from None
 
 
@@ -165,6 +188,10 @@ def _client_of(context: Any) -> str:
     """Clients of the newest protocol have no session, and are told apart by their names alone."""
     session = context.request.headers.get("mcp-session-id") if context.request else None
     return session or getattr(getattr(context.session.client_params, "client_info", None), "name", "")
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
 
 
 def _text(text: str) -> Any:

@@ -29,7 +29,8 @@ def read(text, name="servers.json", encoding="utf-8"):
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_each_clients_form_gives_the_same_server(text, encoding):
-    assert read(text, encoding=encoding) == [ServerConfig(name="notes", command="npx", args=["-y", "notes"])]
+    expected = ServerConfig(name="notes", file="servers.json", command="npx", args=["-y", "notes"])
+    assert read(text, encoding=encoding) == [expected]
     assert lists_servers(Path("servers.json"))
 
 
@@ -63,7 +64,74 @@ def test_urls_timeouts_and_lists_of_tools_are_read():
     entry = {"type": "streamable-http", "serverUrl": "http://127.0.0.1/mcp", "timeout": 30000, "disabledTools": ["rm"]}
     [server] = read({"a": entry})
     assert (server.url, server.transport, server.timeout) == ("http://127.0.0.1/mcp", "http", 30)
-    assert server.offers("ls") and not server.offers("rm")
+    assert server.offered(["ls", "rm"]) == ({"ls"}, [])
+
+
+def test_codexs_file_is_read(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "hunter2")
+    text = """
+        model = "any"
+        [mcp_servers.notes]
+        command = "npx"
+        env_vars = ["MY_KEY", "UNSET"]
+        enabled_tools = ["ls", "rm"]
+        disabled_tools = ["rm"]
+        startup_timeout_sec = 20
+        tool_timeout_sec = 1800
+        tools.ls.approval_mode = "approve"
+        [mcp_servers.web]
+        url = "http://127.0.0.1/mcp"
+        bearer_token_env_var = "MY_KEY"
+        http_headers = { X-Team = "red" }
+        env_http_headers = { X-Key = "MY_KEY", X-Other = "UNSET" }
+        [mcp_servers.off]
+        command = "off"
+        enabled = false
+    """
+    notes, web = read(text, "config.toml")
+    assert (notes.env, notes.timeout, notes.offered(["ls", "rm", "mv"])[0]) == ({"MY_KEY": "hunter2"}, 1800, {"ls"})
+    assert web.headers == {"X-Team": "red", "X-Key": "hunter2", "Authorization": "Bearer hunter2"}
+    assert lists_servers(Path("config.toml"))
+    with pytest.raises(InputError, match=r"config\.toml: not valid TOML.*line 1"):
+        read("[mcp_servers.notes\n", "config.toml")
+
+
+@pytest.mark.parametrize("switch", [{"disabled": "yes"}, {"disabled": 1}, {"enabled": "no"}, {"Enabled": "off"}])
+def test_a_switch_is_read_however_it_is_spelt(switch):
+    assert [server.name for server in read({"a": {"command": "a", **switch}, "b": {"command": "b"}})] == ["b"]
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"disabled": "for now"},
+        {"enabled": []},
+        {"disbled": True},
+        {"disabledTool": ["rm"]},
+        {"blockedTools": ["rm"]},
+        {"disabledTools": ["rm"], "disabled_tools": []},
+    ],
+)
+def test_a_switch_that_is_not_understood_keeps_its_server_off_and_is_named(switch):
+    first, second = read({"a": {"command": "a", **switch}, "b": {"command": "b"}})
+    assert "stays off" in first.problem and repr(next(iter(switch))) in first.problem and not second.problem
+
+
+@pytest.mark.parametrize(
+    ("lists", "offered", "named"),
+    [
+        ({"disabledTools": ["list"], "excludeTools": ["delete_file"]}, {"delete_row"}, None),
+        ({"excludeTools": ["delete_*"]}, {"list"}, None),
+        ({"includeTools": ["list", "delete_row"], "enabledTools": ["list"]}, {"list"}, None),
+        ({"excludeTools": ["DeleteFiel"]}, {"list", "delete_row"}, "DeleteFiel"),
+        ({"disabledTools": ["gone"]}, {"list", "delete_file", "delete_row"}, "gone"),
+        ({"includeTools": ["lsit"]}, set(), "lsit"),
+    ],
+)
+def test_all_lists_of_tools_apply_and_a_name_that_fits_none_is_reported(lists, offered, named):
+    [server] = read({"a": {"command": "a", **lists}})
+    kept, notes = server.offered(["list", "delete_file", "delete_row"])
+    assert kept == offered and [named in note for note in notes] == ([True] if named else [])
 
 
 def test_a_mistyped_key_is_named():
@@ -77,6 +145,7 @@ def test_a_mistyped_key_is_named():
         ({}, "lists no server"),
         ({"a": "hunter2"}, "server 'a': expected"),
         ({"a": {"args": ["hunter2"]}}, 'either a "command" or a "url"'),
+        ({"a": {"command": "a", "disabledTools": "hunter2"}}, "server 'a', disabledTools"),
         ({"a": {"command": "a", "env": "KEY=hunter2"}}, "server 'a', env"),
         ('{"mcpServers": {"a": {"command": "hunter2"\n"args": []}}}', "line 2"),
     ],
@@ -105,20 +174,20 @@ def test_a_fault_is_named_without_its_value(text, cause):
 def test_secrets_are_hidden_and_other_values_are_not(fields):
     env = {"ROOT": "/srv/shared/notes", "REGION": "us-east-1"} | fields.get("env", {})
     server = ServerConfig(name="a", **fields | {"env": env})
-    assert server.hide_secrets("hunter2-3 /srv/shared/notes us-east-1") == "[hidden] /srv/shared/notes us-east-1"
+    assert server.secrets.hide("hunter2-3 /srv/shared/notes us-east-1") == "[hidden] /srv/shared/notes us-east-1"
 
 
 def test_a_variable_with_a_secret_name_is_hidden_wherever_it_is_filled_in(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter2")
     monkeypatch.setenv("PWD", "/srv/notes")
     (server,) = read({"a": {"command": "a", "args": ["${MY_TOKEN}", "${PWD}"]}})
-    assert server.hide_secrets("hunter2 /srv/notes") == "[hidden] /srv/notes"
+    assert server.secrets.hide("hunter2 /srv/notes") == "[hidden] /srv/notes"
 
 
 @pytest.mark.parametrize("shown", ["hunter2/hunter2", json.dumps("BEGIN\nhunter2/hunter2\nEND"), "hunter2%2F3"])
 def test_a_secret_is_hidden_line_by_line_and_when_escaped(shown):
     server = ServerConfig(name="a", env={"PRIVATE_KEY": "BEGIN\nhunter2/hunter2\nEND", "PASSWORD": "hunter2/3"})
-    assert server.hide_secrets(shown).strip('"') == "[hidden]"
+    assert server.secrets.hide(shown).strip('"') == "[hidden]"
 
 
 def test_a_schema_keeps_no_secret_and_still_checks_the_same_values():

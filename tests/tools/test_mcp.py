@@ -1,14 +1,16 @@
 import asyncio
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from mcp import types
+from mcp.server.lowlevel import Server
+from support.command import ROOT
+from support.mcp_in_process import served
 from support.scripted import scripted_lm
 
 import nlt_dspy as nlt
 
-SERVER = [sys.executable, str(Path(__file__).with_name("paged_server.py"))]
+SERVER = [sys.executable, str(ROOT / "tests" / "support" / "paged_server.py")]
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +44,13 @@ def test_a_command_that_is_no_server_is_refused(command):
 
 
 def test_headers_are_sent_and_resources_and_structured_content_are_read():
-    with subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("web_server.py")], stdout=subprocess.PIPE
-    ) as server:
-        try:
-            with nlt.mcp_tools(
-                f"http://127.0.0.1:{int(server.stdout.readline())}/mcp", headers={"X-Team": "red"}
-            ) as tools:
-                assert tools[0].function() == 'A note\n{"team": "red"}'
-        finally:
-            server.kill()
+    async def list_tools(context, params):
+        return types.ListToolsResult(tools=[types.Tool(name="whoami", input_schema={"type": "object"})])
+
+    async def call_tool(context, params):
+        note = types.EmbeddedResource(resource=types.TextResourceContents(uri="note:1", text="A note"))
+        return types.CallToolResult(content=[note], structured_content={"team": context.request.headers["x-team"]})
+
+    app = Server("web", on_list_tools=list_tools, on_call_tool=call_tool).streamable_http_app()
+    with served(lambda _: app) as url, nlt.mcp_tools(url, headers={"X-Team": "red"}) as tools:
+        assert tools[0].function() == 'A note\n{"team": "red"}'

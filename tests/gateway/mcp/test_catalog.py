@@ -11,7 +11,7 @@ from nlt_dspy.gateway.mcp.catalog import McpCatalog
 from nlt_dspy.gateway.mcp.search_log import SearchLog
 from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.tools.mcp_config import ServerConfig
-from nlt_dspy.tools.mcp_connection import Lists
+from nlt_dspy.tools.mcp_lists import Lists
 
 
 def catalog(program, *tools):
@@ -36,9 +36,8 @@ def test_tuning_is_dropped_for_a_tool_that_its_server_reworded():
     assert [entry.shown.description for entry in entries.values()] == ["Tuned", "New"]
 
 
-def test_a_name_stays_prefixed_while_the_other_server_is_away_and_an_apps_own_tool_is_left_out():
-    button = {"name": "refresh", "_meta": {"ui": {"visibility": ["app"]}}}
-    assert list(catalog(program_of(["shop__search", "web__search"]), {"name": "search"}, button)) == ["shop__search"]
+def test_a_name_stays_prefixed_while_the_other_server_is_away():
+    assert list(catalog(program_of(["shop__search", "web__search"]), {"name": "search"})) == ["shop__search"]
 
 
 def test_a_search_that_missed_gets_the_next_call_unless_that_needed_no_search():

@@ -107,7 +107,7 @@ def test_it_lists_its_own_tools_and_the_core_with_tuned_descriptions(proxy):
     assert proxy.use("forecast", city="Porto").structured_content == {"city": "Porto", "days": 1}
 
 
-def test_a_search_gives_whole_definitions_and_names_the_server_that_did_not_start(proxy):
+def test_a_search_gives_definitions_and_names_the_server_that_did_not_start(proxy):
     found = proxy.use("find_tools", query="weather forecast", top=1).structured_content
     [tool], [outage] = found["tools"], found["unavailable"]
     assert (tool["name"], tool["description"]) == ("forecast", "Tuned words.")
@@ -247,6 +247,23 @@ def test_a_client_of_the_older_protocol_is_served_over_http(proxy):
     if proxy.url is None:
         pytest.skip("the client on stdio speaks it already")
     assert proxy.run(forecast).structured_content["city"] == "Faro"
+
+
+def test_a_client_that_never_reads_stderr_is_served(tmp_path):
+    chatter = f"yes {'x' * 200} | head -n 5000 >&2; exec {sys.executable} {SERVER} mail"
+    config = write_config(tmp_path, mail={"command": "sh", "args": ["-c", chatter]})
+
+    async def send(stderr):
+        parameters = StdioServerParameters(command=NLT, args=["mcp", config], env=dict(os.environ))
+        with anyio.fail_after(120):
+            async with Client(stdio_client(parameters, stderr), mode="legacy") as client:
+                while (result := await client.call_tool("send_email", {"to": "Ana"})).is_error:
+                    await anyio.sleep(0.1)
+                return result.content[0].text
+
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w") as stderr:
+        assert anyio.run(send, stderr) == "Sent to Ana"
 
 
 def test_a_server_that_hangs_ends_with_a_killed_proxy(tmp_path):
