@@ -67,7 +67,7 @@ _CARD_GROUPS = 5
 _EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}", re.ASCII)
 # A whole run of digits and separators, unless it opens with a date or is a decimal number.
 _PHONE = re.compile(
-    r"(?<![\d+])(?<!\d[ .:/-])(?!\d{4}[-./]\d\d[-./]\d\d\b|\d\d?[-./]\d\d?[-./]\d{4}\b|\d+\.\d+(?![.\d]*\.\d)(?!\d))"
+    r"(?<![\d+])(?<!\d[ .:/-])(?!\d{4}[-./]\d\d[-./]\d\d\b|\d\d?[-./]\d\d?[-./]\d{4}\b|\d++\.\d++(?!\.\d))"
     r"\+?\d(?:(?:[ .-]|\)[ -]?| ?\(| - )?\d)*+"
 )
 _VARIANTS = 10  # So many secrets of one shape get different stand-ins.
@@ -112,19 +112,19 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     if type(value) is float and value.is_integer():  # As a spreadsheet may give a long number.
         return float(_with_texts(int(value), change))
     if isinstance(value, Mapping):
-        return {_with_texts(key, change): _with_texts(own, change) for key, own in value.items()}
+        return {_with_texts(key, change): _with_texts(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_with_texts(own, change) for own in value)
+        return type(value)(_with_texts(item, change) for item in value)
     return value
 
 
 def _secrets_in(value: Any, contacts: bool, field: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
-        for key, own in value.items():
-            yield from _secrets_in(own, contacts, str(key))
+        for key, item in value.items():
+            yield from _secrets_in(item, contacts, str(key))
     elif isinstance(value, list | tuple):
-        for own in value:
-            yield from _secrets_in(own, contacts, field)
+        for item in value:
+            yield from _secrets_in(item, contacts, field)
     elif isinstance(value, str) or type(value) is int:
         text = str(value)
         found = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
@@ -161,9 +161,9 @@ def _looks_random(word: str) -> bool:
 
 
 def _is_phone(text: str) -> bool:
-    """Without a plus sign, a longer number may be a card, and a shorter one is a phone only as in 555-0132."""
+    """With no prefix, a longer number may be a card, and a shorter one is a phone only as in 555-0132."""
     digits = sum(map(str.isdecimal, text))
-    if text.startswith("+"):
+    if text.startswith(("+", "00")):
         return 8 <= digits <= 15
     return 9 <= digits <= 12 or bool(re.fullmatch(r"\d{3}-\d{4}|\d\d(?: \d\d){3}", text))
 
@@ -228,9 +228,9 @@ def _card_at(groups: list[str]) -> list[str]:
         return []
     by_length = {len("".join(groups[:count])): groups[:count] for count in range(1, len(groups) + 1)}
     candidates = [by_length[length] for length in _CARD_LENGTHS if length in by_length]
-    card = next((own for own in candidates if _passes_luhn("".join(own))), [])
+    card = next((candidate for candidate in candidates if _passes_luhn("".join(candidate))), [])
     # A stand-in may pass the check together with the digits after it.
-    return [] if card and any(_is_card_stand_in("".join(own)) for own in candidates) else card
+    return [] if card and any(_is_card_stand_in("".join(candidate)) for candidate in candidates) else card
 
 
 def _card_stand_in(digits: str, variant: int) -> str:

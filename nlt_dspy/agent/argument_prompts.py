@@ -34,7 +34,7 @@ Parameters:
 
 def _question(told: str, about: str, name: str, others: Sequence[str] = ()) -> str:
     """The tool comes last, so that the questions about one message share all before it."""
-    apart = f" Those of {', '.join(others)} are listed elsewhere." * bool(others)
+    apart = f" Those of {', '.join(others)} are listed elsewhere." if others else ""
     return f"{told}\n\n{about}\n\nList all the calls of {name}.{apart}"
 
 
@@ -77,7 +77,7 @@ def for_one(
     instructions: str, tool: Tool, told: str, demos: list[tuple[str, str]], others: Sequence[str], has_results: bool
 ) -> Prompt:
     """`told` is the conversation, and each of the tool's own `demos` is a conversation with its reply."""
-    last = [_FROM_A_RESULT] * has_results
+    last = [_FROM_A_RESULT] if has_results else []
     if not demos:
         return chat(f"{instructions}\n\n{_FORM}", _EXAMPLES + last, _question(told, _about(tool), tool.name, others))
     cue = f"\n\nWhich values are for {tool.name}?"  # Else a small model makes a call of every request it sees.

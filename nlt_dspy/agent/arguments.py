@@ -49,7 +49,7 @@ class ArgumentPredictor(Predictor):
         tools, given = self._tools(), str(inputs.get("tool"))
         if (name := NameIndex(tools).get(given)) is None:
             raise InputError(f"tool: there is no tool called {given!r}. {suggest(given, list(tools))}")
-        return _Values(tools[name], False, "", False)
+        return Values(tools[name], asked=False)
 
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         if not example.get("calls"):
@@ -58,117 +58,89 @@ class ArgumentPredictor(Predictor):
         return Demo.parse(kept | {"message": message_of(example)}, "demo")
 
     async def fill(
-        self,
-        tool: Tool,
-        conversation: Conversation,
-        lm: Any,
-        usage: Usage,
-        forced: bool = False,
-        system: str = "",
-        asked: bool = True,
-        others: Sequence[str] = (),
+        self, adapter: "_Filling", conversation: Conversation, lm: Any, usage: Usage
     ) -> list[Call | Incomplete]:
-        """The calls, or none unless the tool is known to be `asked` for. Raises ReplyError if one repair fails.
+        """The calls that the adapter asks for. Raises ReplyError if one repair fails."""
+        if not any(tool.properties or tool.required for tool in adapter.tools):
+            return [Call(tool.name, {}) for tool in adapter.tools]
+        names = ", ".join(tool.name for tool in adapter.tools)
+        with adapter.bound(usage):
+            return (await self.acall(lm=self.lm or lm, tool=names, **conversation.inputs)).calls.written
 
-        `others` are the other tools that were selected.
-        """
-        if not tool.properties and not tool.required:
-            return [Call(tool.name, {})]
-        with _Values(tool, forced, system, asked, others).bound(usage):
-            return (await self.acall(lm=self.lm or lm, tool=tool.name, **conversation.inputs)).calls.written
-
-    async def fill_together(
-        self, tools: Sequence[Tool], conversation: Conversation, lm: Any, usage: Usage, system: str = ""
-    ) -> list[Call]:
-        """In one request, for the tools that have no demos. Asked alone, each tends to take the others' values.
-
-        A tool that gets no call here is left to `fill`.
-        """
-        demos, lm = self.shown, self.lm or lm
-        tools = [tool for tool in tools if tool.properties and not any(values_in(demo, tool) for demo in demos)]
-        if len(tools) < 2 or conversation.steps:
-            return []
-        inputs = conversation.inputs | {"tool": ", ".join(tool.name for tool in tools)}
-        try:
-            with _Together(tools, system).bound(usage):
-                return (await self.acall(lm=lm, **inputs)).calls.written
-        except ReplyError:
-            return []
+    def without_demos(self, tools: Sequence[Tool]) -> list[Tool]:
+        """Of the tools that have parameters."""
+        demos = self.shown
+        return [tool for tool in tools if tool.properties and not any(values_in(demo, tool) for demo in demos)]
 
 
-class _Values(NltAdapter):
-    def __init__(self, tool: Tool, forced: bool, system: str, asked: bool, others: Sequence[str] = ()) -> None:
+class _Filling(NltAdapter):
+    """`system` is the system prompt of the gateway's caller, which may hold values too."""
+
+    def __init__(self, tools: Sequence[Tool], system: str, most_tokens: int) -> None:
         super().__init__()
-        self._asked, self._others, self.forced = asked, others, forced
-        self.tool, self._system = tool, system
+        self.tools, self._system, self._most_tokens = tools, system, most_tokens
+        self._shown: list[Demo] = []
+
+    def plan(self) -> ReplyPlan:
+        return {"max_tokens": self._most_tokens}
+
+    def tokens_after_timeout(self) -> int:
+        return self._most_tokens
+
+    def _read_inputs(self, inputs: Fields) -> str:
+        """Notes the conversation, and gives it as the prompt tells it."""
+        self._conversation = Conversation.of(inputs["message"], inputs.get("history"))
+        return briefing(self._system) + self._told(self._conversation, current_day(self._system), HISTORY_BUDGET)
+
+    def _told(self, conversation: Conversation, today: date | None, budget: int) -> str:
+        note = date_note(today, conversation) if any(map(takes_dates, self.tools)) else ""
+        return transcript(conversation, budget) + note
+
+    def _calls(self, tool: Tool, written: list[dict[str, Any]]) -> list[Call | Incomplete]:
+        calls = [grounded(tool, values, self._conversation, self._shown, self._system) for values in written]
+        return list({json.dumps(call, sort_keys=True): call for call in calls}.values())
+
+
+class Values(_Filling):
+    """One tool's calls. There may be none, unless it is known to be `asked` for. `others` were selected too."""
+
+    def __init__(self, tool: Tool, system: str = "", asked: bool = True, others: Sequence[str] = ()) -> None:
+        super().__init__([tool], system, _REPLY_TOKENS)
+        self._tool, self._asked, self._others = tool, asked, others
 
     def format(self, signature: Any, demos: Sequence[Demo], inputs: Fields) -> Prompt:
-        tool, conversation = self.tool, Conversation.of(inputs["message"], inputs.get("history"))
-        told = briefing(self._system) + _told([tool], conversation, current_day(self._system), HISTORY_BUDGET)
-        self._conversation = conversation
-        self._shown = nearest(tool, demos, conversation)
-        shown = [
+        tool, told = self._tool, self._read_inputs(inputs)
+        self._shown = nearest(tool, demos, self._conversation)
+        self.keeps_demos = len(self._shown) <= 1
+        examples = [
             (
-                _told([tool], demo.conversation, demo.today, DEMO_BUDGET),
+                self._told(demo.conversation, demo.today, DEMO_BUDGET),
                 json.dumps(values_in(demo, tool), ensure_ascii=False),
             )
             for demo in self._shown
         ]
-        self.keeps_demos = sum(bool(values_in(demo, tool)) for demo in demos) <= 1
-        return for_one(signature.instructions, tool, told, shown, self._others, bool(conversation.steps))
+        return for_one(signature.instructions, tool, told, examples, self._others, bool(self._conversation.steps))
 
     def second_try(self, request: Request, response: Response, error: ReplyError) -> Request:
-        keys = f" Use no other keys than {', '.join(self.tool.properties)}." * bool(self.tool.properties)
-        again = f"An earlier reply cannot be used: {error}. Reply with only the JSON list.{keys}"
+        again = f"An earlier reply cannot be used: {error}. Reply with only the JSON list."
+        if self._tool.properties:
+            again += f" Use no other keys than {', '.join(self._tool.properties)}."
         return asking_instead(request, f"{request.messages[-1].text}\n\n{again}")
 
     def plan(self) -> ReplyPlan:
-        tool = self.tool
+        tool = self._tool
         required = {name: {"anyOf": [tool.properties.get(name, {}), {"type": "null"}]} for name in tool.required}
-        optional = {name: schema for name, schema in tool.properties.items() if name not in required}
-        one = {
-            "type": "object",
-            "properties": required | optional,
-            "required": tool.required,
-            "additionalProperties": False,
-        }
-        definitions: dict[str, Any] = {
-            key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters
-        }
-        return {
-            "schema": {
-                "type": "array",
-                "items": one,
-                "minItems": int(self._asked),
-                "maxItems": _MOST_CALLS,
-                **definitions,
-            },
-            "max_tokens": _REPLY_TOKENS,
-        }
-
-    def tokens_after_timeout(self) -> int:
-        return _REPLY_TOKENS
+        properties = required | {name: schema for name, schema in tool.properties.items() if name not in required}
+        call = {"type": "object", "properties": properties, "required": tool.required, "additionalProperties": False}
+        calls = {"type": "array", "items": call, "minItems": int(self._asked), "maxItems": _MOST_CALLS}
+        definitions = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
+        return {"schema": calls | definitions, "max_tokens": self._most_tokens}
 
     def parse(self, signature: Any, completion: Response) -> Fields:
-        return {"calls": Calls(self._calls_in(completion))}
-
-    def _calls_in(self, response: Response) -> list[Call | Incomplete]:
-        if self.forced:
-            values = self._written(visible(whole_text(response)))[0]
-            given = {name: value for name, value in values.items() if value is not None or self._takes_null(name)}
-            taken = borrowed(self.tool, given, self._conversation, self._shown, self._system)
-            given = self.tool.completed({name: value for name, value in given.items() if name not in taken})
-            schema = self.tool.parameters | {"required": [name for name in self.tool.required if name in given]}
-            return [Call(self.tool.name, conform(self.tool.name, given, schema))]
-        return _grounded(
-            self.tool, self._written(visible(whole_text(response))), self._conversation, self._shown, self._system
-        )
-
-    def _takes_null(self, name: str) -> bool:
-        return isinstance(own := self.tool.properties.get(name), dict) and "null" in kinds_of(own, self.tool.parameters)
+        return {"calls": Calls(self._calls(self._tool, self._written(visible(whole_text(completion)))))}
 
     def _written(self, text: str) -> list[dict[str, Any]]:
-        if actions := read_actions(text, [self.tool])[0]:
+        if actions := read_actions(text, self.tools)[0]:
             return [arguments for _, arguments in actions]
         values = list(json_values(text))
         items = next((value for value in reversed(values) if isinstance(value, list)), values)
@@ -178,57 +150,45 @@ class _Values(NltAdapter):
             return []
         if not items or not all(isinstance(item, dict) for item in items):
             raise InvalidCallError("the reply holds no JSON list of objects")
-        wrapped = "arguments" not in self.tool.properties
+        wrapped = "arguments" not in self._tool.properties
         return [as_call({"name": "", **item}).arguments if wrapped and "arguments" in item else item for item in items]
 
 
-class _Together(NltAdapter):
-    """It gets no second try, since asking about each tool alone is one."""
+class ForcedValues(Values):
+    """One call, for a caller that demands it. A value may be guessed or left out, but never taken from a demo."""
+
+    def _calls(self, tool: Tool, written: list[dict[str, Any]]) -> list[Call | Incomplete]:
+        taken = borrowed(tool, written[0], self._conversation, self._shown, self._system)
+        nullable = [name for name, schema in tool.properties.items() if "null" in kinds_of(schema, tool.parameters)]
+        given = {name: value for name, value in written[0].items() if value is not None or name in nullable}
+        given = tool.completed({name: value for name, value in given.items() if name not in taken})
+        schema = tool.parameters | {"required": [name for name in tool.required if name in given]}
+        return [Call(tool.name, conform(tool.name, given, schema))]
+
+
+class JointValues(_Filling):
+    """Several tools' calls in one request. It gets no second try, since asking about each tool alone is one."""
 
     def __init__(self, tools: Sequence[Tool], system: str) -> None:
-        super().__init__()
-        self._tools, self._system = tools, system
-        self._most_tokens = _REPLY_TOKENS // 2 * len(tools)
+        super().__init__(tools, system, _REPLY_TOKENS // 2 * len(tools))
 
     def format(self, signature: Any, demos: Sequence[Demo], inputs: Fields) -> Prompt:
-        self._conversation = Conversation.of(inputs["message"], inputs.get("history"))
-        told = _told(self._tools, self._conversation, current_day(self._system), HISTORY_BUDGET)
-        return for_several(signature.instructions, self._tools, briefing(self._system) + told)
-
-    def plan(self) -> ReplyPlan:
-        return {"max_tokens": self._most_tokens}
-
-    def tokens_after_timeout(self) -> int:
-        return self._most_tokens
+        return for_several(signature.instructions, self.tools, self._read_inputs(inputs))
 
     def parse(self, signature: Any, completion: Response) -> Fields:
         try:
-            written = read_actions(visible(whole_text(completion)), self._tools)[0]
+            actions = read_actions(visible(whole_text(completion)), self.tools)[0]
         except ReplyError:
-            written = []
-        return {"calls": Calls([call for tool in self._tools for call in self._sound_calls(tool, written)])}
+            actions = []
+        return {"calls": Calls([call for tool in self.tools for call in self._sound_calls(tool, actions)])}
 
-    def _sound_calls(self, tool: Tool, written: list[tuple[Tool, dict[str, Any]]]) -> list[Call]:
+    def _sound_calls(self, tool: Tool, actions: list[tuple[Tool, dict[str, Any]]]) -> list[Call | Incomplete]:
         """All the tool's calls, or none if any is empty, incomplete or invalid."""
-        own = [values for called, values in written if called.name == tool.name]
+        written = [values for called, values in actions if called.name == tool.name]
+        if not all(written) or len(written) > _MOST_CALLS:
+            return []
         try:
-            calls = (
-                _grounded(tool, own, self._conversation, [], self._system)
-                if all(own) and len(own) <= _MOST_CALLS
-                else []
-            )
+            calls = self._calls(tool, written)
         except InvalidCallError:
             return []
-        whole = [call for call in calls if isinstance(call, Call)]
-        return whole if len(whole) == len(calls) else []
-
-
-def _told(tools: Sequence[Tool], conversation: Conversation, today: date | None, budget: int) -> str:
-    return transcript(conversation, budget) + (date_note(today, conversation) if any(map(takes_dates, tools)) else "")
-
-
-def _grounded(
-    tool: Tool, written: list[dict[str, Any]], conversation: Conversation, demos: list[Demo], system: str
-) -> list[Call | Incomplete]:
-    calls = [grounded(tool, values, conversation, demos, system) for values in written]
-    return list({json.dumps(call, sort_keys=True): call for call in calls}.values())
+        return calls if all(isinstance(call, Call) for call in calls) else []

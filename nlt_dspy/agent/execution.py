@@ -7,14 +7,12 @@ import math
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
-from nlt_dspy.concurrency import in_thread, off_loop, stop_if_abandoned, together
+from nlt_dspy.concurrency import blocking, in_thread, off_loop, stop_if_abandoned, together
 from nlt_dspy.errors import InputError, ToolError, without_passwords
 from nlt_dspy.tools.tool import Call, Tool, as_text
 
@@ -83,70 +81,58 @@ class Executor:
 
     def run(self, planned: Sequence[Call | Result], tools: Mapping[str, Tool]) -> list[Result]:
         # One question at a time, since a person may be answering, and all before anything runs.
-        cleared = [_cleared(item, not self._asks(item) or _invoke(self.approve, item)) for item in planned]
+        cleared = [_cleared(item, _invoke(self.approve, item)) if self._asks(item) else item for item in planned]
         stop_if_abandoned()
-        self._begin(cleared)
-        running = [in_thread(partial(self._attempt, item, tools)) for item in cleared]
-        done, _ = wait(running, self.timeout)
-        return [f.result() if f in done else self._late(item) for f, item in zip(running, cleared, strict=True)]
+        return blocking(self._run_all(cleared, tools, on_callers_loop=False))
 
     async def arun(self, planned: Sequence[Call | Result], tools: Mapping[str, Tool]) -> list[Result]:
-        cleared = [_cleared(item, not self._asks(item) or await _ainvoke(self.approve, item)) for item in planned]
-
-        async def timed(item: Call | Result) -> Result:
-            try:
-                return await asyncio.wait_for(self._aattempt(item, tools), self.timeout)
-            except TimeoutError:
-                return self._late(item)
-
-        self._begin(cleared)
-        return await together(map(timed, cleared))
-
-    def _begin(self, cleared: list[Call | Result]) -> None:
-        for item in cleared:
-            if isinstance(item, Call):
-                self._result(item, "timeout", f"No result yet. {_UNSURE}")
+        cleared = [_cleared(item, await _ainvoke(self.approve, item)) if self._asks(item) else item for item in planned]
+        return await self._run_all(cleared, tools, on_callers_loop=True)
 
     def _asks(self, item: Call | Result) -> bool:
         return self.approve is not None and isinstance(item, Call)
 
-    def _attempt(self, item: Call | Result, tools: Mapping[str, Tool]) -> Result:
-        if isinstance(item, Result):
-            return item
+    async def _run_all(
+        self, items: list[Call | Result], tools: Mapping[str, Tool], on_callers_loop: bool
+    ) -> list[Result]:
+        async def outcome(item: Call | Result) -> Result:
+            if isinstance(item, Result):
+                return item
+            try:
+                async with asyncio.timeout(self.timeout):
+                    return await self._attempt(item, tools[item.name].function, on_callers_loop)
+            except TimeoutError:
+                return self._result(item, "timeout", f"No result after {self.timeout:g} s. {_UNSURE}")
+
+        for item in items:
+            if isinstance(item, Call):
+                self._result(item, "timeout", f"No result yet. {_UNSURE}")
+        return await together(map(outcome, items))
+
+    async def _attempt(self, call: Call, function: Any, on_callers_loop: bool) -> Result:
+        """For a blocking caller, an async tool gets a loop of its own, so that it cannot hold up calls to models."""
         try:
-            value = self._watched(item, tools)
-            value = asyncio.run(asyncio.wait_for(value, self.timeout + 0.1)) if inspect.isawaitable(value) else value
-            return self._result(item, "ok", as_text(value))
+            if not on_callers_loop:
+                value = await off_loop(lambda: _finished(self._watched(call, function), self.timeout + 0.1))
+            elif inspect.iscoroutinefunction(function):
+                value = await function(**call.arguments)
+            else:
+                value = await _ainvoke(self._watched, call, function)
+            return self._result(call, "ok", as_text(value))
         except (Exception, SystemExit) as error:
-            return self._failed(item, error)
+            return self._failed(call, error)
 
-    async def _aattempt(self, item: Call | Result, tools: Mapping[str, Tool]) -> Result:
-        if isinstance(item, Result):
-            return item
-        try:
-            return self._result(item, "ok", as_text(await _ainvoke(*self._awaited(item, tools))))
-        except (Exception, SystemExit) as error:
-            return self._failed(item, error)
-
-    def _awaited(self, call: Call, tools: Mapping[str, Tool]) -> tuple[Any, ...]:
-        function: Any = tools[call.name].function
-        return (
-            (partial(function, **call.arguments),)
-            if inspect.iscoroutinefunction(function)
-            else (self._watched, call, tools)
-        )
-
-    def _watched(self, call: Call, tools: Mapping[str, Tool]) -> Any:
+    def _watched(self, call: Call, function: Any) -> Any:
         """A thread cannot be stopped, so a tool with many hung calls gets no more until one returns."""
-        now, own, function = time.monotonic(), object(), cast(Any, tools[call.name].function)
+        now, key = time.monotonic(), object()
         hung = sum(name == call.name and now - began > self.timeout for name, began in list(self._running.values()))
         if hung >= _MOST_HUNG:
             raise ToolError(f"{hung} earlier calls have not returned, so this one was not made.")
-        self._running[own] = call.name, now
+        self._running[key] = call.name, now
         try:
             return function(**call.arguments)
         finally:
-            del self._running[own]
+            del self._running[key]
 
     def _failed(self, call: Call, error: BaseException) -> Result:
         """An exception's text may hold a connection string, and what the model sees the user may be told."""
@@ -156,10 +142,6 @@ class Executor:
         cause = without_passwords("".join(traceback.format_exception_only(error))).strip()
         _log.error("The tool %r failed at %s, line %s: %s", call.name, place.filename, place.lineno, cause)
         return self._result(call, "failed", f"Failed: the tool had an error ({type(error).__name__}).")
-
-    def _late(self, item: Call | Result) -> Result:
-        late = f"No result after {self.timeout:g} s. {_UNSURE}"
-        return self._result(item, "timeout", late) if isinstance(item, Call) else item
 
     def _result(self, call: Call, status: Status, text: str) -> Result:
         if (extra := len(text) - self.max_result_chars) > 0:
@@ -191,15 +173,18 @@ def _cleared(item: Call | Result, verdict: Any) -> Call | Result:
     return Result(item.name, item.arguments, "denied", "Not done: this action was not approved.")
 
 
-def _invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a user's function, which may be async, from blocking code."""
-    if not inspect.isawaitable(value := function(*args, **kwargs)):
+def _invoke(function: Any, call: Call) -> Any:
+    return _finished(function(call), None)
+
+
+def _finished(value: Any, timeout: float | None) -> Any:
+    """What a user's function gave, which may be async, for blocking code."""
+    if not inspect.isawaitable(value):
         return value
     # In a thread, because the caller may be inside a running loop, as in a notebook.
-    return in_thread(lambda: asyncio.run(asyncio.wait_for(value, None))).result()
+    return in_thread(lambda: asyncio.run(asyncio.wait_for(value, timeout))).result()
 
 
-async def _ainvoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = partial(function, *args, **kwargs)
-    value = call() if inspect.iscoroutinefunction(function) else await off_loop(call)
+async def _ainvoke(function: Any, *args: Any) -> Any:
+    value = function(*args) if inspect.iscoroutinefunction(function) else await off_loop(lambda: function(*args))
     return await value if inspect.isawaitable(value) else value

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from nlt_dspy.agent.arguments import ArgumentPredictor
+from nlt_dspy.agent.arguments import ArgumentPredictor, ForcedValues, JointValues, Values
 from nlt_dspy.agent.consent import Consent, YesOrNo
 from nlt_dspy.agent.execution import Result
 from nlt_dspy.concurrency import together
@@ -41,7 +41,7 @@ class _Drafts(NamedTuple):
 
     selected: list[Tool]
     by_style: list[Call | Incomplete]
-    filled_together: list[Call]
+    joint: list[Call | Incomplete]
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,7 @@ class Planner:
         same = {tool.name for tool in tools if tool.parameters == self.program.task.by_name[tool.name].parameters}
         written = [call for call in written or () if call.name in same]
         unwritten = [tool for tool in tools if not any(call.name == tool.name for call in written)]
-        filled = await self.filler.fill_together(unwritten, conversation, self.lm, self.usage, self.system)
-        calls_of = partial(self._calls_of, consent, _Drafts(tools, written, filled))
+        calls_of = partial(self._calls_of, consent, _Drafts(tools, written, await self._joint(unwritten, conversation)))
         found = await together(calls_of(tool, tool.read_only or tool.name in asked) for tool in tools)
         lacking = _lacking(tools, found, conversation)
         for place, tool in enumerate(tools):
@@ -76,22 +75,28 @@ class Planner:
 
     async def forced(self, tool: Tool, conversation: Conversation) -> Call:
         """For a caller that demands a call, even if a value has to be guessed."""
-        return Call(*(await self.filler.fill(tool, conversation, self.lm, self.usage, True, self.system))[0])
+        return Call(*(await self.filler.fill(ForcedValues(tool, self.system), conversation, self.lm, self.usage))[0])
+
+    async def _joint(self, tools: list[Tool], conversation: Conversation) -> list[Call | Incomplete]:
+        """Asked about alone, a tool with no demos tends to take the others' values."""
+        if len(tools := self.filler.without_demos(tools)) > 1 and not conversation.steps:
+            with suppress(ReplyError):
+                return await self.filler.fill(JointValues(tools, self.system), conversation, self.lm, self.usage)
+        return []
 
     async def _calls_of(self, consent: Consent, drafts: _Drafts, tool: Tool, asked: bool) -> list[Call | Result]:
         """Empty if the user did not ask for the tool."""
         calls: list[Call | Incomplete] = [call for call in drafts.by_style if call.name == tool.name]
         skips_arguments = bool(calls) or not (tool.properties or tool.required)
-        calls += [call for call in drafts.filled_together if call.name == tool.name]
+        calls += [call for call in drafts.joint if call.name == tool.name]
         try:
             if not asked and (skips_arguments or await consent.in_doubt(tool)):
                 if not await consent.is_wanted(tool):
                     return []
                 asked = True
             others = [other.name for other in drafts.selected if other.name != tool.name]
-            calls = calls or await self.filler.fill(
-                tool, consent.conversation, self.lm, self.usage, system=self.system, asked=asked, others=others
-            )
+            alone = Values(tool, self.system, asked, others)
+            calls = calls or await self.filler.fill(alone, consent.conversation, self.lm, self.usage)
             for call in calls:
                 if isinstance(call, Call):  # A schema may demand values without listing any properties.
                     conform(tool.name, call.arguments, tool.parameters)
@@ -141,7 +146,7 @@ class AgentTurn:
     def results(self) -> list[Result]:
         """By step, and then in catalog order. A call that lacked a value, and was made later, counts once."""
         order, latest = list(self._tools), {result.name: step for step, result in self._results}
-        kept = [(s, r) for s, r in self._results if r.status not in _NOT_MADE or latest[r.name] == s]
+        kept = [(step, r) for step, r in self._results if r.status not in _NOT_MADE or latest[r.name] == step]
         return [result for _, result in sorted(kept, key=lambda pair: (pair[0], order.index(pair[1].name)))]
 
     def selected(self, selection: Selection) -> None:

@@ -6,7 +6,7 @@ import shlex
 import tomllib
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -105,6 +105,12 @@ class ServerConfig(BaseModel):
         if self.oauth:
             settings.append(("secret", self.oauth.client_secret))
         return Secrets(secrets_in(self.url, self.args, settings, self.variables))
+
+
+def without_secrets(text: str, servers: Iterable[ServerConfig]) -> str:
+    for server in servers:
+        text = server.secrets.hide(text)
+    return text
 
 
 def lists_servers(path: Path) -> bool:

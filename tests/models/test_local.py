@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from support.scripted import NAMES, RETURN, STATUS, TOOLS
 
 import nlt_dspy as nlt
+from nlt_dspy.agent.arguments import Values
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.lm.local import loading
@@ -146,7 +147,7 @@ def test_arguments_are_held_to_the_schema(lm):
     tool = nlt.Tool(name="Stock", parameters={"properties": properties, "required": ["size", "colour"]})
     agent = nlt.Agent(nlt.Selector([tool], lm=lm))
     usage = Usage()
-    calls = blocking(agent.arguments.fill(tool, Conversation("Size 903 in colour qx2, please"), lm, usage))
+    calls = blocking(agent.arguments.fill(Values(tool), Conversation("Size 903 in colour qx2, please"), lm, usage))
     assert usage.malformed == 0
     assert calls[0] == nlt.Call("Stock", {"size": 903, "colour": "qx2"})
 

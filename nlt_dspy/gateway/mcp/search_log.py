@@ -11,7 +11,9 @@ from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.gateway.chat_log import ChatLog, Handled, ToolSearch
 from nlt_dspy.tools.tool import Call, Tool
 
-_OPEN_SEARCHES, _OPEN_SECONDS, _REMEMBERED_CALLS = 64, 600, 1024
+_OPEN_SEARCHES = 64
+_OPEN_SECONDS = 600  # How long after a search a call may still answer it.
+_REMEMBERED_CALLS = 1024
 
 
 @dataclass

@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from nlt_dspy import limits
 from nlt_dspy.gateway.access import TOKEN_NEEDED, has_token
 from nlt_dspy.gateway.mcp.proxy import McpProxy
-from nlt_dspy.tools.mcp_config import ServerConfig
+from nlt_dspy.tools.mcp_config import ServerConfig, without_secrets
 
 _UNREAD_WRITES = 1000
 
@@ -101,9 +101,7 @@ def log_to_stderr(servers: Sequence[ServerConfig]) -> None:
     class HidingFormatter(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
             text = record.getMessage() + (f" ({type(record.exc_info[1]).__name__})" if record.exc_info else "")
-            for server in servers:
-                text = server.secrets.hide(text)
-            return text
+            return without_secrets(text, servers)
 
     handler = logging.StreamHandler()
     handler.setFormatter(HidingFormatter())

@@ -19,7 +19,7 @@ from nlt_dspy.screen.ranking import Ranking
 from nlt_dspy.screen.search import catalogs_of
 from nlt_dspy.selector import Selector
 from nlt_dspy.tools.mcp import PROXY_TOOLS
-from nlt_dspy.tools.mcp_config import ServerConfig
+from nlt_dspy.tools.mcp_config import ServerConfig, without_secrets
 from nlt_dspy.tools.mcp_connection import Connection
 from nlt_dspy.tools.schema import conform
 from nlt_dspy.tools.tool import Tool
@@ -96,7 +96,7 @@ class ProxyTools:
                 raise InvalidCallError(f"{name} is not marked as read-only, so it was not run. Use {CALL}.")
             return await self._run(context, entry, arguments)
         except NltError as error:
-            return types.CallToolResult(content=[_text(self._hide_secrets(str(error)))], is_error=True)
+            return types.CallToolResult(content=[_text(without_secrets(str(error), self._servers))], is_error=True)
 
     async def _find(self, context: Any, query: str, top: int = FOUND) -> Any:
         catalog = await self._catalog()
@@ -105,7 +105,7 @@ class ProxyTools:
         ranking = await off_loop(lambda: self._rank(query, tools))
         names = [tools[place].name for place in ranking.found(min(top, _MOST_FOUND))]
         if self._log:
-            self._log.searched(_client_of(context), self._hide_secrets(query), names, tools)
+            self._log.searched(_client_of(context), without_secrets(query, self._servers), names, tools)
         found = [catalog.entries[name] for name in names]
         data: dict[str, Any] = {"tools": brief([entry.shown for entry in found])}
         if not ranking.fits_well:
@@ -138,11 +138,6 @@ class ProxyTools:
             if not isinstance(data, dict) and context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS:
                 result.structured_content = None  # Those protocols allow only an object.
         return result
-
-    def _hide_secrets(self, text: str) -> str:
-        for server in self._servers:
-            text = server.secrets.hide(text)
-        return text
 
     def _own_tools(self) -> list[Any]:
         servers = ", ".join(server.name for server in self._servers)
