@@ -3,11 +3,13 @@
 const NUMBERED = 9;
 const REASONS = { wrong: "Likely wrong", doubtful: "Doubtful", fine: "Looks right" };
 const SPEAKERS = { user: "User", assistant: "Assistant", tool: "Result" };
+// No letter is a command: typing a word searches, wherever the focus is.
 const KEYS = {
-  enter: "save", a: "suggest", n: "clear", u: "undo", arrowleft: "back", arrowright: "skip", s: "skip",
-  arrowdown: "down", j: "down", arrowup: "up", k: "up", " ": "tick", pageup: "earlier", pagedown: "later",
+  Enter: "save", "=": "suggest", 0: "clear", ArrowLeft: "back", ArrowRight: "skip",
+  ArrowDown: "down", ArrowUp: "up", " ": "tick", PageUp: "earlier", PageDown: "later",
 };
-const SEARCH_KEYS = { enter: "tickFound", escape: "endSearch", arrowdown: "down", arrowup: "up" };
+const SEARCH_KEYS = { Enter: "tick", Escape: "endSearch", ArrowDown: "down", ArrowUp: "up" };
+const ENDING = 3; // The most letters by which a searched word may outrun a tool's, as "hotels" does "hotel".
 const REPEATING = ["up", "down", "back", "skip", "earlier", "later"];
 
 const byId = (id) => document.getElementById(id);
@@ -38,7 +40,7 @@ function say(text, className = "") {
   Object.assign(byId("status"), { textContent: text, className });
 }
 
-async function open(index) {
+async function open(index, searched = byId("search").value) {
   row = index < review.rows.length ? await request(`rows/${review.rows[index]}`) : null;
   position = index;
   showProgress();
@@ -48,8 +50,8 @@ async function open(index) {
   ranked = review.tools.map((tool, place) => ({ ...tool, score: row.scores[place] }));
   ranked.sort((a, b) => marked.has(b.name) - marked.has(a.name) || b.score - a.score);
   showRow();
-  // A search that was begun during the save goes on, or its letters would be taken for commands.
-  if (document.activeElement === byId("search")) showTools();
+  // A search that was begun while this row was on its way goes on.
+  if (byId("search").value !== searched) showTools();
   else actions.endSearch();
 }
 
@@ -103,10 +105,16 @@ function toolElement(tool, index) {
   return item;
 }
 
+function holds(text, word) {
+  const stems = text.replace(/(\p{Ll})(\p{Lu})/gu, "$1 $2").toLowerCase().match(/\p{L}{3,}/gu) ?? [];
+  const isStem = (stem) => word.startsWith(stem) && word.length - stem.length <= Math.min(ENDING, stem.length - 1);
+  return text.toLowerCase().includes(word) || stems.some(isStem);
+}
+
 // Tools whose name matches come before those whose description does.
 function showTools() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
-  const matches = (text) => words.every((word) => text.toLowerCase().includes(word));
+  const matches = (text) => words.every((word) => holds(text, word));
   const exact = ranked.filter((tool) => tool.name.toLowerCase() === words.join(" "));
   const byName = ranked.filter((tool) => matches(tool.name));
   const byDescription = ranked.filter((tool) => matches(`${tool.name} ${tool.description}`));
@@ -132,11 +140,17 @@ function choose(names) {
   showChoice();
 }
 
+// A tool that was searched for is ticked, never unticked, and that ends the search.
 function tick(index) {
-  if (!row || !listed[index]) return;
+  const tool = row && listed[index];
+  if (!tool) return;
+  const isFound = Boolean(byId("search").value);
   cursor = index;
-  if (!chosen.delete(listed[index].name)) chosen.add(listed[index].name);
-  showChoice();
+  if (review.max_tools === 1 && !chosen.has(tool.name)) chosen.clear();
+  if (isFound || !chosen.delete(tool.name)) chosen.add(tool.name);
+  if (!isFound) return showChoice();
+  ranked = [tool, ...ranked.filter((other) => other !== tool)];
+  actions.endSearch();
 }
 
 function move(step) {
@@ -151,15 +165,16 @@ function scrollConversation(direction) {
 
 const actions = {
   async save() {
+    const searched = byId("search").value;
     Object.assign(review, await request("answer", { row: review.rows[position], tools: [...chosen] }));
     say(`Saved row ${position + 1}: ${[...chosen].join(", ") || "no tool"}`);
-    await open(position + 1);
+    await open(position + 1, searched);
   },
   async undo() {
     const { row: key, ...progress } = await request("undo", {});
     Object.assign(review, progress);
     await open(review.rows.indexOf(key));
-    say(`Took back the answer to row ${position + 1}`);
+    say(`Took back the answer to row ${position + 1}`, "undone");
   },
   back: () => open(Math.max(0, position - 1)),
   skip: () => open(position + 1),
@@ -170,13 +185,6 @@ const actions = {
   tick: () => tick(cursor),
   earlier: () => scrollConversation(-1),
   later: () => scrollConversation(1),
-  tickFound() {
-    if (!listed.length) return;
-    const found = listed[cursor];
-    tick(cursor);
-    ranked = [found, ...ranked.filter((tool) => tool !== found)];
-    actions.endSearch();
-  },
   endSearch() {
     byId("search").value = "";
     showTools();
@@ -191,35 +199,39 @@ function enqueue(work) {
 }
 
 function act(name) {
-  enqueue(() => (row || name === "undo" || name === "back") && actions[name]());
+  const seen = row;
+  const isPossible = () => (name === "save" ? row && row === seen : row || name === "undo" || name === "back");
+  enqueue(() => isPossible() && actions[name]()); // A row that was not yet shown is never saved.
 }
 
-function actionFor(event) {
-  const key = event.key.toLowerCase();
-  if (event.isComposing) return null;
-  if (event.target === byId("search")) return SEARCH_KEYS[key];
-  if (event.ctrlKey || event.metaKey || event.altKey) return key === "z" && !event.altKey ? "undo" : null;
-  if (event.target.matches("button") && (key === "enter" || key === " ")) return null;
-  return KEYS[key];
+// A digit ticks the tool that is shown with it, unless it goes on spelling a name, as in "s3".
+function isTickKey(key) {
+  const text = byId("search").value.toLowerCase();
+  return /^[1-9]$/.test(key) && !(text && ranked.some((tool) => tool.name.toLowerCase().includes(text + key)));
 }
 
 document.addEventListener("keydown", (event) => {
-  const name = actionFor(event);
-  const isTyping = event.target === byId("search") || event.ctrlKey || event.metaKey;
+  const { key, target } = event;
+  const isSearching = Boolean(byId("search").value);
+  const isShortcut = (event.ctrlKey || event.metaKey) && !event.altKey; // With Alt it is AltGr, which types.
+  if (event.isComposing || (target.matches("button") && (key === "Enter" || key === " "))) return;
+  const name = isShortcut ? key === "z" && !isSearching && "undo" : (isSearching ? SEARCH_KEYS : KEYS)[key];
   if (name) {
     event.preventDefault();
     if (!event.repeat || REPEATING.includes(name)) act(name);
-  } else if (!isTyping && event.key === "/") {
+  } else if (!isShortcut && isTickKey(key)) {
     event.preventDefault();
+    enqueue(() => tick(Number(key) - 1));
+  } else if (!isShortcut && key.length === 1) {
+    if (key === "/" && !isSearching) event.preventDefault();
     byId("search").focus();
-  } else if (!isTyping && !event.altKey && /^[1-9]$/.test(event.key)) {
-    enqueue(() => tick(Number(event.key) - 1));
   }
 });
 byId("search").addEventListener("input", showTools);
 for (const button of document.querySelectorAll("button")) {
-  button.addEventListener("click", () => {
-    act(button.dataset.action);
+  button.addEventListener("click", (event) => {
+    // The second click of a double click would answer, or take back, a row that nobody has looked at.
+    if (event.detail < 2 || !["save", "undo"].includes(button.dataset.action)) act(button.dataset.action);
     byId("tools").focus(); // Otherwise Enter would press this button again, and not save.
   });
 }
@@ -228,6 +240,6 @@ enqueue(async () => {
   review = await request("review");
   document.title = byId("task").textContent = `Review: ${review.task}`;
   byId("file").textContent = review.file;
-  byId("search").placeholder = `Press / to search ${review.tools.length} tools`;
+  byId("search").placeholder = `Type to search ${review.tools.length} tools`;
   await open(review.rows.indexOf(review.answered.at(-1)) + 1);
 });

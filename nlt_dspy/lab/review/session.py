@@ -37,7 +37,8 @@ class ReviewSession:
 
     def overview(self) -> dict[str, Any]:
         tools = [{"name": tool.name, "description": tool.description} for tool in self._task.tools]
-        return {"task": self._task.name, "file": str(self._file), "tools": tools, "rows": list(self._candidates)}
+        task = {"task": self._task.name, "tools": tools, "max_tools": self._task.max_tools}
+        return task | {"file": str(self._file), "rows": list(self._candidates)}
 
     def row(self, key: str) -> dict[str, Any]:
         candidate = self._candidate(key)
@@ -58,6 +59,8 @@ class ReviewSession:
         row, chosen = self._candidate(key).row, set(tools)
         if unknown := chosen - set(self._task.names):
             raise InputError(f"{min(unknown)!r:.80} is no tool of this task. Reload the page.")
+        if (most := self._task.max_tools) and len(chosen) > most:
+            raise InputError(f"Not saved: the task has max_tools: {most}. Untick a tool.")
         ordered = [name for name in self._task.names if name in chosen]
         line = line_for(row, ordered)
         append_line(self._file, line)

@@ -112,10 +112,12 @@ def test_a_wrong_label_comes_first_and_once_also_for_a_program_that_learned_it()
 
 
 @pytest.fixture
-def server():
-    """Three rows, and 200 tools."""
-    tools = {f"tool_{number}": f"Does job {number}" for number in range(199)} | {"<i>refund</i>": MARKUP}
-    task, scores = nlt_dspy.Selector(tools, lm="none").task, np.linspace(0.9, 0, 200)
+def server(request):
+    """Three rows, and 200 tools. Its parameter is `max_tools`."""
+    tools = {f"tool_{number}": f"Does job {number}" for number in range(198)}
+    tools |= {"bookHotel": "", "<i>refund</i>": MARKUP}
+    task = nlt_dspy.Selector(tools, lm="none", max_tools=getattr(request, "param", None)).task
+    scores = np.linspace(0.9, 0, 200)
     history = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARKUP}]
     rows = [Row(message=MARKUP, tools=["tool_7"], history=history), Row(message="Second"), Row(message="退货")]
     session = ReviewSession(task, [ReviewRow(row, scores, ["tool_0"], "wrong") for row in rows], FILE)
@@ -183,18 +185,53 @@ def test_the_page_works_from_the_keyboard_with_200_tools(server, page):
     expect(page.locator("#position")).to_have_text("Row 2 of 3")
     assert saved() == [(MARKUP, ["<i>refund</i>"])]
 
-    press(page, "a", "ArrowDown", "Space", "Enter", "1", "n", "Enter")
+    press(page, "=", "ArrowDown", "Space", "Enter")
+    expect(page.locator("#position")).to_have_text("Row 3 of 3")
+    press(page, "1", "0", "Enter")
     expect(page.locator("#done")).to_be_visible()
     assert saved()[1:] == [("Second", ["tool_0", "tool_1"]), ("退货", [])]
 
     page.reload()
     expect(page.locator("#tally")).to_have_text("3 answered, 2 changed")
-    press(page, "u", "Control+z")
+    press(page, "Control+z", "Control+z")
     expect(page.locator("#position")).to_have_text("Row 2 of 3")
     assert saved() == [(MARKUP, ["<i>refund</i>"])]
     press(page, "ArrowLeft")
     expect(page.get_by_role("option", selected=True)).to_contain_text("<i>refund</i>")
     assert all(url.startswith(server.url) for url in requested)
+
+
+@pytest.mark.slow
+def test_no_slip_saves_or_undoes_a_row(server, page):
+    page.goto(server.url)
+    expect(page.locator("#position")).to_have_text("Row 1 of 3")
+    page.get_by_role("button", name="Save").dblclick(delay=100)
+    expect(page.locator("#position")).to_have_text("Row 2 of 3")
+    press(page, *"bus")
+    expect(page.locator("#search")).to_have_value("bus")
+    press(page, "Escape", "ArrowRight")
+    expect(page.locator("#position")).to_have_text("Row 3 of 3")
+    assert saved() == [(MARKUP, ["tool_7"])]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("server", [1], indirect=True)
+def test_a_search_ticks_one_tool_and_ends(server, page):
+    page.goto(server.url)
+    expect(page.locator("#position")).to_have_text("Row 1 of 3")
+    for typed, key, name in [
+        ("hotels", "1", "bookHotel"),
+        ("hotel", "Enter", "bookHotel"),
+        ("l_15", "Enter", "tool_15"),
+    ]:
+        press(page, *typed, key)
+        expect(page.get_by_role("option", selected=True)).to_contain_text(name)
+        expect(page.locator("#search")).to_have_value("")
+    press(page, *"refund")
+    page.get_by_role("button", name="Skip").click()
+    expect(page.get_by_role("option")).to_have_count(200)
+    with pytest.raises(nlt_dspy.InputError, match="max_tools: 1"):
+        server.session.answer(server.session.overview()["rows"][0], ["tool_1", "tool_2"])
 
 
 @pytest.mark.slow
@@ -219,7 +256,7 @@ def test_the_command_saves_an_answer_and_leaves_the_rows_alone(page):
         try:
             page.goto(re.search(r"http://\S+", process.stdout.readline())[0])
             expect(page.locator(".message .text")).to_have_text(WRONG["message"])
-            press(page, "a", "Enter")
+            press(page, "=", "Enter")
             expect(page.locator("#tally")).to_have_text("1 answered, 1 changed")
         finally:
             process.terminate()
