@@ -21,6 +21,7 @@ _DISTRIBUTIONS = {
     "langchain": ("langchain",),
     "pydantic-ai": ("pydantic-ai-slim",),
     "ray": ("ray",),
+    "openai": ("openai",),
     "litellm": ("litellm",),
 }
 

@@ -32,7 +32,7 @@ from nlt_dspy.signatures import (
     selection_signature,
     verdict_type,
 )
-from nlt_dspy.styles.by_kind import ADAPTERS
+from nlt_dspy.styles.by_kind import ADAPTERS, styled_for
 from nlt_dspy.styles.grid import Gate, gate_signature
 from nlt_dspy.tools.tool import Tool
 
@@ -277,7 +277,7 @@ class ToolPredictor(Predictor):
         return Demo.parse(kept | {"message": message, "tools": [name for name in task.names if name in labels]}, "demo")
 
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any] | None = None) -> NltAdapter:
-        task, fitted = self.task, self.program.fitted_for
+        task, fitted = styled_for(self.task, lm), self.program.fitted_for
         logprobs = not fitted or fitted.basis in (None, "probabilities")
         return ADAPTERS[task.style.kind](task, logprobs, keeps_demos=not self.nearest)
 
@@ -328,7 +328,11 @@ class ToolPredictor(Predictor):
     def _for_call(self, signature: Any, lm: dspy.BaseLM) -> Any:
         if signature.output_fields.keys().isdisjoint(self._fields.values()):
             raise InputError("signature: it has no tool's field. Start from this predictor's own signature.")
-        return super()._for_call(signature, lm)
+        signature = super()._for_call(signature, lm)
+        if lm.supports_decision_requests:  # DSPy refuses any other output for such a model.
+            for name in signature.output_fields.keys() - self._fields.values():
+                signature = signature.delete(name)
+        return signature
 
     def _frame_fields(self, signature: Any) -> dict[str, str | None]:
         of_tools = set(self._fields.values())

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import dspy
 import numpy as np
+from dspy.clients.model_metadata import apreload
 
 from nlt_dspy.concurrency import blocking, off_loop
 from nlt_dspy.conversation.conversation import Conversation, check_message
@@ -68,6 +69,8 @@ async def ask_lm(
 ) -> Reading:
     """`spent` seconds of the task's deadline are already gone."""
     if (deadline := choice.task.deadline) is None:
+        if capabilities(lm).listed_as:
+            await apreload()  # It may be fetched, which must not hold up the event loop.
         return await _predict(choice, lm, conversation, tools, usage)
     await off_loop(lambda: preload(lm))  # Loading a model is no part of a selection.
     try:
@@ -84,7 +87,7 @@ async def _predict(
     choice: ToolPredictor, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage
 ) -> Reading:
     inputs, demos = conversation.inputs, await choice.ademos_for(conversation.message)
-    if choice.gate and not choice.task.min_tools:
+    if choice.gate and not choice.task.min_tools and capabilities(lm).writes:
         with choice.gate.adapter_for(tools).bound(usage):
             first = await choice.gate.acall(lm=choice.gate.lm or lm, demos=demos, **inputs)
         if not first.use_any_tool_needed.is_yes:
@@ -192,7 +195,8 @@ class Selector(NltModule):
         conversation, program = Conversation.of(message, history), self.program
         screen = self._screen(conversation) if program.scored_task.shortlist else None
         tools = program.shown(screen.relevance if screen else None)
-        return self.choice.messages(conversation, tools, self.choice.demos_for(conversation.message))
+        lm = self.choice.lm or self.choice.chosen_lm()
+        return self.choice.messages(conversation, tools, self.choice.demos_for(conversation.message), lm)
 
     def narrow(self, tools: Sequence[T], messages: Any, top: int | None = None, *, tool_choice: Any = None) -> list[T]:
         """Those of the caller's tool objects that are worth sending with these messages. It calls no model.

@@ -17,6 +17,7 @@ from nlt_dspy.conversation.dates import on_day
 from nlt_dspy.conversation.turns import Turn, write_turns
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.lm import streaming
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import NltModule
 from nlt_dspy.program.program import Learned, Program
@@ -123,7 +124,9 @@ class Agent(NltModule):
         return _arecorded(streaming.astream(self, message=message, history=history, **_if_set(today)))
 
     def get_lm(self) -> dspy.BaseLM | None:
-        return self.selector.get_lm() or self.responder.respond.own_lm
+        """The model that writes the arguments: the selector's, unless it has none or one that can only decide."""
+        lm = self.selector.get_lm()
+        return lm if lm and capabilities(lm).writes else self.responder.respond.own_lm
 
     def save(self, path: str | Path) -> None:
         """Write all three steps as one program. Functions are not saved: give them again after `load`."""
@@ -150,12 +153,13 @@ class Agent(NltModule):
 
     def _lent(self) -> AgentContext:
         task = self.selector.task
-        return AgentContext(self.responder.respond.own_lm or self.selector.get_lm(), task.name, task.context)
+        return AgentContext(self.responder.respond.own_lm or self.get_lm(), task.name, task.context)
 
     def _context(self) -> AgentContext:
         if (lent := self._lent()).lm is None:
             raise InputError(
-                "An agent needs a model to write answers. Load the program with one, or give Responder(lm)."
+                "An agent needs a model that writes, for its arguments and answers. Load the program with one, or "
+                "name a second model with --answer-model or Responder(lm)."
             )
         return lent
 

@@ -27,6 +27,7 @@ def ask(
     today: Annotated[str | None, Option(help="The date, as 2025-03-31. By default this machine's.")] = None,
     *,
     model: options.Model,
+    answer_model: options.AnswerModel = None,
     trace: options.Trace = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -50,7 +51,9 @@ def ask(
     with redirect_stdout(sys.stderr):  # What the user's own code prints is no result.
         functions, check = read_tools_and_approve(tools)
     check = approved_by_all(check, confirmed) if approve else check
-    agent = nlt.Agent(selector, functions, approve=check, timeout=timeout, max_steps=max_steps)
+    agent = nlt.Agent(
+        selector, functions, responder=nlt.Responder(answer_model), approve=check, timeout=timeout, max_steps=max_steps
+    )
     if trace:
         options.trace_to_mlflow(selector)
     if as_json:

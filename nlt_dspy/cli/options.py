@@ -27,6 +27,9 @@ ModelName = Annotated[
     str | None,
     Option(help="A DSPy model name, local, or local/<hub id or folder>. With none, the screen works alone."),
 ]
+AnswerModel = Annotated[
+    str | None, Option(help="A second model for answers, and for arguments if --model writes none.")
+]
 ApiBase = Annotated[str | None, Option(help="The model's server, such as http://127.0.0.1:8000/v1.")]
 Temperature = Annotated[float | None, Option(help="The model's temperature. By default 0, where the model allows it.")]
 Effort = Annotated[str | None, Option(help="For a reasoning model: none, minimal, low, medium, high, xhigh or max.")]

@@ -50,6 +50,7 @@ def serve(
     max_steps: options.MaxSteps = 1,
     *,
     model: options.Model,
+    answer_model: options.AnswerModel = None,
     fallback: options.Fallback = False,
     trace: options.Trace = False,
 ) -> None:
@@ -90,9 +91,13 @@ def serve(
         if program and upstream and not tools and task.needs_api_base and lacks_api_base(lm, task.model):
             tell(f"With no --api-base for {task.model}, the screen alone answers /select. The gateway needs no model.")
             selector = replace(model, model="none").load(program)
-        agent = nlt.Agent(selector, tools, max_steps=max_steps) if tools else None
+        agent = (
+            nlt.Agent(selector, tools, responder=nlt.Responder(answer_model), max_steps=max_steps) if tools else None
+        )
         if agent and agent.get_lm() is None:
-            raise InputError("--tools: an answer needs a model, and this program has none. Name one with --model.")
+            raise InputError(
+                "--tools: an answer needs a model, and this program has none. Name one with --model or --answer-model."
+            )
         is_file = program and Path(program).is_file()
         saved = Path(str(program)).read_bytes() if is_file else selector.program.to_text().encode()
         warm_up(selector, narrows=bool(upstream))

@@ -27,7 +27,9 @@ def api_address(given: str, provider: str = "") -> str:
     if parts is None or parts.scheme not in ("http", "https") or not parts.hostname:
         raise InputError(f"The API base {given!r} is no URL. Write it like http://127.0.0.1:8000/v1")
     path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
-    if provider in _UNDER_V1 or (not path and (port == _OLLAMA_PORT or parts.hostname == "api.anthropic.com")):
+    if provider == "typesafe":  # DSPy adds /v1/systemone.
+        path = path.removesuffix("/systemone").removesuffix("/v1")
+    elif provider in _UNDER_V1 or (not path and (port == _OLLAMA_PORT or parts.hostname == "api.anthropic.com")):
         path = path.removesuffix("/v1") + "/v1"
     return parts._replace(path=path).geturl()
 

@@ -1,6 +1,7 @@
 """What a model or its server can do: known from the start, or found out by asking."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,13 +9,15 @@ import dspy
 from dspy.clients.model_metadata import model_info
 
 from nlt_dspy.lm.health import Backlog, Health
+from nlt_dspy.lm.models import provider_of
 
 
 @dataclass
 class Capabilities:
     """An engine may set these in a dict, `declared_capabilities`. The defaults are a server's."""
 
-    writes: bool = True  # False for a model that only answers yes-or-no questions.
+    listed_as: str = ""  # Its name, if DSPy's list of models may have it.
+    system_one: bool = False  # DSPy sends it nothing but decision requests.
     follows_plans: bool = False  # It takes a `Plan`: it scores options, and holds text to a schema.
     batches: bool = False  # Concurrent calls share a forward pass, which raises both throughput and latency.
     free: bool = False  # A call costs no money.
@@ -28,6 +31,12 @@ class Capabilities:
     engines: dict[Any, Any] = field(default_factory=dict)  # They hold its connections.
     backlog: Backlog = field(default_factory=Backlog)
 
+    @cached_property
+    def writes(self) -> bool:
+        """False for a model that can only answer yes-or-no questions."""
+        mode = listed_info(self.listed_as).get("mode") if self.listed_as else None
+        return not self.system_one and mode not in ("decisions", "evaluation")
+
 
 _FOUND: WeakKeyDictionary[dspy.BaseLM, Capabilities] = WeakKeyDictionary()
 
@@ -35,26 +44,26 @@ _FOUND: WeakKeyDictionary[dspy.BaseLM, Capabilities] = WeakKeyDictionary()
 def capabilities(lm: dspy.BaseLM) -> Capabilities:
     lm = _unmetered(lm)
     if lm not in _FOUND:
-        is_claude = "claude" in lm.model.lower() or lm.model.startswith("anthropic/")
-        declared = getattr(lm.engine, "declared_capabilities", {})
-        _FOUND.setdefault(lm, Capabilities(marks_cache=is_claude, writes=not _only_decides(lm), **declared))
+        found = Capabilities(
+            listed_as=lm.model if isinstance(lm.engine, str) else "",
+            system_one=lm.supports_decision_requests,
+            marks_cache="claude" in lm.model.lower() or lm.model.startswith("anthropic/"),
+            **getattr(lm.engine, "declared_capabilities", {}),
+        )
+        _FOUND.setdefault(lm, found)
     return _FOUND[lm]
 
 
-def listed_info(lm: dspy.BaseLM) -> dict[str, Any]:
+def listed_info(model: str) -> dict[str, Any]:
     """Its entry in DSPy's list of models, which has its kind and its prices."""
-    provider, _, name = lm.model.partition("/")
-    return model_info(provider, name) if name else model_info("openai", provider)
+    provider = provider_of(model)
+    return model_info(provider, model.removeprefix(f"{provider}/").removeprefix(f"{provider}:"))
 
 
 def preload(lm: dspy.BaseLM) -> None:
-    """Load the model's weights now, if they are in this process."""
+    """Load now what a first call would wait for: the weights, if they are in this process, or DSPy's list of models."""
     getattr(_unmetered(lm).engine, "network", None)
-
-
-def _only_decides(lm: dspy.BaseLM) -> bool:
-    is_listed = isinstance(lm.engine, str) and listed_info(lm).get("mode") in ("decisions", "evaluation")
-    return is_listed or lm.supports_decision_requests
+    _ = capabilities(lm).writes
 
 
 def _unmetered(lm: dspy.BaseLM) -> dspy.BaseLM:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,53 +16,69 @@ from dspy.clients.errors import error_boundary
 from dspy.clients.lm15_boundary import request_kwargs
 
 from nlt_dspy import limits
+from nlt_dspy.lm.decisions import DecisionEngine, is_decision
 from nlt_dspy.lm.faults import OversizeError
 from nlt_dspy.lm.refusals import STRICT, not_strict, with_config
 
-Engines = dict[tuple[asyncio.AbstractEventLoop, str], AsyncLM15Engine]
+Engines = dict[tuple[asyncio.AbstractEventLoop, str], Any]
 _MARK_AT = "cache_control_injection_points"  # LiteLLM's setting. On the native route, `_marked` carries it out.
 
 
 async def post(lm: dspy.BaseLM, request: lm15.Request, engines: Engines) -> lm15.Response:
     """One request to an LM with no engine of its own. `engines` holds its connection pools between calls."""
+    if is_decision(request) and not lm.supports_decision_requests:
+        return await _through(_pooled(engines, ["decisions", lm.kwargs], lambda: DecisionEngine(lm)), lm, request)
     strict, request = (request.config.extensions or {}).get(STRICT), not_strict(request)
     with error_boundary(lm.model):
         backend = select_backend(lm, request=request)
-        engine = _engine(lm, backend, engines) if backend.native else None
+        key = [lm.model, lm.model_type, backend.clients]
+        engine = _pooled(engines, key, lambda: _native_engine(lm, backend)) if backend.native else None
         if engine and _needs_litellm(lm, backend, engine, request):
             engine = None
     adapter = backend.resolution.adapter if engine else "OpenAIChatLM"
     if strict:
         request = _with_strict_tools(request, strict, adapter)
+    if adapter == "AnthropicLM" and request.config.reasoning and request.config.reasoning.is_off:
+        # DSPy sends nothing for the effort "none", and Claude 5 thinks unless it is told not to.
+        off = {"thinking": {"type": "disabled"}}
+        request = with_config(request, extensions=off | (request.config.extensions or {}))
     is_signed = engine is not None and "bedrock" in backend.resolution.provider  # Its body must not change.
     if adapter == "OpenAIChatLM" and "claude" in lm.model.lower() and not is_signed:
         request = _with_claudes_mark(request)
     if engine is None:  # LiteLLM has no hook for a limit on a reply's bytes.
         return await lm.acall(request, cache=False)
-    bounded = lm.copy(engine=None, async_engine=engine, **dict.fromkeys(CLIENT_KEYS & lm.kwargs.keys()))
-    bounded.history = lm.history
-    response = await bounded.acall(request, cache=False)
+    response = await _through(engine, lm, request)
     if not dspy.settings.disable_history:
         await _price_in_history(lm, backend.resolution, response)
     return response
 
 
-def _engine(lm: dspy.BaseLM, backend: BackendSelection, engines: Engines) -> AsyncLM15Engine:
-    """One for each event loop, since connections belong to the loop that opened them."""
-    provider, clients = backend.resolution.provider, backend.clients
-    key = asyncio.get_running_loop(), repr([lm.model, lm.model_type, clients])
-    if key not in engines:
+async def _through(engine: Any, lm: dspy.BaseLM, request: lm15.Request) -> lm15.Response:
+    """As a call of the LM, so that DSPy's history and callbacks have it."""
+    served = lm.copy(engine=None, async_engine=engine, **dict.fromkeys(CLIENT_KEYS & lm.kwargs.keys()))
+    served.history = lm.history
+    return await served.acall(request, cache=False)
+
+
+def _pooled(engines: Engines, settings: Any, make: Callable[[], Any]) -> Any:
+    """One engine for each event loop, since connections belong to the loop that opened them."""
+    if (key := (asyncio.get_running_loop(), repr(settings))) not in engines:
         for closed in [other for other in list(engines) if other[0].is_closed()]:
             engines.pop(closed, None)
-        url = clients.get("api_base") or clients.get("base_url")
-        config = lm15.RouterConfig(
-            api_keys={provider: clients["api_key"]} if "api_key" in clients else None,
-            base_urls={provider: url} if url else None,
-            transport=_BoundedTransport(timeouts_for(clients.get("timeout"))),
-            providers=tuple(registered.definition for registered in lm15.registered_providers()),
-        )
-        engines[key] = AsyncLM15Engine(config, model_type=lm.model_type)
+        engines[key] = make()
     return engines[key]
+
+
+def _native_engine(lm: dspy.BaseLM, backend: BackendSelection) -> AsyncLM15Engine:
+    provider, clients = backend.resolution.provider, backend.clients
+    url = clients.get("api_base") or clients.get("base_url")
+    config = lm15.RouterConfig(
+        api_keys={provider: clients["api_key"]} if "api_key" in clients else None,
+        base_urls={provider: url} if url else None,
+        transport=_BoundedTransport(timeouts_for(clients.get("timeout"))),
+        providers=tuple(registered.definition for registered in lm15.registered_providers()),
+    )
+    return AsyncLM15Engine(config, model_type=lm.model_type)
 
 
 def _needs_litellm(lm: dspy.BaseLM, backend: BackendSelection, engine: AsyncLM15Engine, request: lm15.Request) -> bool:
@@ -79,7 +95,7 @@ def _needs_litellm(lm: dspy.BaseLM, backend: BackendSelection, engine: AsyncLM15
 async def _price_in_history(lm: dspy.BaseLM, route: lm15.Resolution, response: lm15.Response) -> None:
     """DSPy leaves the cost blank for a custom engine."""
     if entry := next((entry for entry in reversed(lm.history) if entry.get("response") is response), None):
-        declared = {own.id: own.metadata_namespaces for own in lm15.registered_providers()}
+        declared = {provider.id: provider.metadata_namespaces for provider in lm15.registered_providers()}
         source = {
             "provider": route.provider,
             "requested_model": route.model,
@@ -122,7 +138,7 @@ def _marked(sent: Any) -> Any:
     if _MARK_AT.encode() not in sent.body or _MARK_AT not in (body := json.loads(sent.body)):
         return sent
     fixed = body["messages"][: body.pop(_MARK_AT)[0]["index"] + 1]
-    if texts := [own for own in fixed if own["content"] and isinstance(own["content"], str)]:
+    if texts := [turn for turn in fixed if turn["content"] and isinstance(turn["content"], str)]:
         texts[-1]["content"] = [{"type": "text", "text": texts[-1]["content"], "cache_control": {"type": "ephemeral"}}]
     return replace(sent, body=json.dumps(body).encode())
 
@@ -157,8 +173,16 @@ class _BoundedBody:
 
     async def read(self) -> bytes:
         data = b"".join([chunk async for chunk in self])
-        if self.status >= 400:  # Gemini wraps its error in an array, of which DSPy would keep nothing.
-            with suppress(ValueError, RecursionError):
-                if isinstance(errors := json.loads(data), list) and errors:
-                    return json.dumps(errors[0]).encode()
-        return data
+        return _plain_error(data) if self.status >= 400 else data
+
+
+def _plain_error(data: bytes) -> bytes:
+    """DSPy keeps only an error's message and code."""
+    with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        body = json.loads(data)
+        if isinstance(body, list):  # Gemini wraps its error in an array.
+            body = body[0]
+        if param := body["error"].get("param"):  # OpenAI may name what it refuses nowhere else.
+            body["error"]["message"] += f" (param: {param})"
+        return json.dumps(body).encode()
+    return data

@@ -21,10 +21,14 @@ _KEY_VARIABLES = {"hosted_vllm": "HOSTED_VLLM_API_KEY", "ollama": "OLLAMA_API_KE
 
 
 def full_name(name: str) -> str:
+    if name.startswith("typesafe/"):  # With a slash, DSPy would go through LiteLLM.
+        return name.replace("/", ":", 1)
     return {"local": LOCAL_MODEL, NO_MODEL: NO_MODEL}.get(name.strip().lower(), name)
 
 
-def _provider(name: str) -> str:
+def provider_of(name: str) -> str:
+    if name.startswith(("typesafe:", "jev-")):
+        return "typesafe"
     return name.partition("/")[0] if "/" in name else "openai"
 
 
@@ -37,7 +41,7 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
         return dspy.LM(name, engine=engine, async_engine=AsyncLocalEngine(engine), cache=False)
     options: dict[str, Any] = {"cache": False, "timeout": TIMEOUT_SECONDS}
     if api_base:
-        provider = _provider(name)
+        provider = provider_of(name)
         options["api_base"] = api_address(api_base, provider)
         warn_if_exposed(api_base, provider)
         if provider in _KEY_VARIABLES and (key := os.environ.get(_KEY_VARIABLES[provider])):
@@ -45,6 +49,8 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
         if provider == "openai":
             # DSPy would post to /v1/responses, which most compatible servers lack; many need no key.
             options |= {"model_type": "chat"} | ({} if os.environ.get("OPENAI_API_KEY") else {"api_key": "none"})
+        if provider == "typesafe" and not os.environ.get("TYPESAFE_API_KEY"):
+            options["api_key"] = "none"
     return dspy.LM(name, temperature=0.0, **options)
 
 
@@ -75,7 +81,7 @@ def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseL
         if api_base:
             raise InputError("api_base goes with a model's name. For an LM object, use dspy.LM(..., api_base=...).")
         if (address := model.kwargs.get("api_base")) and not model.kwargs.get("api_key"):
-            warn_if_exposed(address, _provider(model.model))
+            warn_if_exposed(address, provider_of(model.model))
         return model
     if not isinstance(model, str) or not model.strip():
         raise InputError(f"{model!r} is no model. Give a dspy.LM, or a name such as openai/gpt-5.4-mini or local.")
@@ -87,7 +93,7 @@ def open_lm(model: str | dspy.BaseLM, api_base: str | None = None) -> dspy.BaseL
 
 def api_base_of(lm: dspy.BaseLM) -> str | None:
     """The server that it was pointed at, by an argument or by one of the variables that DSPy reads."""
-    variables = (f"{_provider(lm.model).upper()}_{name}" for name in ("API_BASE", "BASE_URL"))
+    variables = (f"{provider_of(lm.model).upper()}_{name}" for name in ("API_BASE", "BASE_URL"))
     return next(filter(None, [*map(lm.kwargs.get, ("api_base", "base_url")), *map(os.environ.get, variables)]), None)
 
 

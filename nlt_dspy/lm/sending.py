@@ -13,9 +13,10 @@ import dspy
 from dspy.lm15 import Request, Response
 
 from nlt_dspy.concurrency import blocking, off_loop
-from nlt_dspy.errors import NltError
+from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.lm import faults
 from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.decisions import is_decision
 from nlt_dspy.lm.history import trim_history
 from nlt_dspy.lm.http import post
 from nlt_dspy.lm.refusals import blamed, with_config, without
@@ -78,6 +79,11 @@ async def send(lm: dspy.BaseLM, request: Request, tokens_after_timeout: int | No
 
 
 async def _deliver(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: MeteredEngine | None) -> Response:
+    if not (capabilities(lm).writes or is_decision(request)):
+        raise InputError(
+            f"{lm.model} only answers yes-or-no questions, and this step needs text. Name a second model for it: "
+            "--teacher in a compile, and --answer-model or Responder(lm) in an agent."
+        )
     health = capabilities(lm).health
     try:
         response = await _with_retries(lm, request, tokens, meter)

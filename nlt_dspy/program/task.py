@@ -26,13 +26,14 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 DEFAULT_EMBEDDER = "Xenova/all-MiniLM-L6-v2"
 MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-_SHORTLIST, _FITS_A_PROMPT = 12, 20
+_SHORTLIST = 12
+_FITS_A_PROMPT = 20  # A catalog of up to so many tools gets no shortlist.
 
 
 class Style(Frozen):
     """How tools are shown to the model, and how it answers."""
 
-    kind: Literal["grid", "ask", "names", "action", "json", "native"] = "grid"
+    kind: Literal["grid", "ask", "names", "decide", "action", "json", "native"] = "grid"
     scale: Scale = "yes_no"
     thinking: Literal["none", "brief", "steps"] = "none"
     reasons: bool = False
@@ -57,12 +58,14 @@ class Style(Frozen):
             raise ValueError(f"scale and reasons belong to the grid, not to {self.kind!r}. Remove them.")
         if self.kind == "ask" and self.thinking != "none":
             raise ValueError("the ask style answers in one word, so it has no thinking. Remove it, or use the grid.")
+        if self.kind == "decide" and (self.thinking != "none" or self.gate):
+            raise ValueError("a decision model writes no text, so the decide style has no thinking or gate. Remove it.")
         return self
 
     @property
     def writes_calls(self) -> bool:
         """Whether the reply holds arguments as well as tools."""
-        return self.kind not in ("grid", "ask", "names")
+        return self.kind in ("action", "json", "native")
 
 
 class ScreenSettings(Frozen):
@@ -164,7 +167,7 @@ class Task(Frozen):
             return conversation
         called = dict.fromkeys(call.name for turn in conversation.history for call in turn.calls)
         matched = match_names(called, [*self.names, *self.aliases])
-        return conversation.renamed({name: self.aliases[own] for name, own in matched.items() if own in self.aliases})
+        return conversation.renamed({name: self.aliases[old] for name, old in matched.items() if old in self.aliases})
 
     @cached_property
     def demands(self) -> list[Demand]:

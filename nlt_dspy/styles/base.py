@@ -92,7 +92,7 @@ class StyleAdapter(NltAdapter):
         size = self.tools_a_request(lm) or len(names)
         first, *others = (names[start : start + size] for start in range(0, len(names), size))
         # The first goes alone, so that the others find their prefix cached, and know what the server refuses.
-        fields = await ask_about(first)
+        fields = dict(await ask_about(first))
         for start in range(0, len(others), _REQUESTS_AT_ONCE):
             for answered in await together(map(ask_about, others[start : start + _REQUESTS_AT_ONCE])):
                 fields |= answered

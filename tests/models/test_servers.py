@@ -266,3 +266,28 @@ def test_a_sweep_varies_the_temperature(tmp_path):
         trials = command("sweep", "sweep.yaml", "--json", "--no-track", *at(server)).json["trials"]
     assert [trial["name"] for trial in trials] == ["temperature 0.0", "temperature 0.5"]
     assert {body["temperature"] for body in server.requests} == {0, 0.5}
+
+
+def test_the_effort_none_turns_claudes_thinking_off_unless_that_is_refused(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "none")
+    reply = Fault(200, {"type": "message", "content": [{"type": "text", "text": GOOD}], "stop_reason": "end_turn"})
+    refusal = Fault(400, '"thinking.type.disabled" is not supported for this model.')
+    with ChatServer([reply, refusal, reply]) as server:
+        selector = nlt.Selector(TOOLS, lm="anthropic/claude-sonnet-5", api_base=server.url, reasoning_effort="none")
+        selector("Where is it?")
+        with pytest.warns(UserWarning, match="refuses the reasoning"):
+            assert selector("Where is it?").tools == [STATUS]
+    assert [body.get("thinking") for body in server.requests] == [{"type": "disabled"}, {"type": "disabled"}, None]
+
+
+def test_an_effort_that_openai_refuses_only_by_its_param_is_left_out():
+    error = {"message": "Unsupported value: 'none' is not supported with this model.", "param": "reasoning.effort"}
+    output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": GOOD}]}]
+
+    def reply(body):
+        return Fault(400, {"error": error}) if "reasoning" in body else Fault(200, {"output": output})
+
+    with ChatServer(reply) as server, pytest.warns(UserWarning, match="refuses the reasoning"):
+        lm = server.lm("openai/gpt-6-luna", model_type="responses")
+        assert nlt.Selector(TOOLS, lm=lm, reasoning_effort="none")("Where is it?").tools == [STATUS]
+    assert (server.paths[-1], "reasoning" in server.requests[-1]) == ("/v1/responses", False)

@@ -2,10 +2,13 @@ from typing import Literal
 
 import dspy
 import pytest
+from dspy.utils.callback import BaseCallback
 from support import world
 from support.scripted import grid_reply, scripted_lm
 
 import nlt_dspy as nlt
+from nlt_dspy import lab
+from nlt_dspy.styles.grid import Grid
 
 TOOLS = [{"name": "Order status", "description": "where an order is"}, {"name": "Refund", "description": "money back"}]
 ANSWER = grid_reply({"Order status": 0.9, "Refund": 0.1})
@@ -133,3 +136,55 @@ def test_a_demo_with_no_label_is_refused_rather_than_shown_as_needing_no_tool():
 def test_a_demo_that_names_an_unknown_tool_is_refused():
     with pytest.raises(nlt.InputError, match="'Refunnd', which is no tool"):
         dspy.LabeledFewShot().compile(world.selector(), trainset=[dspy.Example(message="Hi", tools=["Refunnd"])])
+
+
+class Desk(dspy.Module):
+    def __init__(self):
+        super().__init__()
+        self.route = world.selector()
+
+    def forward(self, question):
+        return self.route(question)
+
+
+def test_the_examples_of_a_module_whose_input_has_another_name_serve_as_demos():
+    example = dspy.Example(question="Give me my dosh", note="by post", tools=["Refund"])
+    tuned = dspy.LabeledFewShot().compile(Desk(), trainset=[example.with_inputs("question")])
+    assert tuned(world.SLANG).tools == ["Refund"]
+    unclear = dspy.LabeledFewShot().compile(Desk(), trainset=[example.with_inputs("question", "note")])
+    with pytest.raises(nlt.InputError, match=r"question, note.*which is the `message`"):
+        unclear(world.SLANG)
+
+
+def test_infer_rules_sees_the_labels_and_leaves_the_callers_program_alone():
+    selector, teacher = world.selector(), world.model("scripted/teacher")
+    before = selector.predictors()[0].signature.instructions
+    rows = [dspy.Example(**row).with_inputs("message") for row in world.rows(8)]
+    optimizer = dspy.InferRules(num_candidates=1, metric=lab.metric, max_bootstrapped_demos=0, max_labeled_demos=0)
+    with dspy.context(lm=teacher):
+        tuned = optimizer.compile(selector, trainset=rows)
+    assert "tools: ['Refund']" in everything_in(teacher.engine.requests[0])
+    assert world.HINT in tuned.program.steps["select"].instructions
+    assert selector.predictors()[0].signature.instructions == before
+
+
+def test_callbacks_see_the_adapter_format_and_parse():
+    seen = []
+
+    class Watcher(BaseCallback):
+        def on_adapter_format_start(self, call_id, instance, inputs):
+            seen.append((type(instance).__name__, inputs["inputs"]["message"]))
+
+        def on_adapter_parse_end(self, call_id, outputs, exception):
+            seen.append(outputs)
+
+    with dspy.context(callbacks=[Watcher()]):
+        nlt.Selector(TOOLS, lm=scripted_lm([ANSWER]))("Where is it?")
+    assert seen == [("Grid", "Where is it?"), {"use_order_status": "YES", "use_refund": "NO"}]
+
+
+def test_a_stock_predict_works_with_a_style_as_its_adapter():
+    selector = nlt.Selector(TOOLS)
+    with dspy.context(adapter=Grid(selector.task), lm=scripted_lm([ANSWER])):
+        said = dspy.Predict(selector.predictors()[0].signature)(message="Where is it?", history=[])
+    assert (said.use_order_status, said.use_order_status.score) == ("YES", pytest.approx(0.9))

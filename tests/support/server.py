@@ -89,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.paths.append(self.path)
-        if self.path not in ("/v1/chat/completions", "/v1/messages"):
+        if self.path not in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
             return self._send(404, {"error": {"message": f"no such path: {self.path}"}})
         reply = self.server.reply_to(body, dict(self.headers))
         if reply is HANG:

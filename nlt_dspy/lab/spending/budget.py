@@ -8,6 +8,7 @@ import dspy
 from pydantic import PositiveFloat, PositiveInt
 
 from nlt_dspy.lm.capabilities import capabilities, listed_info
+from nlt_dspy.lm.models import provider_of
 from nlt_dspy.settings import Frozen
 
 CHARS_A_TOKEN = 3.5  # Until a server has said better. English prose has about 4; lists of names have fewer.
@@ -74,7 +75,7 @@ def price_of(lm: dspy.BaseLM) -> Price | None:
     """From DSPy's price list, where a zero also stands for a model that is billed in some other way."""
     if capabilities(lm).free:
         return Price()
-    provider, known = lm.model.partition("/")[0], listed_info(lm)
+    provider, known = provider_of(lm.model), listed_info(lm.model)
     read, written = known.get("input_cost_per_token"), known.get("output_cost_per_token")
     if read is None or written is None or not (read or written or provider in _FREE_PROVIDERS):
         return None
