@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from nlt_dspy.tools.offered import offered
 
 CHARS_A_TOKEN = 4
 CACHE_PRICE = 0.1
-# All set by hand: a system prompt whose size is not known, a search call with its result, and Anthropic's price for
-# writing to the cache. Plans are judged at that price, so that they also pay where a write costs no more.
-INSTRUCTION_TOKENS, SEARCH_TOKENS, _WRITE_PRICE = 2000, 150, 1.25
+INSTRUCTION_TOKENS = 2000  # For a system prompt whose size is not known.
+_SEARCH_TOKENS = 150  # For a search call with its result.
+_WRITE_PRICE = 1.25  # Anthropic's, for writing to the cache. Plans are judged at it, so that they pay anywhere.
 _REMEMBERED_PREFIXES = 200_000
 
 
@@ -66,40 +66,91 @@ class Ledger:
     def __init__(self, cache_price: float) -> None:
         self.cache_price, self.whole, self.sent = cache_price, PrefixCache(), PrefixCache()
 
-    def bill(self, whole: Tokens, rounds: Sequence[Tokens], reported: Sequence[Tokens | None] = ()) -> Bill:
-        """`whole` and `rounds` are the two caches' estimates. `reported` is the upstream's usage for each round."""
-        price = self.cache_price
-        pairs = [(guess, told) for guess, told in zip(rounds, reported, strict=False) if told and guess.total]
-        if not pairs:
-            return Bill(sum(guess.cost(price) for guess in rounds), whole.cost(price))
-        # The upstream's count corrects ours on both sides: in size, and in how much of the cache really held.
-        scale = sum(told.total for _, told in pairs) / sum(guess.total for guess, _ in pairs)
-        expected = scale * sum(guess.cached or 0 for guess, told in pairs if told.cached is not None)
-        held = min(1, sum(told.cached or 0 for _, told in pairs) / expected) if expected else 1
-
-        def cost(guess: Tokens, told: Tokens | None = None) -> float:
-            if told and told.cached is not None:
-                return told.cost(price)
-            return scale * Tokens(guess.total, held * (guess.cached or 0)).cost(price)
-
-        paid = sum(map(cost, rounds, [*reported, *[None] * len(rounds)]))
+    def bill(self, whole: Tokens, rounds: Sequence[Tokens], reported: Sequence[Tokens] = ()) -> Bill:
+        """`whole` and `rounds` are the two caches' estimates. `reported` is the upstream's usage for each pass."""
+        if reported and all(tokens.cached is not None for tokens in reported):
+            paid = sum(tokens.cost(self.cache_price) for tokens in reported)
+        else:
+            paid = sum(self._corrected(estimate, rounds[0], reported) for estimate in rounds)
         went_whole = len(rounds) == 1 and rounds[0].total == whole.total
-        return Bill(paid, paid if went_whole else cost(whole))
+        return Bill(paid, paid if went_whole else self._corrected(whole, rounds[0], reported))
+
+    def shadow_bill(self, whole: Tokens, rounds: Sequence[Tokens], reported: Sequence[Tokens]) -> Bill:
+        """Here it is the whole request that was sent, and reported."""
+        paid = self.bill(whole, [whole], reported).without
+        if len(rounds) == 1 and rounds[0].total == whole.total:
+            return Bill(paid, paid)
+        return Bill(sum(self._corrected(estimate, whole, reported) for estimate in rounds), paid)
+
+    def _corrected(self, estimate: Tokens, sent: Tokens, reported: Sequence[Tokens]) -> float:
+        """An estimate's cost, corrected by how far the estimate `sent` was from the first reported pass.
+
+        Only the part that they share is scaled: an error in a short request says nothing of tools that it left out.
+        """
+        if not reported:
+            return estimate.cost(self.cache_price)
+        real = reported[0]
+        total = estimate.total + min(estimate.total, sent.total) * (real.total / sent.total - 1)
+        cached_share = (estimate.cached or 0) / estimate.total
+        if sent.cached and real.cached is not None:
+            cached_share *= min(1, (real.cached / real.total) / (sent.cached / sent.total))
+        return Tokens(total, cached_share * total).cost(self.cache_price)
 
 
-def expected_cost(overhead: Overhead, prefix: float, tool: float, cache_price: float) -> float:
+class Replay:
+    """Conversations under a plan, request by request, and what that adds to them. Only the core is taken to be cached
+    from other conversations. A compile, an evaluation and the gateway all price a plan with this.
+
+    Tools beside the core are counted in any one unit, such as tools or tokens. `history` is a conversation's tokens.
+    """
+
+    def __init__(self) -> None:
+        self.requests, self.totals = 0, defaultdict[str, float](float)
+        self.new_conversation()
+
+    def new_conversation(self) -> None:
+        self._listed, self._cached = 0.0, 0.0
+
+    def request(self, tools: float, history: float, is_whole: bool = False) -> bool:
+        """Whether the list has changed. That loses the cache, though a whole list is in it, like the core."""
+        self.requests += 1
+        self.totals["tools"] += tools
+        has_changed = tools != self._listed
+        if has_changed and is_whole:
+            self.totals["fresh_history"] += self._cached
+        elif has_changed:
+            self._lose_cache(tools, self._cached)
+        self._listed, self._cached = tools, history
+        return has_changed
+
+    def search(self, found: float, history: float) -> None:
+        """A further round, with a list that no cache holds."""
+        self.totals["searches"] += 1
+        self.totals["tools"] += self._listed + found
+        self.totals["history"] += history
+        self._lose_cache(self._listed + found, history)
+
+    @property
+    def overhead(self) -> Overhead:
+        return Overhead(**{key: round(total / self.requests, 5) for key, total in self.totals.items()})
+
+    def _lose_cache(self, tools: float, history: float) -> None:
+        self.totals["changes"] += 1
+        self.totals["fresh_tools"] += tools
+        self.totals["fresh_history"] += history
+
+
+def expected_cost(
+    overhead: Overhead, prefix: float, tool: float, cache_price: float, write_price: float = _WRITE_PRICE
+) -> float:
     """Of the mean request under a plan, less what its conversation costs anyway. The cache is taken to be warm.
 
-    `prefix` is the tokens of the core and the instructions, and `tool` those of the mean tool outside the core.
+    `prefix` is the tokens of the core and the instructions, and `tool` those of one unit of the overhead's tools.
     """
     sent = prefix * (1 + overhead.searches) + overhead.tools * tool + overhead.history
     fresh = prefix * overhead.changes + overhead.fresh_tools * tool + overhead.fresh_history
-    return cache_price * sent + surcharge(cache_price) * fresh + SEARCH_TOKENS * overhead.searches
-
-
-def surcharge(cache_price: float) -> float:
-    """What a token costs more for having lost its place in the cache."""
-    return _WRITE_PRICE - cache_price if cache_price < 1 else 0
+    surcharge = write_price - cache_price if cache_price < 1 else 0
+    return cache_price * sent + surcharge * fresh + _SEARCH_TOKENS * overhead.searches
 
 
 def tool_tokens(tool: Any) -> float:

@@ -3,12 +3,11 @@
 A plan is worked out from the request and the program alone, so any number of gateways agree.
 """
 
-import json
 import math
-import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,49 +20,24 @@ from nlt_dspy.gateway.bill import (
     CACHE_PRICE,
     CHARS_A_TOKEN,
     INSTRUCTION_TOKENS,
+    Replay,
     expected_cost,
-    surcharge,
     tool_tokens,
     turn_tokens,
 )
+from nlt_dspy.gateway.search_tool import FOUND, SEARCH_TOOL_TOKENS, likeliest, words_in
 from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.narrowing import chained, chosen_in, for_output, narrower_of
 from nlt_dspy.screen.search import MatchedTools, catalogs_of
-from nlt_dspy.tools.offered import offered
 
 TOOL_LIMIT = 128  # OpenAI's.
-FOUND = 5
-SEARCH_ROUNDS = 2  # A model that searches once more gets the whole list.
 # All set by hand.
 _WORTHWHILE = 0.9  # A plan's cost is an estimate, so it must be under this share of the whole list's.
 _PATIENCE = 8  # A change of the list must have paid for itself within this many more requests.
 _PICKING_TURNS = 50  # Later turns of the user's add no picks, which bounds the work for one request.
-_JUST_OVER, _PICKS_PAST_LIMIT = 1.15, 10
-_WORD = re.compile(r"[A-Z]?[a-z]+")
-
-SEARCH_NAME = "find_tools"
-SEARCH_DESCRIPTION = (
-    "Find more tools. Only some of your tools are listed. If none of them fits what you need to do, "
-    "call this before you answer. The tools that it finds can then be called."
-)
-SEARCH_PARAMETERS = {
-    "type": "object",
-    "properties": {"query": {"type": "string", "description": "What the tool should do, in a few words."}},
-    "required": ["query"],
-    "additionalProperties": False,
-}
-SEARCH_TOOL_TOKENS = tool_tokens(
-    {"type": "function", "name": SEARCH_NAME, "description": SEARCH_DESCRIPTION, "parameters": SEARCH_PARAMETERS}
-)
-ANTHROPICS_SEARCH = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
-_DEFERRING_MODELS = tuple(
-    f"claude-{family}"
-    for family in (
-        *("fable-5", "mythos-5", "haiku-4-5", "haiku-5", "sonnet-4-5", "sonnet-4-6", "sonnet-5"),
-        *("opus-4-5", "opus-4-6", "opus-4-7", "opus-4-8", "opus-5"),
-    )
-)
+_JUST_OVER = 1.15  # Up to this multiple of the limit, holding a few tools back costs about as much as the whole list.
+_PICKS_PAST_LIMIT = 10  # For each turn, where a far longer list has no plan.
 
 
 class Plan(NamedTuple):
@@ -71,6 +45,16 @@ class Plan(NamedTuple):
 
     sent: list[int]  # In the order in which to send them.
     held: list[int]
+    searchable: Sequence[int] = ()  # Those that any request of this conversation may hold back.
+
+    @classmethod
+    def whole(cls, tools: Sequence[Any]) -> "Plan":
+        return cls(list(range(len(tools))), [])
+
+
+class _Choice(NamedTuple):
+    core: Sequence[int]  # What every request is sent.
+    sent: list[int]
 
 
 def plan_for(
@@ -87,26 +71,36 @@ def plan_for(
 ) -> Plan:
     """`turns` is None if the request does not hold its conversation. `limit` is the most tools that may be sent.
 
-    With `deferred`, the upstream loads what it finds without losing its cache, so the list stays as it is, and a tool
-    that was called stays held. `instructions` is the system prompt, if it is known.
+    With `deferred`, the upstream loads what it finds, and the list stays as it was at the conversation's start: a
+    change would lose the cache, and a model that signs its thinking would refuse it. `instructions` is the system
+    prompt, if it is known.
     """
-    whole, room = Plan(list(range(len(tools))), []), limit or math.inf
+    whole, room = Plan.whole(tools), limit or math.inf
     if not tools or (top is None and not program.plans and len(tools) <= room):
         return whole
-    chooser = _Chooser(program, tools, tool_choice, cache_price, instructions)
-    sent, said = None if top is None else chooser.short_list(turns, top), () if deferred else turns or ()
-    if sent is None:
-        # Just past the limit, holding a few tools back costs about as much as the whole list.
+    chooser, said = _Chooser(program, tools, tool_choice, cache_price, instructions), turns or ()
+    choice = None if top is None else chooser.short_list(_opening(said) if deferred else said, top)
+    said = () if deferred else said
+    if choice is None:
         must = top is not None or len(tools) > _JUST_OVER * room
         rule = chooser.cheapest(room, with_picks=bool(said), must=must, deferred=deferred)
-        sent = chooser.followed(rule, said, must or len(tools) > room) if rule else None
-    if sent is None and len(tools) > room:
-        sent = chooser.past_limit(said, int(room))
-    if sent is None or len(sent) == len(tools) <= room:
+        choice = chooser.followed(rule, said, must or len(tools) > room) if rule else None
+    if choice is None and len(tools) > room:
+        choice = chooser.past_limit(said, int(room))
+    if choice is None or len(choice.sent) == len(tools) <= room:
         return whole
-    if len(sent) >= room:
-        sent = chooser.cut(sent, turns or (), int(room) - 1)
-    return Plan(sent, sorted(set(whole.sent).difference(sent)))
+    sent = chooser.cut(choice.sent, said, int(room) - 1) if len(choice.sent) >= room else choice.sent
+    return Plan(sent, _all_but(sent, tools), _all_but(set(choice.core).intersection(sent), tools))
+
+
+def _opening(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns before the first reply to the user."""
+    spoken = next((place for place, turn in enumerate(turns) if turn.role == "user"), 0)
+    return [*turns[:spoken], *takewhile(lambda turn: turn.role == "user", turns[spoken:])]
+
+
+def _all_but(places: Iterable[int], tools: Sequence[Any]) -> list[int]:
+    return sorted(set(range(len(tools))).difference(places))
 
 
 def best_that_fit(
@@ -117,7 +111,7 @@ def best_that_fit(
     message = next((turn.content for turn in reversed(said) if turn.role == "user"), "")
     ranked = likeliest(program, message, tools, range(len(tools)), limit)
     sent = _Chooser(program, tools, tool_choice, CACHE_PRICE, None).cut(ranked, said, limit)
-    return Plan(sorted(sent), sorted(set(range(len(tools))).difference(sent)))
+    return Plan(sorted(sent), _all_but(sent, tools))
 
 
 class _Chooser:
@@ -131,17 +125,18 @@ class _Chooser:
         tokens = INSTRUCTION_TOKENS if instructions is None else len(instructions) / CHARS_A_TOKEN
         # Rounded up, so that a date or a name in the prompt does not bring another plan, and so another list.
         self._instructions = 2 ** math.ceil(math.log2(max(tokens, 64)))
+        self._whole_cost = cache_price * (self._sizes.sum() + self._instructions)
         self._forced = [*for_output(catalog, tool_choice), *chosen_in(catalog, tool_choice)]
 
-    def short_list(self, turns: Sequence[Turn] | None, top: int) -> list[int] | None:
+    def short_list(self, turns: Sequence[Turn], top: int) -> _Choice | None:
         with suppress(InputError):  # There is nothing to select by, or too much.
-            return narrower_of(self._program).kept(self._tools, turns or (), top, self._tool_choice)
+            kept = narrower_of(self._program).kept(self._tools, turns, top, self._tool_choice)
+            return _Choice(self._catalog.always, kept)
         return None
 
     def cheapest(self, room: float, with_picks: bool, must: bool, deferred: bool) -> PlanRule | None:
         """None if the whole list is as cheap, unless it `must` be cut."""
-        whole = self._sizes.sum() + self._instructions
-        best, lowest = None, math.inf if must else _WORTHWHILE * self._price * whole
+        best, lowest = None, math.inf if must else _WORTHWHILE * self._whole_cost
         for rule in self._program.plans:
             core = self._core(rule)
             if (rule.picks and not with_picks) or len(core) == len(self._tools) or len(core) >= room:
@@ -153,42 +148,43 @@ class _Chooser:
                 best, lowest = rule, cost
         return best
 
-    def followed(self, rule: PlanRule, turns: Sequence[Turn], must: bool) -> list[int] | None:
+    def followed(self, rule: PlanRule, turns: Sequence[Turn], must: bool) -> _Choice | None:
         """The core, and then picks and called tools in the order in which they came.
 
         A conversation may be unlike the rows. So where the list has to change again, and the changes have cost more
         than they will soon save, it gives None from there on: the whole list is in the cache, and never changes.
         """
-        sent = dict.fromkeys(self._core(rule))
-        whole, prefix = self._sizes.sum() + self._instructions, self._prefix(list(sent))
-        balance, history, is_opening = 0.0, 0.0, True
-        for turn, added in zip(turns, self._additions(rule, turns), strict=True):
-            is_opening &= turn.role == "user"
+        core, replay = self._core(rule), Replay()
+        sent, prefix, extra, history = dict.fromkeys(core), self._prefix(core), 0.0, 0.0
+        is_request = [turn.role == "assistant" for turn in turns[1:]] + [True]  # Whether one ends with each turn.
+        for turn, added, ends_request in zip(turns, self._additions(rule, turns), is_request, strict=False):
             if new := [place for place in dict.fromkeys(added) if place not in sent]:
+                if turn.calls:
+                    replay.search(FOUND * self._sizes.mean(), history)
                 sent |= dict.fromkeys(new)
-                prefix += self._sizes[new].sum()
-                # A call to a held tool follows a search, whose round had a list of its own.
-                balance -= (2 if turn.calls else 1) * surcharge(self._price) * (prefix + history)
-                if not (must or is_opening) and balance + _PATIENCE * self._price * (whole - prefix) < 0:
-                    return None
-            balance += self._price * (whole - prefix) * (turn.role == "assistant")
+                extra += self._sizes[new].sum()
             history += turn_tokens(turn)
-        return list(sent | dict.fromkeys(self._forced))
+            if ends_request and replay.request(extra, history) and replay.requests > 1 and not must:
+                so_far = replay.requests * expected_cost(replay.overhead, prefix, 1, self._price)
+                soon = _PATIENCE * self._price * (prefix + extra)
+                if so_far + soon > (replay.requests + _PATIENCE) * self._whole_cost:
+                    return None
+        return _Choice(core, list(sent | dict.fromkeys(self._forced)))
 
-    def past_limit(self, turns: Sequence[Turn], limit: int) -> list[int]:
+    def past_limit(self, turns: Sequence[Turn], limit: int) -> _Choice:
         """For a list that the upstream would refuse, and that no stored plan fits."""
         catalog = self._catalog
         cores = [set(rule.core) for rule in self._program.plans if rule.core]
         used = {place for place, name in catalog.known.items() if any(name in core for core in cores)}
-        if not used and len(self._tools) > _JUST_OVER * limit and (sent := self.short_list(turns, _PICKS_PAST_LIMIT)):
-            return sent
+        if not used and len(self._tools) > _JUST_OVER * limit and (short := self.short_list(turns, _PICKS_PAST_LIMIT)):
+            return short
         # One list for all conversations, with room for what a search finds. It holds back the tools that the system
         # prompt speaks of least and, of those, the largest.
-        first, told = {*catalog.always, *used}, _words(self._told)
-        unspoken = [len(words - told) / max(1, len(words)) for words in (_words(tool.name) for tool in catalog.tools)]
+        first, told = {*catalog.always, *used}, _stems(self._told)
+        unspoken = [len(words - told) / max(1, len(words)) for words in (_stems(tool.name) for tool in catalog.tools)]
         order = sorted(range(len(self._tools)), key=lambda i: (i not in first, unspoken[i], self._sizes[i]))
         core = sorted({*catalog.always, *order[: max(0, limit - 1 - FOUND)]})
-        return list(dict.fromkeys([*core, *self._called(turns), *self._forced]))
+        return _Choice(core, list(dict.fromkeys([*core, *self._called(turns), *self._forced])))
 
     def cut(self, sent: list[int], turns: Sequence[Turn], room: int) -> list[int]:
         """The list's start stays as it is, except to make room for what must be sent."""
@@ -228,8 +224,8 @@ class _Chooser:
                 yield [called[call.name] for call in turn.calls if call.name in called]
 
 
-def _words(text: str) -> set[str]:
-    return {word.lower().removesuffix("s") for word in set(_WORD.findall(text))}
+def _stems(text: str) -> set[str]:
+    return {word.removesuffix("s") for word in words_in(text)}
 
 
 def picked(rule: PlanRule, scores: np.ndarray, outside: np.ndarray) -> np.ndarray:
@@ -241,34 +237,3 @@ def picked(rule: PlanRule, scores: np.ndarray, outside: np.ndarray) -> np.ndarra
 @cached(LRUCache(16), key=lambda catalog, tools: catalog.key, lock=threading.Lock())
 def _sizes(catalog: MatchedTools, tools: Sequence[Any]) -> np.ndarray:
     return np.array([tool_tokens(tool) for tool in tools])
-
-
-def find(program: Program, query: str, tools: Sequence[Any], among: Sequence[int], top: int = FOUND) -> list[int]:
-    """Those of the places `among` whose tools best fit the query, best first. It is empty if none fits."""
-    return catalogs_of(program)(tools).search(query, tools, among).found(top)
-
-
-def likeliest(program: Program, query: str, tools: Sequence[Any], among: Sequence[int], top: int) -> list[int]:
-    """As `find`, however badly they fit. It is for filling a list that has room."""
-    return catalogs_of(program)(tools).search(query, tools, among).places[:top]
-
-
-def anthropic_defers(host: str, model: str) -> bool:
-    """Whether it has deferred tools. Other servers speak Anthropic's API without them."""
-    return host == "api.anthropic.com" and model.startswith(_DEFERRING_MODELS)
-
-
-def search_name(tools: Sequence[Any]) -> str:
-    """A client's own tool keeps its name, and its calls."""
-    name, taken = SEARCH_NAME, {offered(tool).name for tool in tools}
-    while name in taken:
-        name = f"nlt_{name}"
-    return name
-
-
-def search_result(found: Sequence[Any]) -> str:
-    """What the model is told of the tools that a search found. Their definitions join the request's list."""
-    if not found:
-        return "No further tool fits. Search again in other words, use a tool that is listed, or answer without one."
-    names = json.dumps([offered(tool).name for tool in found], ensure_ascii=False)
-    return f"These tools can now be called: {names}. If none of them fits, search again in other words."

@@ -32,6 +32,7 @@ class Metrics:
         self.kept = counter("tools_kept", "Those that the plan sent, or in shadow mode would have")
         self.searches = counter("search_rounds", "Further requests to the upstream, after a search for tools")
         self.whole = counter("requests_not_narrowed", "Requests that went on whole, as reading or planning failed")
+        self.resent = counter("requests_resent", "Requests that the upstream refused, and that were sent another way")
         self.calls = counter("shadow_calls", "Tool calls that the upstream made in shadow mode")
         self.missed = counter("shadow_missed_calls", "Those of a tool that the model would have had to search for")
         self._with = counter("bill_with_gateway", "The price of the input with the plan, in fresh tokens")

@@ -1,25 +1,17 @@
 """The search loop: the model's calls to `find_tools` are answered here, and the client sees one reply without them."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from nlt_dspy.gateway.chat_log import ToolSearch
-from nlt_dspy.gateway.dialects.base import UNREADABLE, Dialect
+from nlt_dspy.gateway.dialects.base import Dialect
+from nlt_dspy.gateway.dialects.chat import unwrapped
 from nlt_dspy.gateway.dialects.rounds import Json
-from nlt_dspy.gateway.plan import (
-    FOUND,
-    SEARCH_DESCRIPTION,
-    SEARCH_PARAMETERS,
-    SEARCH_ROUNDS,
-    Plan,
-    find,
-    likeliest,
-    search_name,
-    search_result,
-)
+from nlt_dspy.gateway.events import data_in, edited_body, edited_event, events_in
+from nlt_dspy.gateway.plan import Plan
+from nlt_dspy.gateway.search_tool import FOUND, SEARCH_ROUNDS, find, likeliest, search_result, search_tool
 from nlt_dspy.gateway.upstream import REFUSED, UpstreamError, UpstreamReply
 from nlt_dspy.program.program import Program
 from nlt_dspy.tools.offered import offered
@@ -36,15 +28,16 @@ class SearchLoop:
     def __init__(self, program: Program, request: Dialect, plan: Plan, limit: int | None, pool: Executor) -> None:
         self._program, self._request, self._plan, self._pool = program, request, plan, pool
         self._limit = limit or len(request.tools) + 1
-        name = search_name(request.tools)
-        self._search = {"name": name, "description": SEARCH_DESCRIPTION, "parameters": SEARCH_PARAMETERS}
-        self._rounds = request.rounds(request.body, name, request.answer_format.get("type", "text") != "text")
+        self._search = search_tool(request.tools, plan.searchable)
+        is_structured = request.answer_format.get("type", "text") != "text"
+        self._rounds = request.rounds(request.body, self._search["name"], is_structured)
         self._rounds.begin(last=False)
         self._found: list[int] = []
         self._queries: list[str] = []
         self._exchanges: list[Json] = []
         self.sent, self.searches = plan.sent, list[ToolSearch]()  # The latest round's tools, and every search.
         self.bodies = [request.with_tools(plan.sent, self._search)]
+        self.was_refused = False  # Whether a later round was, so that the request was sent as it came.
 
     @asynccontextmanager
     async def open(self, ask: Ask, first: bytes) -> AsyncIterator[UpstreamReply]:
@@ -52,11 +45,10 @@ class SearchLoop:
         async with AsyncExitStack() as replies:
             reply = await replies.enter_async_context(ask(first))
             while reply.status == 200:
-                if _is_stream(reply):
-                    headers = [(name, value) for name, value in reply.headers if name != b"content-length"]
-                    reply = UpstreamReply(200, headers, self._stream(reply, ask, replies))
+                if reply.is_stream:
+                    reply = reply.streaming(self._stream(reply, ask, replies))
                     break
-                data = self._whole(await reply.read())
+                data = edited_body(await reply.read(), self._rounds.whole)
                 if not self._rounds.goes_on:
                     reply = reply.holding(data)
                     break
@@ -70,43 +62,26 @@ class SearchLoop:
         beside = likeliest(self._program, query, self._request.tools, held, FOUND)[len(places) :]
         return self._request.with_tools(self._plan.sent, self._search, [*places, *beside])
 
-    def _whole(self, data: bytes) -> bytes:
-        try:
-            shown = self._rounds.whole(reply := json.loads(data))
-        except UNREADABLE:
-            self._rounds.goes_on = False
-            return data
-        return data if shown == reply else json.dumps(shown).encode()
-
     async def _stream(self, reply: UpstreamReply, ask: Ask, replies: AsyncExitStack) -> AsyncIterator[bytes]:
         request = self._request
         while True:
-            async for events in _events(reply.chunks):
+            async for events in events_in(reply.chunks):
                 if shown := b"".join(map(self._passed, events)):
                     yield shown
             if not self._rounds.goes_on:
                 return
             try:
                 reply = await self._ask_again(ask, replies)
-                if reply.status == 200 and _is_stream(reply):
+                if reply.status == 200 and reply.is_stream:
                     continue
-                error = request.read_error(reply.status, await reply.read())
+                error = request.read_error(reply.status, unwrapped(await reply.read()))
             except UpstreamError as failure:
                 error = request.write_error(failure.status, str(failure))
             yield request.write_error_event(error).encode()
             return
 
     def _passed(self, lines: list[bytes]) -> bytes:
-        """What the client gets for one server-sent event."""
-        as_it_came = b"\n".join(lines) + b"\n\n"
-        data = b"\n".join(line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")).strip()
-        if data == _END:
-            return b"" if self._rounds.goes_on else as_it_came
-        try:
-            shown = self._rounds.passed(event := json.loads(data))
-        except UNREADABLE:  # Such as a comment that keeps the connection alive.
-            return as_it_came
-        return as_it_came if shown == [event] else "".join(map(self._request.write_event, shown)).encode()
+        return b"" if self._rounds.goes_on and data_in(lines) == _END else edited_event(lines, self._rounds.passed)
 
     async def _ask_again(self, ask: Ask, replies: AsyncExitStack) -> UpstreamReply:
         async def asked(write_body: Callable[[], Json]) -> UpstreamReply:
@@ -118,6 +93,7 @@ class SearchLoop:
         reply = await asked(self._next_body)
         if reply.status in REFUSED and not self._rounds.last:  # It may be our messages that were refused.
             self.bodies.pop()
+            self.was_refused = True
             reply = await asked(self._last_body)
         return reply
 
@@ -152,26 +128,3 @@ class SearchLoop:
         best = likeliest(self._program, query, request.tools, self._plan.held, self._limit - len(sent))
         self.sent = [*sent, *best]
         return request.with_tools(sent, None, best)
-
-
-def _is_stream(reply: UpstreamReply) -> bool:
-    return b"event-stream" in dict(reply.headers).get(b"content-type", b"").lower()
-
-
-async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[list[bytes]]]:
-    """For each chunk, the server-sent events that it completes, each as its lines."""
-    unfinished, lines = bytearray(), list[bytes]()
-    async for chunk in chunks:
-        events = []
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            if line := bytes(unfinished + end).removesuffix(b"\r"):
-                lines.append(line)
-            elif lines:
-                events.append(lines)
-                lines = []
-            unfinished.clear()
-        unfinished += rest
-        yield events
-    if lines or unfinished:
-        yield [[*lines, bytes(unfinished)] if unfinished else lines]

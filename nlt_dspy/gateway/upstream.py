@@ -2,9 +2,9 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -20,6 +20,7 @@ from nlt_dspy.gateway.dialects import ROUTES
 from nlt_dspy.lm.addresses import api_address, is_loopback
 
 REFUSED = (400, 422)  # The statuses for a request that is malformed.
+KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 _CONNECT_SECONDS = 30
 _PIECE_BYTES = 2**18
 _PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "date", "server"}
@@ -27,7 +28,6 @@ _PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "u
 _OVERRIDES = {"x-http-method-override", "x-http-method", "x-method-override", "x-original-url", "x-rewrite-url"}
 _OURS = {"host", "content-length", "accept-encoding", "expect", "proxy-authorization", "x-nlt-token"}
 _NOT_SENT = _PER_HOP | _OVERRIDES | _OURS
-_KEYS = {"authorization", "api-key", "x-api-key"}
 _PARENT_FOLDER = re.compile(r"[/\\]\.\.($|[/\\;])")
 _AS_IT_IS = "%/:@!$&'()*+,;=?[]"  # What needs no further quoting in an address.
 
@@ -49,10 +49,46 @@ class UpstreamReply:
     async def read(self) -> bytes:
         return b"".join([chunk async for chunk in self.chunks])
 
+    @property
+    def is_stream(self) -> bool:
+        return b"event-stream" in dict(self.headers).get(b"content-type", b"").lower()
+
+    def streaming(self, chunks: AsyncIterator[bytes]) -> "UpstreamReply":
+        """The same reply with another body, whose length is not known."""
+        return UpstreamReply(self.status, [pair for pair in self.headers if pair[0] != b"content-length"], chunks)
+
     def holding(self, data: bytes) -> "UpstreamReply":
-        """The same reply with another body."""
-        headers = [(name, value) for name, value in self.headers if name != b"content-length"]
-        return UpstreamReply(self.status, [*headers, (b"content-length", b"%d" % len(data))], _pieces(data))
+        reply = self.streaming(_pieces(data))
+        return replace(reply, headers=[*reply.headers, (b"content-length", b"%d" % len(data))])
+
+    def copied_to(self, copy: bytearray) -> "UpstreamReply":
+        """Each chunk is added to `copy` as it is read, up to the limit on a body."""
+
+        async def chunks() -> AsyncIterator[bytes]:
+            async for chunk in self.chunks:
+                if len(copy) < limits.GATEWAY_BODY_BYTES:
+                    copy.extend(chunk)
+                yield chunk
+
+        return replace(self, chunks=chunks())
+
+    async def relay(
+        self,
+        send: Send,
+        headers: Sequence[tuple[bytes, bytes]] = (),
+        then: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        """Sends it to the caller. `then` runs before the caller sees the end, and also if there is none."""
+        try:
+            await send({"type": "http.response.start", "status": self.status, "headers": [*self.headers, *headers]})
+            async for chunk in self.chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except UpstreamError:
+            return  # The caller's connection breaks as well, so that it cannot take a part for the whole.
+        finally:
+            if then:
+                await then()
+        await send({"type": "http.response.body"})
 
 
 class Upstream:
@@ -80,32 +116,33 @@ class Upstream:
         )
 
     @asynccontextmanager
-    async def open(self, request: Request, body: bytes | None) -> AsyncIterator[UpstreamReply]:
-        """Asks the upstream what the caller asked, with this body or, for None, with the caller's as it arrives."""
+    async def open(
+        self, request: Request, body: bytes | None, headers: Mapping[str, str]
+    ) -> AsyncIterator[UpstreamReply]:
+        """Asks the upstream what the caller asked, with this body or, for None, with the caller's as it arrives.
+
+        `headers` replace the caller's of the same names.
+        """
         if _PARENT_FOLDER.search(unquote(request.scope["path"])) or not request.scope["raw_path"].startswith(b"/v1/"):
             raise InputError("A path that leads out of /v1 is not passed on. Send the route's own path.")
         try:
-            reply = await self._ask(request, body)
+            reply = await self._ask(request, body, self._headers(request, headers))
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise self._failure(error) from None
         async with reply:
             given = ((name.lower(), value) for name, value in reply.raw_headers)
-            headers = [(name, value) for name, value in given if name.decode() not in _PER_HOP]
-            yield UpstreamReply(reply.status, headers, self._chunks(reply))
+            kept = [(name, value) for name, value in given if name.decode() not in _PER_HOP]
+            yield UpstreamReply(reply.status, kept, self._chunks(reply))
 
     async def forward(self, request: Request, body: bytes | None, send: Send) -> None:
         """Passes a request on, and its reply back, untouched."""
-        async with self.open(request, body) as reply:
-            await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
-            try:
-                async for chunk in reply.chunks:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            except UpstreamError:
-                return  # The caller's connection breaks as well, so that it cannot take a part for the whole.
-            await send({"type": "http.response.body"})
+        async with self.open(request, body, {}) as reply:
+            await reply.relay(send)
 
-    async def _ask(self, request: Request, body: bytes | None) -> aiohttp.ClientResponse:
-        headers, clock = self._headers(request), asyncio.get_running_loop().time
+    async def _ask(
+        self, request: Request, body: bytes | None, headers: list[tuple[str, str]]
+    ) -> aiohttp.ClientResponse:
+        clock = asyncio.get_running_loop().time
         length = request.headers.get("content-length") if body is None else str(len(body))
         has_body = length not in (None, "0") or (body is None and "transfer-encoding" in request.headers)
         if has_body and length:
@@ -157,12 +194,12 @@ class Upstream:
         path = base.raw_path.rstrip("/") + path.removeprefix("/v1")
         return URL.build(scheme=base.scheme, authority=base.raw_authority, path=path, query_string=query, encoded=True)
 
-    def _headers(self, request: Request) -> list[tuple[str, str]]:
+    def _headers(self, request: Request, replaced: Mapping[str, str]) -> list[tuple[str, str]]:
         key = self._key_headers(request) if self._key and _is_paid_for(request) else {}
-        barred = _NOT_SENT | (_KEYS if key else set())
+        barred = {*_NOT_SENT, *replaced, *(KEY_HEADERS if key else ())}
         kept = [(name, value) for name, value in request.headers.items() if name not in barred]
         kept = [(name, value) for name, value in kept if not self._holds_token(value)]
-        return [*kept, ("accept-encoding", "identity"), *key.items()]
+        return [*kept, ("accept-encoding", "identity"), *replaced.items(), *key.items()]
 
     def _key_headers(self, request: Request) -> dict[str, str]:
         key, path = str(self._key), request.scope["path"]

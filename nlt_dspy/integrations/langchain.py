@@ -1,86 +1,105 @@
-"""The gateway's plan as LangChain middleware."""
+"""The gateway's plan as LangChain middleware. LangChain's own `ToolSearchMiddleware` answers the searches."""
 
-from collections.abc import Awaitable, Callable
+import threading
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
+
+from cachetools import LRUCache
 
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.extras import require
 from nlt_dspy.gateway.bill import CACHE_PRICE
-from nlt_dspy.gateway.plan import (
-    ANTHROPICS_SEARCH,
-    SEARCH_DESCRIPTION,
-    SEARCH_PARAMETERS,
-    TOOL_LIMIT,
-    anthropic_defers,
-    search_name,
-)
-from nlt_dspy.integrations.planning import ModelCall, Step, StepPlanner
+from nlt_dspy.gateway.plan import TOOL_LIMIT
+from nlt_dspy.gateway.search_tool import SEARCH_NAME, search_tool
 from nlt_dspy.selector import Selector
+from nlt_dspy.tools.offered import offered
 
 require("langchain")
 
-from langchain.agents.middleware import AgentMiddleware  # noqa: E402
-from langchain_core.messages import ToolMessage  # noqa: E402
+from langchain.agents.middleware.tool_search import SearchHit, ToolSearchMiddleware  # noqa: E402
+from langchain_core.tools import BaseTool  # noqa: E402
 
-# A search is answered where the request's tools are known. The answer waits under this key in the metadata of the
-# model's message, which a checkpoint keeps and no provider is sent.
-_SEARCHES = "nlt_searches"
-_ANTHROPICS_URL = "https://api.anthropic.com"
+from nlt_dspy.gateway.dialects import anthropic  # noqa: E402
+from nlt_dspy.integrations.planning import ModelCall, Step, StepPlanner  # noqa: E402
+
+_OPEN_STEPS = 1024
 
 
-class SelectorMiddleware(AgentMiddleware):
+class SelectorMiddleware(ToolSearchMiddleware):
     """Holds tools back where that lowers the bill, and lets the model search for them. `top` asks for a short list."""
 
     def __init__(self, selector: Selector, top: int | None = None, *, cache_price: float = CACHE_PRICE) -> None:
-        super().__init__()
+        super().__init__(retriever=self, search_tool_name=SEARCH_NAME)
         self._planner = StepPlanner(selector, top, cache_price)
+        # By the id of the message before each model call. Other middleware may have added or removed tools.
+        self._steps, self._lock = LRUCache[str, Step](_OPEN_STEPS), threading.Lock()
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        step = self._step(request)
-        response = handler(_narrowed(request, step))
-        _answer(_searches(step, response), step)
-        return response
+        planned, whole = self._requests(request)
+        try:
+            return handler(planned)
+        except Exception as error:
+            if planned is whole or not _is_refusal(error):
+                raise
+        return handler(whole)
 
     async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        step = await off_loop(lambda: self._step(request))
-        response = await handler(_narrowed(request, step))
-        if searches := _searches(step, response):
-            await off_loop(lambda: _answer(searches, step))
-        return response
+        planned, whole = await off_loop(lambda: self._requests(request))
+        try:
+            return await handler(planned)
+        except Exception as error:
+            if planned is whole or not _is_refusal(error):
+                raise
+        return await handler(whole)
 
-    def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        return _search_result(request) or handler(request)
+    def retrieve(self, query: str, tools: Sequence[BaseTool], runtime: Any) -> list[SearchHit]:
+        """Searches what the latest model call held back or, in a run that another process began, all the tools."""
+        with self._lock:
+            steps = (self._steps.get(message.id) for message in reversed(runtime.state["messages"]))
+            step = next(filter(None, steps), None)
+        step = step or self._planner.holding([tool for tool in runtime.tools if tool.name != SEARCH_NAME])
+        return [SearchHit(offered(tool)) for tool in step.search(query)]
 
-    async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        return _search_result(request) or await handler(request)
-
-    def _step(self, request: Any) -> Step:
-        tools = list(request.tools)
-        if any(map(_is_deferred, tools)):
-            return Step.whole(self._planner.selector.program, tools)
-        answers = (answer for message in request.messages for answer in _answers(message).values())
-        found = [name for answer in answers for name in answer["tools"]]
-        limit = None if _is_anthropics(request.model) else TOOL_LIMIT - _output_tools(request.response_format)
-        instructions, deferred = request.system_prompt or "", _defers(request.model)
-        return self._planner.step(
-            ModelCall(tools, request.messages, instructions, _choice(request), found, limit, deferred)
+    def _requests(self, request: Any) -> tuple[Any, Any]:
+        """With the plan's tools, and as it would be without this middleware."""
+        [search], model = self.tools, request.model
+        tools = [tool for tool in request.tools if tool is not search]
+        whole = request.override(tools=tools)
+        if len(tools) == len(request.tools) or any(map(_is_deferred, tools)):
+            return whole, whole  # The agent has a `find_tools` of its own, or defers tools itself.
+        name = str(getattr(model, "model_name", None) or getattr(model, "model", ""))
+        address = getattr(model, "anthropic_api_url", "")
+        asked = ModelCall(
+            tools,
+            request.messages,
+            request.system_prompt or "",
+            _choice(request),
+            found=list(request.state.get("tool_search_loaded") or ()),
+            limit=None if address else TOOL_LIMIT - _output_tools(request.response_format),
+            model=name,
+            deferred=anthropic.has_deferred_tools(urlsplit(address).hostname or "", name),
         )
+        step = self._planner.step(asked)
+        if step.sent == tools:
+            return whole, whole
+        if not step.held:
+            return request.override(tools=step.sent), whole
+        if asked.deferred:
+            return request.override(tools=[*step.sent, *map(_as_deferred, step.held), anthropic.SEARCH_TOOL]), whole
+        with self._lock:
+            self._steps[request.state["messages"][-1].id] = step
+        described = {"type": "function", "function": search_tool(tools, step.plan.searchable)}
+        return request.override(tools=[*step.sent, described]), whole
+
+
+def _is_refusal(error: Exception) -> bool:
+    return getattr(error, "status_code", None) in (400, 422)
 
 
 def _output_tools(response_format: Any) -> int:
     """How many tools LangChain may add after the middleware."""
     return len(getattr(response_format, "schema_specs", [response_format])) if response_format else 0
-
-
-def _is_anthropics(model: Any) -> bool:
-    return hasattr(model, "anthropic_api_url")
-
-
-def _defers(model: Any) -> bool:
-    if not _is_anthropics(model):
-        return False
-    return anthropic_defers(urlsplit(model.anthropic_api_url or _ANTHROPICS_URL).hostname or "", model.model)
 
 
 def _is_deferred(tool: Any) -> bool:
@@ -94,41 +113,7 @@ def _choice(request: Any) -> Any:
     return {"name": choice} if isinstance(choice, str) and choice not in ("auto", "none", "any", "required") else choice
 
 
-def _narrowed(request: Any, step: Step) -> Any:
-    if not step.held:
-        return request.override(tools=step.sent)
-    if _defers(request.model):
-        return request.override(tools=[*step.sent, *map(_as_deferred, step.held), dict(ANTHROPICS_SEARCH)])
-    search = {"name": search_name(step.tools), "description": SEARCH_DESCRIPTION, "parameters": SEARCH_PARAMETERS}
-    return request.override(tools=[*step.sent, {"type": "function", "function": search}])
-
-
 def _as_deferred(tool: Any) -> Any:
     if isinstance(tool, dict):
         return tool | {"defer_loading": True}
     return tool.model_copy(update={"extras": (tool.extras or {}) | {"defer_loading": True}})
-
-
-def _searches(step: Step, response: Any) -> list[tuple[Any, Any]]:
-    """Each call to the search tool, with its message."""
-    messages, name = getattr(response, "result", [response]) if step.held else [], search_name(step.tools)
-    return [
-        (message, call) for message in messages for call in getattr(message, "tool_calls", ()) if call["name"] == name
-    ]
-
-
-def _answer(searches: list[tuple[Any, Any]], step: Step) -> None:
-    for message, call in searches:
-        text, names = step.search(call["args"])
-        message.response_metadata.setdefault(_SEARCHES, {})[call["id"]] = {"text": text, "tools": names}
-
-
-def _answers(message: Any) -> dict[str, Any]:
-    return message.response_metadata.get(_SEARCHES, {})
-
-
-def _search_result(request: Any) -> ToolMessage | None:
-    call = request.tool_call
-    asking = next(message for message in reversed(request.state["messages"]) if message.type == "ai")
-    answer = _answers(asking).get(call["id"]) if request.tool is None else None
-    return ToolMessage(answer["text"], tool_call_id=call["id"], name=call["name"]) if answer else None

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
 from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.plan import SEARCH_ROUNDS, Plan, find, likeliest, plan_for, search_name, search_result
+from nlt_dspy.gateway.dialects.anthropic import signs_thinking, warn_of_signing
+from nlt_dspy.gateway.plan import Plan, plan_for
+from nlt_dspy.gateway.search_tool import SEARCH_ROUNDS, find, likeliest, query_in, search_name
 from nlt_dspy.program.program import Program
 from nlt_dspy.selector import Selector
 from nlt_dspy.tools.offered import offered
@@ -24,7 +26,8 @@ class ModelCall(NamedTuple):
     tool_choice: Any
     found: Sequence[str]  # The tools that earlier searches found.
     limit: int | None  # The most of these tools that the provider takes.
-    deferred: bool = False  # Whether the provider will do the searching.
+    model: str
+    deferred: bool  # Whether the provider can load a tool with no change to the list.
 
 
 class Step(NamedTuple):
@@ -34,10 +37,6 @@ class Step(NamedTuple):
     tools: list[Any]
     plan: Plan
 
-    @classmethod
-    def whole(cls, program: Program, tools: list[Any]) -> "Step":
-        return cls(program, tools, Plan(list(range(len(tools))), []))
-
     @property
     def sent(self) -> list[Any]:
         return [self.tools[place] for place in self.plan.sent]
@@ -46,10 +45,8 @@ class Step(NamedTuple):
     def held(self) -> list[Any]:
         return [self.tools[place] for place in self.plan.held]
 
-    def search(self, arguments: dict[str, Any]) -> tuple[str, list[str]]:
-        """What the model is told, and the names of the tools that were found."""
-        found = [self.tools[place] for place in find(self.program, _query(arguments), self.tools, self.plan.held)]
-        return search_result(found), [offered(tool).name for tool in found]
+    def search(self, query: str) -> list[Any]:
+        return [self.tools[place] for place in find(self.program, query, self.tools, self.plan.held)]
 
 
 @dataclass(frozen=True)
@@ -70,10 +67,17 @@ class StepPlanner:
             return self._step(asked)
         except Exception as error:
             warnings.warn(f"The tools were not narrowed. {error}", stacklevel=2)
-            return Step.whole(self.selector.program, asked.tools)
+            return Step(self.selector.program, asked.tools, Plan.whole(asked.tools))
+
+    def holding(self, tools: list[Any]) -> Step:
+        """For a search among all of these."""
+        return Step(self.selector.program, tools, Plan([], list(range(len(tools)))))
 
     def _step(self, asked: ModelCall) -> Step:
         program, tools, searching = self.selector.program, asked.tools, search_name(asked.tools)
+        if not asked.deferred and signs_thinking(asked.model):
+            warn_of_signing(asked.model)
+            return Step(program, tools, Plan.whole(tools))
         turns = None
         with suppress(InputError):  # A stable core needs no conversation.
             turns = turns_of_request(asked.messages)
@@ -93,6 +97,8 @@ class StepPlanner:
             deferred=asked.deferred,
             instructions=asked.instructions,
         )
+        if asked.deferred:
+            return Step(program, tools, plan)
         # A tool that was found keeps its place once it is called, so that the provider's cache holds.
         sent = [place for place in plan.sent if place not in added] + added if plan.held else plan.sent
         held = [place for place in plan.held if place not in added]
@@ -100,12 +106,7 @@ class StepPlanner:
             room = limit - len(sent)
             sent += held if len(held) <= room else likeliest(program, " ".join(queries), tools, held, room)
             held = []
-        return Step(program, tools, Plan(sent, held))
-
-
-def _query(arguments: Any) -> str:
-    """A small model may misname the parameter, so all the text that it gave is the query."""
-    return " ".join(map(str, arguments.values())) if isinstance(arguments, dict) else str(arguments)
+        return Step(program, tools, Plan(sent, held, plan.searchable))
 
 
 def _without_searches(turns: list[Turn], name: str) -> list[Turn]:
@@ -116,7 +117,7 @@ def _without_searches(turns: list[Turn], name: str) -> list[Turn]:
 def _latest_searches(turns: list[Turn], name: str) -> list[str]:
     """A query for each round since the user last spoke, or the model last called another tool."""
     steps = (turn for turn in reversed(turns) if turn.role == "user" or turn.calls)
-    return [_query(turn.calls[0].arguments) for turn in takewhile(lambda turn: _only_searches(turn, name), steps)]
+    return [query_in(turn.calls[0].arguments) for turn in takewhile(lambda turn: _only_searches(turn, name), steps)]
 
 
 def _only_searches(turn: Turn, name: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.extras import require
 from nlt_dspy.gateway.bill import CACHE_PRICE
-from nlt_dspy.gateway.plan import SEARCH_DESCRIPTION, SEARCH_NAME, SEARCH_PARAMETERS, TOOL_LIMIT, search_name
-from nlt_dspy.integrations.planning import ModelCall, Step, StepPlanner
+from nlt_dspy.gateway.plan import TOOL_LIMIT
+from nlt_dspy.gateway.search_tool import SEARCH_NAME, query_in, search_result, search_tool
 from nlt_dspy.selector import Selector
 
 require("pydantic-ai")
@@ -17,17 +17,20 @@ require("pydantic-ai")
 from pydantic_ai import CachePoint, FunctionToolset, Tool, ToolReturn, WrapperToolset  # noqa: E402
 from pydantic_ai.capabilities import AbstractCapability  # noqa: E402
 
+from nlt_dspy.integrations.planning import ModelCall, StepPlanner  # noqa: E402
+
 
 class SelectorCapability(AbstractCapability[Any]):
     """Holds tools back where that lowers the bill, and lets the model search for them. `top` asks for a short list.
 
     What is held back is marked as deferred, so pydantic-ai adds a found tool in the way that suits the provider.
+    Its own `ToolSearch` would need the plan before a step's instructions and `tool_choice` are known.
     """
 
     def __init__(self, selector: Selector, top: int | None = None, *, cache_price: float = CACHE_PRICE) -> None:
         super().__init__()
         self._planner = StepPlanner(selector, top, cache_price)
-        self._step, self._search_name = Step.whole(selector.program, []), SEARCH_NAME
+        self._step, self._search_name = self._planner.holding([]), SEARCH_NAME
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -46,19 +49,24 @@ class SelectorCapability(AbstractCapability[Any]):
             found = ctx.discovered_tool_names
             asked = _asked(request_context, tools, sorted(found))
             self._step = step = await off_loop(lambda: self._planner.step(asked))
-            search = [tool for tool in parameters.function_tools if tool.name == self._search_name and step.held]
-            listed = [tool for tool in step.sent if tool.name not in found]
-            hidden = {tool.name for tool in step.held} | {tool.name for tool in step.sent if tool.name in found}
+            about = search_tool(tools, step.plan.searchable)["description"]
+            ours = [tool for tool in parameters.function_tools if tool.name == self._search_name and step.held]
+            search = [replace(tool, description=about) for tool in ours]
+            # Where the provider loads tools, the list must stay as it is. Elsewhere pydantic-ai adds what was found.
+            added = set() if asked.deferred else found.intersection(tool.name for tool in step.sent)
+            listed = [tool for tool in step.sent if tool.name not in added]
+            hidden = {tool.name for tool in step.held} | added
             tools = [*listed, *search, *(replace(tool, defer_loading=True) for tool in tools if tool.name in hidden)]
         return replace(request_context, model_request_parameters=replace(parameters, function_tools=tools))
 
     def search_tool(self, beside: list[Any]) -> Tool[Any]:
         async def search(**arguments: Any) -> ToolReturn[str]:
-            text, names = await off_loop(lambda: self._step.search(arguments))
-            return ToolReturn(text, tools=names)
+            found = await off_loop(lambda: self._step.search(query_in(arguments)))
+            return ToolReturn(search_result(found), tools=[tool.name for tool in found])
 
-        self._search_name = search_name(beside)
-        return Tool.from_schema(search, self._search_name, SEARCH_DESCRIPTION, SEARCH_PARAMETERS)
+        definition = search_tool(beside, ())
+        self._search_name = definition["name"]
+        return Tool.from_schema(search, self._search_name, None, definition["parameters"])
 
 
 @dataclass
@@ -81,7 +89,9 @@ def _asked(request: Any, tools: list[Any], found: list[str]) -> ModelCall:
     instructions = "".join(part.content for part in [*prompts, *(parameters.instruction_parts or ())])
     others = len(parameters.output_tools) + len(parameters.native_tools)
     limit = None if request.model.system == "anthropic" else TOOL_LIMIT - others
-    return ModelCall(tools, _messages(request.messages), instructions, _choice(request.model_settings), found, limit)
+    choice, deferred = _choice(request.model_settings), request.model.tool_deferral_mode == "standalone"
+    messages = _messages(request.messages)
+    return ModelCall(tools, messages, instructions, choice, found, limit, request.model.model_name, deferred)
 
 
 def _choice(settings: Any) -> Any:

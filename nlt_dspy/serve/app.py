@@ -89,20 +89,19 @@ class _Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         is_ours, is_unreadable = ROUTES.get(scope["path"]) == request.method, "content-encoding" in request.headers
-        if is_ours and not is_unreadable:
-            await self._proxy(self._service.served, request)(scope, receive, send)
-            return
-        if is_ours and scope["path"] in DIALECTS:
-            self._service.metrics.whole.inc()
-        async with self._service.slots:
+        service, served = self._service, self._service.served
+        async with service.slots:
+            if is_ours and not is_unreadable:
+                await self._proxy(served, request).pass_on(request, send)
+                return
+            if is_ours and scope["path"] in DIALECTS:
+                service.metrics.whole.inc()
             await self._upstream.forward(request, None, send)
 
     def _proxy(self, served: Served, request: Request) -> Proxy:
-        service = self._service
-        settings = service.top, self._ledger, service.shadow, partial(service.record_request, served)
-        return Proxy(
-            served.program, self._upstream, *settings, service.metrics, service.slots, service.pool_for(request)
-        )
+        service, observe = self._service, partial(self._service.record_request, served)
+        pool, metrics = service.pool_for(request), service.metrics
+        return Proxy(served.program, self._upstream, service.top, service.shadow, self._ledger, metrics, observe, pool)
 
 
 def make_app(service: Service) -> FastAPI:

@@ -6,7 +6,7 @@ import pytest
 
 import nlt_dspy as nlt
 from nlt_dspy import lab
-from nlt_dspy.gateway.plan import find, likeliest
+from nlt_dspy.gateway.search_tool import find, likeliest
 from nlt_dspy.screen.encoder import OnnxEncoder
 
 pytestmark = pytest.mark.model

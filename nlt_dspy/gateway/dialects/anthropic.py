@@ -1,17 +1,25 @@
 """Anthropic's Messages API."""
 
 import json
-from collections.abc import AsyncIterator, Sequence
+import logging
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
+from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens
 from nlt_dspy.gateway.dialects.base import Completion, Dialect, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
-from nlt_dspy.gateway.plan import ANTHROPICS_SEARCH, anthropic_defers
 
+SEARCH_TOOL = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
+_MODEL = re.compile(r"claude-[a-z]+-(\d+)(?:[-.](\d\d?)(?!\d))?")  # Also within a cloud's or a router's name for it.
+_STALE_THINKING = b"The block is bound to a different conversation"
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -22,6 +30,33 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+
+
+def has_deferred_tools(host: str, model: str) -> bool:
+    """Other servers speak this API without them.
+
+    Source: https://platform.claude.com/docs/en/agents-and-tools/tool-use/tool-search-tool
+    """
+    return host == "api.anthropic.com" and _version(model) >= (4, 5)
+
+
+def signs_thinking(model: str) -> bool:
+    """Such a model refuses a conversation once its loaded tools or an earlier message have changed, in any API.
+
+    Source: https://platform.claude.com/docs/build-with-claude/preserved-thinking
+    """
+    return _version(model) >= (5, 1)
+
+
+@lru_cache(maxsize=64)
+def warn_of_signing(model: str) -> None:
+    """Once for each model."""
+    text = "%r signs its thinking, and its server cannot defer tools. So it gets them all, even with --top."
+    logging.getLogger(__name__).warning(text, model)
+
+
+def _version(model: str) -> tuple[int, ...]:
+    return tuple(map(int, found.groups("0"))) if (found := _MODEL.search(model)) else ()
 
 
 class _Content:
@@ -114,6 +149,7 @@ class AnthropicDialect(Dialect):
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
+        self._searches = 0  # The provider's own, in the reply so far.
         if isinstance(choice := self.tool_choice, dict):
             self.parallel = not choice.get("disable_parallel_tool_use")
             if choice.get("type") != "tool":
@@ -133,12 +169,32 @@ class AnthropicDialect(Dialect):
 
     @property
     def defers_itself(self) -> bool:
-        searches = any(str(tool.get("type")).startswith("tool_search") for tool in _objects(self.tools))
-        blocks = (block for message in _objects(self.messages) for block in _objects(message.get("content")))
-        return super().defers_itself or searches or any(block.get("type") in _TOOL_CHANGES for block in blocks)
+        """pydantic-ai marks a tool as deferred once the provider's search has found it, even a search that we added."""
+        blocks = [block for message in _objects(self.messages) for block in _objects(message.get("content"))]
+        results = (block["content"] for block in blocks if block.get("type") == "tool_search_tool_result")
+        found = {reference["tool_name"] for result in results for reference in result.get("tool_references", ())}
+        return any(block.get("type") in _TOOL_CHANGES for block in blocks) or any(
+            str(tool.get("type")).startswith("tool_search") or (tool.get("defer_loading") and tool["name"] not in found)
+            for tool in _objects(self.tools)
+        )
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        if "previous_message_id" in (self.body.get("thread") or ()):
+            raise InputError("thread: this server keeps no conversations. Send the whole of it as messages.")
+        return turns_of_request(self.messages)
+
+    @property
+    def is_sent_whole_again(self) -> bool:
+        """A `thread` is kept on the server. Source: `thread` in the SDK's types/beta/message_create_params.py"""
+        return not self.body.get("thread")
+
+    @property
+    def can_hide_a_search(self) -> bool:
+        return self.is_sent_whole_again  # A thread would keep the search, and a message is continued only once.
 
     def defers_at(self, host: str) -> bool:
-        return anthropic_defers(host, str(self.model))
+        return has_deferred_tools(host, str(self.model))
 
     def write_tool(self, definition: Json) -> Json:
         return without(definition, "parameters") | {"input_schema": definition["parameters"]}
@@ -150,7 +206,28 @@ class AnthropicDialect(Dialect):
             tool if place in loaded else without(tool, "cache_control") | {"defer_loading": True}
             for place, tool in enumerate(self.tools)
         ]
-        return self.body | {"tools": self._marked([*tools, ANTHROPICS_SEARCH], loaded)}
+        return self.body | {"tools": self._marked([*tools, SEARCH_TOOL], loaded)}
+
+    def undeferred(self, part: Json) -> Json:
+        """Clients take the input for the size of the context, so they get that of the last pass alone."""
+        self._searches += _searches_in(part)
+        if not (self._searches and part.get("usage")):
+            return part
+        return part | {"usage": without(part["usage"], "cache_creation") | _passes(part["usage"], self._searches)[-1]}
+
+    def mended(self, body: Json, headers: Mapping[str, str], error: bytes) -> tuple[Json, dict[str, str]] | None:
+        """Has stale thinking dropped, unless the client chose otherwise. Only adaptive thinking takes that setting.
+
+        Source: the SDK's types/beta/beta_thinking_block_binding_param.py, and pydantic-ai's _thinking_binding.py
+        """
+        if _STALE_THINKING not in error:
+            return None
+        given = body.get("thinking") or {}
+        if "block_binding" in given or given.get("type", "adaptive") != "adaptive":
+            return None
+        thinking = {"type": "adaptive", **given, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        betas = ",".join(filter(None, [headers.get("anthropic-beta"), _BINDING_BETA]))
+        return body | {"thinking": thinking}, {"anthropic-beta": betas}
 
     def read_reply(self, body: Json) -> list[Turn]:
         return turns_of_request([{"role": "assistant", "content": body["content"]}])
@@ -162,20 +239,22 @@ class AnthropicDialect(Dialect):
         finished = any(event.get("type") == "message_stop" for event in events)
         return self.read_reply({"content": content.blocks()}) if finished else []
 
-    def read_usage(self, replies: list[Json]) -> Tokens | None:
+    def read_usage(self, replies: list[Json]) -> list[Tokens]:
         """`input_tokens` leaves out what the cache read or wrote."""
         counts: Json = {}
         for reply in replies:
             given = (reply.get("message") or reply).get("usage") or {}
             counts |= {key: value for key, value in given.items() if value is not None}
-        cached = counts.get("cache_read_input_tokens")
-        total = counts.get("input_tokens", 0) + counts.get("cache_creation_input_tokens", 0) + (cached or 0)
-        return Tokens(total, cached) if total else None
+        passes = filter(lambda each: any(each.values()), _passes(counts, sum(map(_searches_in, replies))))
+        return [Tokens(sum(each.values()), each.get("cache_read_input_tokens")) for each in passes]
 
     def write_reply(self, completion: Completion) -> Json:
         usage, ending = completion.usage, "stop_sequence" if completion.stopped_at else "end_turn"
         return {
-            **{"id": f"msg_{completion.id}", "type": "message", "role": "assistant", "model": self.model},
+            "id": f"msg_{completion.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
             "content": [_tool_use(call) for call in completion.calls] or [{"type": "text", "text": completion.text}],
             "stop_reason": "tool_use" if completion.calls else "max_tokens" if completion.cut else ending,
             "stop_sequence": completion.stopped_at,
@@ -227,6 +306,21 @@ class TokenCountDialect(AnthropicDialect):
     def write_reply(self, completion: Completion) -> Json:
         said = sum(len(turn.content) + sum(len(str(call)) for call in turn.calls) for turn in self.turns)
         return {"input_tokens": 1 + (said + len(self.system) + len(self.tools_text)) // CHARS_A_TOKEN}
+
+
+def _searches_in(part: Json) -> int:
+    blocks = _objects(part.get("content") or [part.get("content_block")])
+    return sum(block.get("type") == "tool_search_tool_result" for block in blocks)
+
+
+def _passes(usage: Json, searches: int) -> list[Json]:
+    """The input of each pass of the model. Usage sums them, and only the beta API lists them, so else they are even.
+
+    Source: `iterations` in the SDK's types/beta/beta_usage.py
+    """
+    listed = [each for each in usage.get("iterations") or () if each.get("type") == "message"]
+    passes, shares = (listed, 1) if listed and searches else ([usage] * (searches + 1), searches + 1)
+    return [{key: each[key] // shares for key in _INPUT_COUNTS if each.get(key) is not None} for each in passes]
 
 
 def _tool_use(call: Json) -> Json:

@@ -6,7 +6,7 @@ import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -136,6 +136,11 @@ class Dialect(ABC):
         """Whether the gateway could answer a search and ask again, without the client seeing it."""
         return True
 
+    @property
+    def is_sent_whole_again(self) -> bool:
+        """False if later requests will leave these turns out, so that no lasting list may depend on them."""
+        return True
+
     def defers_at(self, host: str) -> bool:
         """Whether that upstream is known to have deferred tools for this model. Others serve the same routes."""
         return False
@@ -187,6 +192,14 @@ class Dialect(ABC):
         """The body with these tools left to the upstream's own search. Only for where `defers_at` holds."""
         raise NotImplementedError
 
+    def undeferred(self, part: Json) -> Json:
+        """The reply to that body, or one of its events, without what would mislead a client that deferred nothing."""
+        return part
+
+    def mended(self, body: Json, headers: Mapping[str, str], error: bytes) -> tuple[Json, dict[str, str]] | None:
+        """A body and further headers, if an earlier plan may have caused this refusal, and there is a way past it."""
+        return None
+
     def _marked(self, tools: list[Any], loaded: set[int]) -> list[Any]:
         """A cache mark covers all before it. So the last tool takes that of a tool that is gone, or that was last."""
         for place, tool in reversed(list(enumerate(self.tools))):
@@ -219,12 +232,12 @@ class Dialect(ABC):
         """By each message's identity, since all the bodies for one request share them."""
         return {id(message): _billed(message) for message in self.messages} if isinstance(self.messages, list) else {}
 
-    def read_usage(self, replies: list[Json]) -> Tokens | None:
-        """The input that the upstream reports, in a reply's body or in a stream's events."""
+    def read_usage(self, replies: list[Json]) -> list[Tokens]:
+        """The input that the upstream reports for each pass of its model, in a reply's body or a stream's events."""
         usage: Json = next((reply["usage"] for reply in reversed(replies) if reply.get("usage")), {})
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         total, cached = usage.get("prompt_tokens") or usage.get("input_tokens"), details.get("cached_tokens")
-        return Tokens(float(total), cached and float(cached)) if total else None
+        return [Tokens(float(total), cached and float(cached))] if total else []
 
     @abstractmethod
     def read_reply(self, body: Json) -> list[Turn]:
@@ -262,12 +275,11 @@ class Dialect(ABC):
 
     @classmethod
     def read_error(cls, status: int, data: bytes) -> Json:
-        """An upstream's error, in this format's shape. Gemini wraps its own in an array."""
+        """An upstream's error, in this format's shape."""
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):
             body = None
-        body = body[0] if isinstance(body, list) and body else body
         if isinstance(body, dict) and isinstance(body.get("error"), dict):
             return body
         return cls.write_error(status, f"The upstream answered {status}: {data[:500].decode(errors='replace')}")

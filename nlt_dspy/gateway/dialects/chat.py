@@ -1,11 +1,13 @@
 """OpenAI's Chat Completions API."""
 
+import json
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
-from nlt_dspy.gateway.dialects.base import Completion, Dialect, compact, listed_in, without
+from nlt_dspy.gateway.dialects.base import UNREADABLE, Completion, Dialect, compact, listed_in, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
 
 _CALLING = ("tool_calls", "function_call")  # Both a message's fields and reasons to finish. The second is the old one.
@@ -219,6 +221,15 @@ class ChatDialect(Dialect):
 
     def write_error_event(self, body: Json) -> str:
         return self.write_event(body)
+
+
+def unwrapped(error: bytes) -> bytes:
+    """Gemini wraps its error in an array, where OpenAI's client finds no message. Any other stays as it is."""
+    with suppress(*UNREADABLE):
+        match json.loads(error):
+            case [{"error": dict()} as inner]:
+                return json.dumps(inner).encode()
+    return error
 
 
 def _is_old(request: Json) -> bool:

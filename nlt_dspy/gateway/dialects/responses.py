@@ -1,5 +1,6 @@
 """OpenAI's Responses API."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -15,12 +16,16 @@ from nlt_dspy.gateway.bill import Tokens
 from nlt_dspy.gateway.dialects.base import Completion, Dialect, listed_in, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
 
-_DEFERRING_HOST = "api.openai.com"
-_DEFERRING_MODELS, _NOT_DEFERRING = ("gpt-5.4", "gpt-5.5", "gpt-5.6", "gpt-6-"), "gpt-5.4-nano"
+_MODEL = re.compile(r"gpt-(\d+)(?:\.(\d+))?")
+_CALLS = ("function_call", "custom_tool_call")
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 _FOR_THE_CLIENT = (
-    *("function_call", "custom_tool_call", "computer_call", "shell_call", "local_shell_call"),
-    *("apply_patch_call", "mcp_approval_request"),
+    *_CALLS,
+    "computer_call",
+    "shell_call",
+    "local_shell_call",
+    "apply_patch_call",
+    "mcp_approval_request",
 )
 _NOT_SEARCHED = "Not run. Search again if you still need a tool."
 _REMEMBERED_REPLIES = 100_000
@@ -47,7 +52,10 @@ class _Listed(NamedTuple):
 
 class ResponsesRounds(Rounds):
     """A round that only reasons and searches is left out whole. So a stream's opening events wait for the first
-    that shows something: the reply then has the id of the round that the upstream can continue from."""
+    that shows something: the reply then has the id of the round that the upstream can continue from.
+
+    Reasoning waits too, with its summary, since OpenAI refuses a replayed reasoning item that lacks its following item.
+    """
 
     def __init__(self, request: Json, search_name: str, structured: bool) -> None:
         super().__init__(request, search_name, structured)
@@ -69,11 +77,10 @@ class ResponsesRounds(Rounds):
 
     def whole(self, reply: Json) -> Json:
         self._end(reply)
-        visible = [item for item in self._items if not self._is_search(item)]
         if not self.goes_on:
-            return self._final(reply, visible)
-        if not self.structured and any(item.get("type") != "reasoning" for item in visible):
-            self._earlier += visible
+            return self._final(reply)
+        if not self.structured:
+            self._earlier += self._visible()
         return reply
 
     def passed(self, event: Json) -> list[Json]:
@@ -91,7 +98,8 @@ class ResponsesRounds(Rounds):
         if "response" in event and self._id:
             return []  # A later round's opening.
         self._waiting.append(event)
-        return [] if "response" in event or item.get("type") == "reasoning" else self._released()
+        is_reasoning = item.get("type") == "reasoning" or kind.startswith("response.reasoning")
+        return [] if "response" in event or (is_reasoning and not self.last) else self._released()
 
     def exchange(self, results: list[str]) -> list[Json]:
         items = self._items
@@ -102,6 +110,13 @@ class ResponsesRounds(Rounds):
 
     def _is_search(self, item: Json) -> bool:
         return item.get("type") == "function_call" and item.get("name") == self.search_name
+
+    def _visible(self) -> list[Json]:
+        """This round's items without its searches, and without reasoning that only they follow."""
+        items = [item for item in self._items if not self._is_search(item)]
+        while self.searches and items and items[-1].get("type") == "reasoning":
+            items.pop()
+        return items
 
     def _end(self, reply: Json) -> None:
         self.count(reply.get("usage"))
@@ -114,8 +129,9 @@ class ResponsesRounds(Rounds):
         if self.goes_on:
             self._earlier += self._done
             return []
-        released = self._released()
-        reply = self._final(event["response"], [item for item in self._items if not self._is_search(item)])
+        if self.searches:
+            self._waiting = [waiting for waiting in self._waiting if "response" in waiting]
+        released, reply = self._released(), self._final(event["response"])
         return [*released, event | {"response": reply, "sequence_number": next(self._numbers)}]
 
     def _released(self) -> list[Json]:
@@ -132,14 +148,14 @@ class ResponsesRounds(Rounds):
                 self._done.append(event["item"])
         return events
 
-    def _final(self, reply: Json, visible: list[Json]) -> Json:
+    def _final(self, reply: Json) -> Json:
         stored = _Stored(reply.get("id", ""), [search.id for search in self.searches])
         known_as = self._id or stored.id
         if self.request.get("store") is not False and (stored.unanswered or known_as != stored.id):
             with _stored_lock:
                 _stored[known_as] = stored
         usage = {"usage": self.usage} if self.usage else {}
-        return self._as_asked(reply) | {"id": known_as, "output": [*self._earlier, *visible], **usage}
+        return self._as_asked(reply) | {"id": known_as, "output": [*self._earlier, *self._visible()], **usage}
 
     def _as_asked(self, reply: Json) -> Json:
         """A reply repeats the request's tools."""
@@ -152,6 +168,7 @@ class ResponsesDialect(Dialect):
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
+        self._deferred: set[str] = set()  # Those of the tools outside any namespace that the gateway deferred.
         with _stored_lock:
             stored = _stored.get(str(self.body.get("previous_response_id")))
         if stored:
@@ -218,8 +235,10 @@ class ResponsesDialect(Dialect):
         return not (self.body.get("conversation") or self.body.get("background"))
 
     def defers_at(self, host: str) -> bool:
-        model = str(self.model)
-        return host == _DEFERRING_HOST and model.startswith(_DEFERRING_MODELS) and not model.startswith(_NOT_DEFERRING)
+        """Source: the gate for `supports_tool_search` in pydantic-ai's profiles/openai.py"""
+        found = _MODEL.match(model := str(self.model))
+        version = tuple(map(int, found.groups("0"))) if found else ()
+        return host == "api.openai.com" and version >= (5, 4) and not model.startswith("gpt-5.4-nano")
 
     def write_tool(self, definition: Json) -> Json:
         return {"type": "function", **definition, "strict": False}
@@ -235,7 +254,29 @@ class ResponsesDialect(Dialect):
                 listed[place] = listed[place]._replace(tool=listed[place].tool | {"defer_loading": True})
         if listed == self._listed:
             return self.body  # The search tool is refused where nothing is deferred.
-        return self._holding([*listed, _Listed({"type": "tool_search"}, None, None)])
+        body = self._holding([*listed, _Listed({"type": "tool_search"}, None, None)])
+        self._deferred = {tool["name"] for tool in body["tools"] if tool.get("defer_loading")}
+        if isinstance(self.messages, list):
+            named = ({"namespace": item["name"]} if self._calls_deferred(item) else {} for item in body["input"])
+            body["input"] = [item | namespace for item, namespace in zip(body["input"], named, strict=True)]
+        return body
+
+    def undeferred(self, part: Json) -> Json:
+        """OpenAI gives a deferred function a namespace of its own name, and refuses a replayed call without it. The
+        Agents SDK finds no tool for such a call. So it is taken out here, and put back in `with_deferred`.
+
+        Source: the Agents SDK's _tool_identity.py, and https://github.com/vercel/ai/pull/15193
+        """
+        if self._calls_deferred(part):
+            return without(part, "namespace")
+        inner = {key: self.undeferred(part[key]) for key in ("item", "response") if part.get(key)}
+        if part.get("object") == "response":
+            inner |= {"output": list(map(self.undeferred, part["output"])), "tools": self.body["tools"]}
+        return part | inner
+
+    def _calls_deferred(self, item: Any) -> bool:
+        name = item.get("name") if _kind(item) in _CALLS else None
+        return name in self._deferred and item.get("namespace") in (None, name)
 
     def _holding(self, listed: list[_Listed]) -> Json:
         """The body with each of these tools where it came from. A namespace or an item that is left empty goes."""
@@ -258,7 +299,7 @@ class ResponsesDialect(Dialect):
             ]
         return body
 
-    def read_usage(self, replies: list[Json]) -> Tokens | None:
+    def read_usage(self, replies: list[Json]) -> list[Tokens]:
         return super().read_usage([reply.get("response") or reply for reply in replies])
 
     @property
@@ -282,14 +323,14 @@ class ResponsesDialect(Dialect):
         counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         head = {"id": f"resp_{completion.id}", "object": "response", "created_at": completion.created}
         return head | {
-            **{"model": self.model, "status": "incomplete" if cut else "completed", "error": None},
+            "model": self.model,
+            "status": "incomplete" if cut else "completed",
+            "error": None,
             "output": self._items(completion),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            **{
-                "tools": self.body["tools"],
-                "tool_choice": self.tool_choice or "auto",
-                "parallel_tool_calls": self.parallel,
-            },
+            "tools": self.body["tools"],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel,
             "usage": {
                 **counts,
                 "total_tokens": sum(counts.values()),

@@ -1,11 +1,13 @@
 """Joining an upstream's replies into the one that the client sees, where the model searched for tools in between."""
 
-import json
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Any, NamedTuple
 
+from nlt_dspy.gateway.search_tool import query_in
+
 Json = dict[str, Any]
+
+_INPUT_COUNTS = ("prompt_", "input_", "cache_")
 
 
 class Search(NamedTuple):
@@ -14,11 +16,7 @@ class Search(NamedTuple):
 
     @classmethod
     def of(cls, key: Any, arguments: Any) -> "Search":
-        """A small model may misname the parameter or break the JSON, so all the text that it gave is the query."""
-        with suppress(ValueError, TypeError, RecursionError):
-            arguments = json.loads(arguments)
-        values = arguments.values() if isinstance(arguments, dict) else [arguments]
-        return cls(str(key or ""), " ".join(str(value) for value in values if value))
+        return cls(str(key or ""), query_in(arguments))
 
 
 class Rounds(ABC):
@@ -37,8 +35,11 @@ class Rounds(ABC):
 
     @property
     def usage(self) -> Json:
-        """Of all the rounds so far."""
-        return _summed(self._spent, self._usage)
+        """The latest round's input, which clients take for the size of the context, and all the rounds' output."""
+        earlier = {key: count for key, count in self._spent.items() if not key.startswith(_INPUT_COUNTS)}
+        if "total_tokens" in earlier:
+            earlier["total_tokens"] = earlier.get("completion_tokens") or earlier.get("output_tokens", 0)
+        return _summed(earlier, self._usage)
 
     def count(self, usage: Json | None) -> None:
         """Within a round, a later count replaces an earlier one."""

@@ -14,7 +14,7 @@ from nlt_dspy.gateway.mcp.brief import CUT, brief
 from nlt_dspy.gateway.mcp.catalog import McpCatalog, ProxiedTool
 from nlt_dspy.gateway.mcp.relay import Relay
 from nlt_dspy.gateway.mcp.search_log import SearchLog
-from nlt_dspy.gateway.plan import FOUND
+from nlt_dspy.gateway.search_tool import FOUND
 from nlt_dspy.screen.ranking import Ranking
 from nlt_dspy.screen.search import catalogs_of
 from nlt_dspy.selector import Selector

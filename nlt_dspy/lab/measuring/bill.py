@@ -1,9 +1,13 @@
 """The bill for some rows, with and without the gateway: a simulation in which the model searches when it must."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from nlt_dspy.gateway.bill import INSTRUCTION_TOKENS, SEARCH_TOKENS, Tokens, tool_tokens
-from nlt_dspy.gateway.plan import FOUND, SEARCH_TOOL_TOKENS, plan_for
+import numpy as np
+
+from nlt_dspy.gateway.bill import INSTRUCTION_TOKENS, Replay, Tokens, expected_cost, tool_tokens
+from nlt_dspy.gateway.plan import plan_for
+from nlt_dspy.gateway.search_tool import FOUND, SEARCH_TOOL_TOKENS
 from nlt_dspy.lab.data.traffic import conversations_in
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
@@ -36,31 +40,28 @@ class SimulatedBill(Frozen):
 
 
 def simulated_bill(program: Program, rows: Sequence[Row], cache_price: float) -> SimulatedBill:
-    """Rows hold no system prompt, so one of `INSTRUCTION_TOKENS` is assumed. The first request's list is warm."""
-    tools, place = program.task.tools, {name: index for index, name in enumerate(program.task.names)}
-    sizes, everything = list(map(tool_tokens, tools)), tuple(range(len(tools)))
-    core = tuple(plan_for(program, tools, None, cache_price=cache_price, limit=None).sent)
-    warm, paid, without, sent_tools, searches, requests = {everything, core}, 0.0, 0.0, 0, 0, 0
-
-    def cost(listed: tuple[int, ...], history: float, seen: dict[tuple[int, ...], float]) -> float:
-        """`seen` has the tokens of this conversation that are cached behind each list."""
-        prefix = sum(sizes[index] for index in listed) + INSTRUCTION_TOKENS
-        prefix += SEARCH_TOOL_TOKENS * (listed != everything)
-        cached = (prefix + min(history, seen.get(listed, 0))) * (listed in warm)
-        warm.add(listed)
-        seen[listed] = history
-        return Tokens(prefix + history, cached).cost(cache_price)
-
-    for conversation in conversations_in(rows):
-        ours, theirs = dict[tuple[int, ...], float](), dict[tuple[int, ...], float]()
-        for request in conversation:
-            plan = plan_for(program, tools, request.turns, cache_price=cache_price, limit=None)
-            without += cost(everything, request.tokens, theirs)
-            paid += cost(tuple(plan.sent), request.tokens, ours)
-            sent_tools, requests = sent_tools + len(plan.sent), requests + 1
-            if missing := [place[name] for name in request.tools if place.get(name) in plan.held]:
+    """Rows hold no system prompt, so one of `INSTRUCTION_TOKENS` is assumed."""
+    tools, places = program.task.tools, {name: place for place, name in enumerate(program.task.names)}
+    sizes, conversations = np.array(list(map(tool_tokens, tools))), conversations_in(rows)
+    planned = partial(plan_for, program, tools, cache_price=cache_price, limit=None)
+    plans = [[planned(request.turns) for request in requests] for requests in conversations]
+    held = next((plan.searchable for each in plans for plan in each if plan.held), [])
+    prefix = sizes.sum() - sizes[held].sum() + INSTRUCTION_TOKENS + (SEARCH_TOOL_TOKENS if held else 0)
+    replay, anyway = Replay(), 0.0  # What the conversations cost with any list.
+    for requests, their_plans in zip(conversations, plans, strict=True):
+        cached = 0.0
+        for request, plan in zip(requests, their_plans, strict=True):
+            anyway += Tokens(request.tokens, min(cached, request.tokens)).cost(cache_price)
+            cached = request.tokens
+            replay.request(sizes[held].sum() - sizes[plan.held].sum(), request.tokens, is_whole=not plan.held)
+            if missing := [places[name] for name in request.tools if places.get(name) in plan.held]:
                 found = list(dict.fromkeys([*missing, *plan.held]))[: max(FOUND, len(missing))]
-                paid += cost((*plan.sent, *found), request.tokens, ours) + SEARCH_TOKENS
-                searches += 1
-    means = {"with_gateway": paid, "without": without, "tools": sent_tools, "searches": searches}
-    return SimulatedBill(cache_price=cache_price, **{key: total / requests for key, total in means.items()})
+                replay.search(sizes[found].sum(), request.tokens)
+        replay.new_conversation()
+    return SimulatedBill(
+        cache_price=cache_price,
+        with_gateway=anyway / replay.requests + expected_cost(replay.overhead, prefix, 1, cache_price, write_price=1),
+        without=anyway / replay.requests + cache_price * (sizes.sum() + INSTRUCTION_TOKENS),
+        tools=sum(len(plan.sent) for each in plans for plan in each) / replay.requests,
+        searches=replay.overhead.searches,
+    )

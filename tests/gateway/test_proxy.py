@@ -52,7 +52,7 @@ def test_only_the_tools_change_and_the_reply_comes_back_as_it_is(gateway):
         "7",
         {"error": {"message": "slow down"}},
     )
-    assert reply.headers["x-nlt-tools"] == "1/6" and int(reply.headers["x-nlt-tokens-saved"]) > 0
+    assert reply.headers["x-nlt-tools"] == "1/6" and reply.headers["x-nlt-tokens-saved"] == "0"
 
 
 @pytest.mark.parametrize("change", [{"n": 2}, {"messages": 7}, {"messages": []}, {"tool_choice": {"tools": 1}}])

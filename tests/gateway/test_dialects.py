@@ -23,6 +23,11 @@ def request(dialect, **body):
         (AnthropicDialect, "api.anthropic.com", "claude-3-haiku-20240307", False),
         (AnthropicDialect, "127.0.0.1", "claude-sonnet-4-5", False),
         (ResponsesDialect, "api.openai.com", "gpt-5.4-mini", True),
+        (AnthropicDialect, "api.anthropic.com", "claude-sonnet-4-20250514", False),
+        (AnthropicDialect, "api.anthropic.com", "claude-opus-6", True),
+        (ResponsesDialect, "api.openai.com", "gpt-6-luna", True),
+        (ResponsesDialect, "api.openai.com", "gpt-6.3-astra", True),
+        (ResponsesDialect, "api.openai.com", "gpt-5-mini", False),
         (ResponsesDialect, "api.openai.com", "gpt-5.4-nano", False),
         (ResponsesDialect, "api.openai.com", "gpt-4.1", False),
         (ResponsesDialect, "127.0.0.1", "gpt-5.4", False),
@@ -99,7 +104,7 @@ def test_text_is_passed_on_with_the_event_that_brings_it():
     opening = {"type": "response.created", "response": {"id": "r"}}
     cases = {
         ChatDialect: [{"choices": [{"delta": {"content": "Hi"}}]}],
-        ResponsesDialect: [opening, {"type": "response.reasoning_summary_text.delta", "delta": "Hi"}],
+        ResponsesDialect: [opening, {"type": "response.output_text.delta", "delta": "Hi"}],
         AnthropicDialect: [{"type": "content_block_start", "index": 0, "content_block": {"text": "Hi"}}],
     }
     for dialect, events in cases.items():

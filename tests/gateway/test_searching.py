@@ -1,21 +1,19 @@
 """The search loop, through the real clients, in each dialect."""
 
 import json
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
-from support.provider import INPUT_TOKENS, OUTPUT_TOKENS, Answer, Provider, names
+from support.provider import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Answer, Provider, names
 from support.server import Fault
-from support.serving import in_process, serving
+from support.serving import gateway_to, in_process, metric, on_loopback
 
 import nlt_dspy as nlt
-from nlt_dspy.gateway.upstream import Upstream
-from nlt_dspy.serve.service import Served, Service
+from nlt_dspy.gateway.events import parts_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.model]
+pytestmark = pytest.mark.model
 ABOUT = {
     "track_parcel": "Track where a parcel is.",
     "get_weather": "The weather forecast for a city.",
@@ -33,11 +31,14 @@ def functions(about=ABOUT):
     return [{"name": name, "description": text, "parameters": SCHEMA} for name, text in about.items()]
 
 
+def narrowing(provider, host="127.0.0.1"):
+    return gateway_to(provider, nlt.Selector(functions()), host, top=1)
+
+
 @pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    nlt.Selector(functions(), model="none").save(path := tmp_path_factory.mktemp("desk") / "desk.json")
+def running():
     script = []
-    with Provider(lambda _: script.pop(0)) as provider, serving(path, "--upstream", provider.url, "--top", 1) as client:
+    with Provider(lambda _: script.pop(0)) as provider, on_loopback(narrowing(provider)) as client:
         client.provider, client.script, client.sent = provider, script, provider.requests
         client.openai = openai.OpenAI(base_url=client.api, api_key="none", max_retries=0)
         client.anthropic = anthropic.Anthropic(base_url=str(client.base_url), api_key="none", max_retries=0)
@@ -63,6 +64,7 @@ def chat(gateway, stream, about=ABOUT):
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
     assert (message.role, reply.choices[0].finish_reason) == ("assistant", "tool_calls" if calls else "stop")
     usage = reply.usage.prompt_tokens, reply.usage.completion_tokens
+    assert reply.usage.total_tokens == sum(usage)
     return SimpleNamespace(text=message.content or "", calls=calls, usage=usage, reply=reply)
 
 
@@ -79,6 +81,7 @@ def responses(gateway, stream, about=ABOUT, **more):
     assert len(reply.tools) == len(asked["tools"])
     calls = [(item.name, json.loads(item.arguments)) for item in reply.output if item.type == "function_call"]
     usage = reply.usage.input_tokens, reply.usage.output_tokens
+    assert reply.usage.total_tokens == sum(usage)
     return SimpleNamespace(text=reply.output_text, calls=calls, usage=usage, reply=reply)
 
 
@@ -111,7 +114,7 @@ def test_a_search_is_answered_and_hidden(gateway, ask, stream, said):
     gateway.script += [Answer(said, [SEARCH], "I lack a tool"), Answer("Here it is.", [WEATHER], "Now I have it")]
     got = ask(gateway, stream)
     assert got.calls == [WEATHER] and got.text.replace("\n", "") == f"{said}Here it is."
-    assert got.usage == (2 * INPUT_TOKENS, 2 * OUTPUT_TOKENS)
+    assert got.usage == (INPUT_TOKENS, 2 * OUTPUT_TOKENS)
     first, second = gateway.sent
     assert names(first) == ["track_parcel", "find_tools"] and names(second)[:3] == [*names(first), "get_weather"]
     conversation = str(second.get("messages") or second["input"])
@@ -132,7 +135,7 @@ def test_a_search_beside_real_calls_is_left_out(gateway, ask, stream):
 def test_after_the_last_search_the_whole_request_is_sent(gateway, ask, stream):
     gateway.script += [Answer(calls=[SEARCH])] * 3 + [Answer("No luck.", [SEARCH])]
     got = ask(gateway, stream)
-    assert (got.text, got.calls, got.usage[0]) == ("No luck.", [], 4 * INPUT_TOKENS)
+    assert (got.text, got.calls, got.usage) == ("No luck.", [], (INPUT_TOKENS, 4 * OUTPUT_TOKENS))
     assert names(gateway.sent[-1]) == list(ABOUT) and "find_tools" not in str(gateway.sent[-1])
 
 
@@ -158,6 +161,45 @@ def test_a_later_rounds_error_reaches_the_client(gateway, ask, stream):
 def test_if_the_search_is_refused_the_whole_request_is_sent(gateway, ask, stream):
     gateway.script += [Answer(calls=[SEARCH]), Fault(400), Answer(calls=[WEATHER])]
     assert ask(gateway, stream).calls == [WEATHER] and names(gateway.sent[-1]) == list(ABOUT)
+
+
+@each_dialect
+@streamed
+def test_a_changed_request_that_is_refused_is_sent_again_as_it_came_and_counted(gateway, ask, stream):
+    before = metric(gateway, "nlt_requests_resent_total")
+    gateway.script += [Fault(400), Answer(calls=[WEATHER]), Fault(400, "ours"), Fault(400, "its own")]
+    assert ask(gateway, stream).calls == [WEATHER] and names(gateway.sent[1]) == list(ABOUT)
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="its own"):
+        ask(gateway, stream)
+    assert metric(gateway, "nlt_requests_resent_total") == before + 2
+
+
+@streamed
+def test_reasoning_that_only_a_search_followed_is_not_shown(gateway, stream):
+    gateway.script += [Answer("", [SEARCH], "I lack a tool"), Answer("", [WEATHER], "Now I have it")]
+    reply = responses(gateway, stream).reply
+    assert [item.type for item in reply.output] == ["reasoning", "function_call"] and "I lack" not in str(reply)
+
+
+@pytest.mark.parametrize("thread", [{"type": "create"}, {"type": "continue", "previous_message_id": "msg_0"}])
+@pytest.mark.parametrize("host", ["127.0.0.1", "api.anthropic.com"])
+def test_a_thread_gets_no_search_of_ours_and_no_list_that_depends_on_its_turns(thread, host):
+    asked = {"model": "claude-sonnet-4-5", "messages": ASKED, "tools": anthropic_tools(), "thread": thread}
+    with Provider([Answer("Hello.")]) as provider, taken_for(host, provider) as client:
+        assert client.post("/v1/messages", json=asked).status_code == 200
+    assert provider.requests == [asked]
+
+
+@streamed
+@pytest.mark.parametrize("query", ["", "?beta=true"])
+def test_after_the_providers_search_the_client_gets_one_pass_and_the_bill_has_both(stream, query):
+    asked = {"model": "claude-sonnet-4-5", "messages": ASKED, "tools": anthropic_tools(), "stream": stream}
+    with Provider([Answer(calls=[WEATHER])]) as provider, taken_for("api.anthropic.com", provider) as client:
+        parts = parts_of(client.post(f"/v1/messages{query}", json=asked).content)
+        assert metric(client, "nlt_bill_with_gateway_total") == 2 * (INPUT_TOKENS - 0.9 * CACHED_TOKENS)
+    [usage] = [part["usage"] for part in parts if "usage" in part]
+    assert usage["input_tokens"] + usage["cache_read_input_tokens"] == INPUT_TOKENS
+    assert usage["output_tokens"] == 2 * OUTPUT_TOKENS
 
 
 def test_a_list_past_the_limit_is_never_sent_whole(gateway):
@@ -229,19 +271,15 @@ def test_anthropics_named_tool_cache_mark_and_headers_are_kept(gateway):
 def test_the_saving_counts_every_round_and_may_be_negative(gateway):
     def saved(*script):
         gateway.script += script
-        body = {"model": f"m{len(script)}", "messages": ASKED, "tools": anthropic_tools()}
+        body = {"model": f"m{len(script)}", "messages": ASKED, "tools": anthropic_tools()[:9]}
         return int(gateway.post("/v1/messages", json=body).headers["x-nlt-tokens-saved"])
 
     assert saved(Answer("Hello.")) > 0 > saved(*[Answer(calls=[SEARCH])] * 3, Answer("Hello."))
     assert "nlt_bill_without_gateway_total 0.0" not in gateway.get("/metrics").text
 
 
-@contextmanager
 def taken_for(host, provider):
-    upstream = Upstream(provider.url)
-    upstream.host = host  # Only what the gateway takes it for: requests still go to loopback.
-    with in_process(Service(Served(nlt.Selector(functions(), model="none")), upstream=upstream, top=1)) as client:
-        yield client
+    return in_process(narrowing(provider, host))
 
 
 def test_where_the_upstream_defers_tools_all_are_sent_with_its_own_search():
@@ -249,7 +287,7 @@ def test_where_the_upstream_defers_tools_all_are_sent_with_its_own_search():
         asked = {"model": "claude-sonnet-4-5", "messages": ASKED, "tools": anthropic_tools()}
         reply = client.post("/v1/messages", json=asked)
     [sent] = provider.requests
-    assert names(sent) == [*ABOUT, "tool_search_tool_bm25"] and reply.json()["content"][0]["name"] == "get_weather"
+    assert names(sent) == [*ABOUT, "tool_search_tool_bm25"] and reply.json()["content"][-1]["name"] == "get_weather"
     assert [tool["name"] for tool in sent["tools"][:-1] if not tool.get("defer_loading")] == ["track_parcel"]
     assert reply.headers["x-nlt-tools"] == f"1/{len(ABOUT)}"
 

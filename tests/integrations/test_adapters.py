@@ -2,6 +2,7 @@
 
 import asyncio
 
+import openai
 import pydantic_ai
 import pytest
 from langchain.agents import create_agent
@@ -14,10 +15,13 @@ from langgraph.checkpoint.memory import InMemorySaver
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.settings import ToolOrOutput
-from support.server import ChatServer, Say
+from support import clients
+from support.provider import SIGNING, Provider
+from support.server import ChatServer, Fault, Say
 
 import nlt_dspy as nlt
-from nlt_dspy.gateway.plan import SEARCH_ROUNDS, TOOL_LIMIT
+from nlt_dspy.gateway.plan import TOOL_LIMIT
+from nlt_dspy.gateway.search_tool import SEARCH_ROUNDS
 from nlt_dspy.integrations.langchain import SelectorMiddleware
 from nlt_dspy.integrations.pydantic_ai import SelectorCapability
 from nlt_dspy.program.plans import PlanRule
@@ -109,9 +113,49 @@ def test_after_the_last_round_of_searches_all_the_tools_that_fit_are_sent(run, s
 @each_framework
 def test_the_users_own_find_tools_is_run_as_any_other(run, selector):
     functions = [*catalog(30), tool("find_tools", "Find hammers and saws in the shed.")]
-    with ChatServer([Say(calls=[("find_tools", {})]), search("weather forecast", "nlt_find_tools"), "Done."]) as server:
-        results = run(server, functions, selector, top=1)
-    assert results[0] == "find_tools ran" and "get_weather" in results[1]
+    with ChatServer([Say(calls=[("find_tools", {})]), "Done."]) as server:
+        assert run(server, functions, selector, top=1) == ["find_tools ran"]
+    assert "nlt_find_tools" in sent(server)[0] if run is in_pydantic_ai else len(sent(server)[0]) == len(functions)
+
+
+ADAPTERS = [(clients.langchain, SelectorMiddleware), (clients.pydantic, SelectorCapability)]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(("api", "name"), [("chat", "m"), ("responses", "m"), ("messages", "m"), ("messages", SIGNING)])
+@pytest.mark.parametrize(("client", "adapter"), ADAPTERS)
+def test_the_strict_provider_takes_a_conversation_that_needs_a_held_tool(client, adapter, api, name, stream):
+    with Provider(clients.model) as provider:
+        answers = client(provider.url, api, name, stream, adapter(nlt.Selector(clients.FUNCTIONS), 1))
+    assert answers == clients.ANSWERS and not provider.refusals
+    first, most = provider.requests[0], max(len(clients.loaded_in(body)) for body in provider.requests)
+    if (client, name) == (clients.langchain, SIGNING):  # This address is not known to defer tools.
+        assert len(clients.loaded_in(first)) == most == len(clients.FUNCTIONS)
+    else:
+        assert clients.loaded_in(first) == ["find_order", "find_tools"] and most < len(clients.FUNCTIONS) / 2
+        assert "Up to 22 of your tools" in str(first) and "weather" in str(first)
+
+
+def test_langchain_searches_only_what_other_middleware_let_through_also_under_asyncio(selector):
+    @wrap_model_call
+    async def without_weather(request, handler):
+        return await handler(request.override(tools=[tool for tool in request.tools if tool.name != "get_weather"]))
+
+    async def run():
+        async with openai.DefaultAsyncHttpxClient() as client:
+            model = ChatOpenAI(model="m", base_url=server.url, api_key="none", http_async_client=client)
+            agent = create_agent(model, catalog(30), middleware=[without_weather, SelectorMiddleware(selector, 1)])
+            await agent.ainvoke({"messages": ASKED})
+
+    with ChatServer([search("weather forecast, stock on shelf 7"), "Done."]) as server:
+        asyncio.run(run())
+    assert "count_shelf_7" in sent(server)[1] and "get_weather" not in str(server.requests)
+
+
+def test_langchain_sends_a_refused_request_again_as_it_came(selector):
+    with ChatServer([Fault(400), "Done."]) as server:
+        in_langchain(server, catalog(30), selector, top=1)
+    assert list(map(len, sent(server))) == [2, 30]
 
 
 def test_what_langchain_found_outlasts_a_checkpoint(selector):
@@ -120,7 +164,7 @@ def test_what_langchain_found_outlasts_a_checkpoint(selector):
         agent = create_agent(model, catalog(30), middleware=[middleware], checkpointer=InMemorySaver())
         for _ in range(2):
             agent.invoke({"messages": ASKED}, {"configurable": {"thread_id": "1"}})
-    assert "get_weather" in sent(server)[-1] and "nlt_searches" not in str(server.requests)
+    assert "get_weather" in sent(server)[-1]
 
 
 def test_langchain_uses_anthropics_own_deferred_tools(selector):

@@ -1,11 +1,14 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
 import nlt_dspy as nlt
 from nlt_dspy import lab
 from nlt_dspy.conversation.turns import turns_of_request
-from nlt_dspy.gateway.bill import Ledger, PrefixCache, Tokens
+from nlt_dspy.gateway.bill import Ledger, PrefixCache, Tokens, tool_tokens
 from nlt_dspy.gateway.plan import Plan, plan_for
+from nlt_dspy.gateway.search_tool import SEARCH_TOOL_TOKENS, search_tool
 from nlt_dspy.lab.data.labels import rows_for
 from nlt_dspy.lab.fitting.plans import fit_plans
 from nlt_dspy.lab.measuring.bill import simulated_bill
@@ -62,8 +65,9 @@ def bare():
 
 def test_the_core_is_what_the_logs_use_with_or_without_the_conversation(skewed):
     skewed.save("program.json")
+    rest = [0, 1, *range(5, len(TOOLS))]
     for messages in (None, asking("count_bats")[:1], asking("feed_bats") + asking("count_owls")[:1]):
-        assert plan(open_program("program.json"), messages) == Plan([2, 3, 4], [0, 1, *range(5, len(TOOLS))])
+        assert plan(open_program("program.json"), messages) == Plan([2, 3, 4], rest, rest)
 
 
 def test_called_and_chosen_tools_join_the_end_unless_the_list_cannot_change(skewed):
@@ -151,10 +155,34 @@ def test_a_change_of_the_list_loses_the_whole_cache():
 def test_reported_tokens_correct_both_sides_of_the_bill():
     ledger, whole, sent = Ledger(0.1), Tokens(1000, 900), Tokens(200, 100)
     assert ledger.bill(whole, [sent]) == pytest.approx((110, 190))
-    assert ledger.bill(whole, [sent], [Tokens(400, 200)]) == pytest.approx((220, 380))
+    assert ledger.bill(whole, [sent], [Tokens(400, 200)]) == pytest.approx((220, 228))
     assert ledger.bill(whole, [sent], [Tokens(200, 0)]) == pytest.approx((200, 1000))
     assert ledger.bill(whole, [sent, Tokens(300, 0)]).saved == pytest.approx(-220)
     assert ledger.bill(whole, [whole], [Tokens(1100, 1000)]).saved == 0
+    assert ledger.shadow_bill(whole, [sent], [Tokens(500, 450)]) == pytest.approx((55, 95))
+
+
+def test_what_the_providers_search_adds_is_paid_for_and_never_counted_as_saved():
+    ledger, whole, sent = Ledger(1), Tokens(30_000, 0), Tokens(1000, 0)
+    assert ledger.bill(whole, [sent], [Tokens(1000, 0), Tokens(2500, 0)]).saved == pytest.approx(26_500)
+    assert ledger.bill(whole, [sent], [Tokens(3500, 0)]).saved == pytest.approx(29_000)
+
+
+@pytest.mark.model
+def test_a_deferred_list_and_the_search_tool_stay_as_they_were_at_the_start(bare, skewed):
+    messages = asking("feed_owls") + asking("count_pigs")
+    assert plan(bare, messages, top=1, deferred=True) == plan(bare, messages[:1], top=1, deferred=True)
+    for program, options in ((bare, {"top": 1}), (skewed, {"cache_price": 1})):
+        first, later = plan(program, messages[:1], **options), plan(program, messages, **options)
+        assert first.sent != later.sent and first.searchable == later.searchable
+
+
+def test_the_search_tool_says_how_many_tools_it_has_and_of_what_kinds():
+    few, many = (search_tool(TOOLS, places)["description"] for places in ([0, 3], range(len(TOOLS))))
+    assert "Up to 2 " in few and "count_ants, feed_bats." in few
+    assert "Up to 36 " in many and all(animal in many for animal in ANIMALS)
+    tools = [{"name": f"{first}_{second}{third}"} for first, second, third in product(ANIMALS[:15], repeat=3)]
+    assert tool_tokens({"type": "function"} | search_tool(tools, range(len(tools)))) <= SEARCH_TOOL_TOKENS
 
 
 @pytest.mark.parametrize(
