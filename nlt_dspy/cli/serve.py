@@ -104,9 +104,19 @@ def serve(
         return Served(selector, agent, hashlib.sha256(saved).hexdigest())  # As `sha256sum` gives it.
 
     watcher = Watcher(program, load, tell) if program else None
-    service = Service(load(), token, concurrency, queue, None, behind, top, shadow, None, cache_price, tell)
-    service.log = ChatLog(LineLog(log, "--log", log_size)) if log else None
-    service.chat_log = ChatLog(LineLog(chat_log, "--chat-log", log_size)) if chat_log else None
+    service = Service(
+        load(),
+        token=token,
+        concurrency=concurrency,
+        queue=queue,
+        log=ChatLog(LineLog(log, "--log", log_size)) if log else None,
+        upstream=behind,
+        top=top,
+        shadow=shadow,
+        chat_log=ChatLog(LineLog(chat_log, "--chat-log", log_size)) if chat_log else None,
+        cache_price=cache_price,
+        tell=tell,
+    )
     if trace:
         options.trace_to_mlflow(service.served.selector)
     app = make_app(service)
@@ -117,7 +127,8 @@ def serve(
         raise NltError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips this on a socket that it is given.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, then raises the signal again.
-    tell(f"Serving {program or 'the gateway'} on http://{host}:{listener.getsockname()[1]}")
+    name = f"[{host}]" if family == socket.AF_INET6 else host
+    tell(f"Serving {program or 'the gateway'} on http://{name}:{listener.getsockname()[1]}")
     if watcher:
         watcher.start(service)
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)

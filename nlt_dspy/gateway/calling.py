@@ -36,7 +36,8 @@ from nlt_dspy.tools.sources import tools_from
 from nlt_dspy.tools.tool import Call, Tool
 
 _CACHED_CATALOGS = 32
-_FEW_TOOLS, _SHORTLIST = 20, 12  # Past the first, each turn shows the model only the second.
+_FEW_TOOLS = 20  # The model is shown up to this many without narrowing.
+_SHORTLIST = 12  # Of more than that, each turn adds at most this many.
 _CALLS_OF_A_TOOL = 3  # For one message. A small model can otherwise reword the same call for ever.
 _UNSEEN = "The conversation came with an image or a file, which you cannot see. If the answer depends on it, say so."
 
@@ -125,8 +126,11 @@ class Caller:
             yield json.dumps(call.arguments, ensure_ascii=False)
             return
         task, sampling = self._program.task, _Sampling.parse(request.sampling, "request")
-        system = request.system + "\n\nReply with a JSON object." * (request.answer_format.get("type") == "json_object")
-        system += f"\n\n{_UNSEEN}" * holds_attachment(request.messages)
+        system = request.system
+        if request.answer_format.get("type") == "json_object":
+            system += "\n\nReply with a JSON object."
+        if holds_attachment(request.messages):
+            system += f"\n\n{_UNSEEN}"
         host = AgentContext(with_options(self._lm, dict(sampling)), task.name, task.context, system.strip())
         with dspy.context(nlt_agent=host, disable_history=True, trace=None):
             pieces = self._agent.responder.astream(**conversation.inputs, results={n.name: n.result for n in notes})

@@ -18,7 +18,8 @@ from nlt_dspy.conversation.turns import Turn, write_turns
 from nlt_dspy.gateway.line_log import LineLog, now
 from nlt_dspy.tools.offered import offered
 
-FORM_KEY, FORM = "nlt_log", 1
+FORM_KEY = "nlt_log"
+FORM = 1
 LISTS = ("turns", "catalog", "sent")
 _REMEMBERED_ITEMS = 30_000  # One that is forgotten is only written once more.
 _WORTH_A_LINK = 80  # In characters.
@@ -67,7 +68,12 @@ class ChatLog:
         searches = [search._asdict() for search in handled.searches]
         optional = {"request_id": handled.request_id, "tool_choice": handled.tool_choice, "searches": searches}
         line_id = uuid.uuid4().hex[:16]
-        head = {FORM_KEY: FORM, "id": line_id, "time": now(), **{key: own for key, own in optional.items() if own}}
+        head = {
+            FORM_KEY: FORM,
+            "id": line_id,
+            "time": now(),
+        }
+        head |= {key: value for key, value in optional.items() if value}
 
         def line(may_refer: bool) -> dict[str, Any]:
             if not may_refer:

@@ -19,8 +19,11 @@ from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.screen.views import LONG_CHARS, look_at
 from nlt_dspy.tools.tool import match_names
 
-_A_SECOND, _BURST, _BACKLOG = 5, 300, 300  # Messages that are looked at.
-_NAMED_TOOLS, _OTHER_TOOLS = 50, "(others)"  # Callers choose these names, and each is a series.
+_A_SECOND = 5  # Messages that are looked at, once a burst is used up.
+_BURST = 300
+_BACKLOG = 300  # The most that wait to be looked at.
+_NAMED_TOOLS = 50  # Callers choose these names, and each is a series.
+_OTHER_TOOLS = "(others)"
 
 
 class SeenMessage(NamedTuple):
@@ -101,7 +104,7 @@ class Drift:
         names = list(dict.fromkeys([*seen.used, *seen.named]))
         task = program.task
         matched = match_names(names, [*task.names, *task.aliases])
-        known = {name: task.aliases.get(own, own) for name, own in matched.items()}
+        known = {name: task.aliases.get(tool, tool) for name, tool in matched.items()}
         self._messages.labels(seen.via).inc()
         self._doubtful.labels(seen.via).inc(doubtful)
         self._unlike.labels(seen.via).inc(unlike)

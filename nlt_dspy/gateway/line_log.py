@@ -26,7 +26,8 @@ _STAMP = r"\.\d{8}T\d{12}Z-[0-9a-f]{4}"
 _MARK_BYTES = 100  # Enough of a line's start to hold its id.
 _FIRST_LINE_BYTES = 1_000_000
 # Of the gateway's lines, of decisions, and of conversations. A file of labelled rows has none of these keys.
-_LOG_KEYS, _LINE_STARTS = {"nlt_log", "scores", "messages"}, (b'{"nlt_log"', b'{"message')
+_LOG_KEYS = {"nlt_log", "scores", "messages"}
+_LINE_STARTS = (b'{"nlt_log"', b'{"message')
 
 
 def files_of(path: Path) -> list[Path]:
@@ -77,7 +78,7 @@ class LineLog:
                 self._rotate()
                 row = write(is_linked and self._take_mark())
                 line = json.dumps(row, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
-                data = b"\n" * self._is_torn() + line
+                data = b"\n" + line if self._is_torn() else line
                 if self._file.write(data) != len(data):
                     raise OSError("only a part of a line fitted")
                 if is_linked:

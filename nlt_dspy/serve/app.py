@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import dspy
 from fastapi import Depends, FastAPI, Header, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, StreamingResponse
-from fastapi.security import HTTPBearer
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from starlette.routing import Route
@@ -35,9 +35,9 @@ from nlt_dspy.gateway.proxy import Proxy
 from nlt_dspy.gateway.records import request_id
 from nlt_dspy.gateway.upstream import Upstream, UpstreamError
 from nlt_dspy.selector import Selection, Selector, as_row
-from nlt_dspy.serve.docs_page import docs_page
 from nlt_dspy.serve.guard import Guard, json_reply, refusal
 from nlt_dspy.serve.idempotency import AskReply, Replies
+from nlt_dspy.serve.page import page
 from nlt_dspy.serve.service import Served, Service
 
 _log = logging.getLogger(__name__)
@@ -106,14 +106,13 @@ class _Gateway:
 
 def make_app(service: Service) -> FastAPI:
     upstream, metrics = service.upstream, service.metrics
-    secured = [Depends(HTTPBearer(auto_error=False))] if service.token else []  # For the docs; the guard checks.
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with upstream.session if upstream else nullcontext():
             yield
 
-    app = FastAPI(title=service.served.program.task.name, docs_url=None, redoc_url=None, lifespan=lifespan)
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.add_middleware(Guard, service)
     app.add_exception_handler(NltError, _failed)
     app.add_exception_handler(RequestValidationError, _malformed)
@@ -125,23 +124,50 @@ def make_app(service: Service) -> FastAPI:
     else:
         _add_tool_calling(app, service)
     if service.served.program.task.tools:
-        _add_selecting(app, service, secured)
+        _add_selecting(app, service)
 
+    @app.get("/", include_in_schema=False)
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
-        return HTMLResponse(docs_page(app.openapi()))
+        return page(_described(app, service), needs_token=bool(service.token))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return json_reply(_described(app, service))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         """Answers while the process is up. It does not call the model."""
         return {"status": "ok"}
 
-    @app.get("/metrics", dependencies=secured)
+    @app.get("/metrics")
     async def prometheus() -> Response:
+        """For Prometheus: requests, latency, selected tools, the gateway's bill, and drift."""
         await asyncio.wait([asyncio.wrap_future(service.drift.caught_up())], timeout=_DRIFT_SECONDS)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _described(app: FastAPI, service: Service) -> dict[str, Any]:
+    """As OpenAPI. It is made for each request, since a new program may bring or lose a language model."""
+    api, about = get_openapi(title=service.served.program.task.name, version="1", routes=app.routes), {}
+    if service.upstream:
+        does = "unchanged" if service.shadow else "with only the tools that are worth sending"
+        about = dict.fromkeys(ROUTES, "It goes on to the upstream unchanged, like any other route under /v1.")
+        about |= {route: f"{dialect.title}. It goes on to the upstream {does}." for route, dialect in DIALECTS.items()}
+    elif service.served.lm:
+        about = {route: f"{dialect.title}, answered here." for route, dialect in DIALECTS.items()}
+        about["/v1/models"] = "Lists the program's language model."
+    for route, text in about.items():
+        api["paths"][route] = {
+            ROUTES[route].lower(): {"description": text, "responses": {"200": {"description": "OK"}}}
+        }
+    api.setdefault("components", {})["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for route, methods in api["paths"].items():
+        for operation in methods.values():
+            operation["security"] = [{"token": []}] if service.token_for(route) else []
+    return api
 
 
 def _add_tool_calling(app: FastAPI, service: Service) -> None:
@@ -150,7 +176,6 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
             yield
 
     async def complete(request: Request) -> Response:
-        """As OpenAI's route of this name. The program's model selects tools, fills in arguments and answers."""
         dialect, body, served = DIALECTS[request.scope["path"]], await request.body(), service.served
         pool, headers = service.pool_for(request), _id_header(request)
         asked = await asyncio.wrap_future(pool.submit(dialect, body))
@@ -177,9 +202,9 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
         return json_reply(asked.write_reply(completion), 200, headers)
 
     for route in DIALECTS:
-        app.post(route, dependencies=[Depends(slot)])(complete)
+        app.post(route, dependencies=[Depends(slot)], include_in_schema=False)(complete)
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", include_in_schema=False)
     async def models() -> dict[str, Any]:
         lm = service.served.lm
         listed = [{"id": lm.model, "object": "model", "created": 0, "owned_by": "nlt"}] if lm else []
@@ -194,14 +219,14 @@ def _id_header(request: Request) -> dict[str, str]:
     return {"x-request-id": request_id(request.headers.get("x-request-id", ""))}
 
 
-def _add_selecting(app: FastAPI, service: Service, secured: list[Any]) -> None:
+def _add_selecting(app: FastAPI, service: Service) -> None:
     def recorded(served: Served, asked: Asked, selection: Selection, headers: dict[str, str]) -> dict[str, Any]:
         """The selection as it is sent."""
         conversation = Conversation.of(asked.message, asked.history)
         service.record_selection(served, conversation, selection, headers["x-request-id"])
         return as_row(Conversation(conversation.message), selection)
 
-    @app.post("/select", response_model=Selected, dependencies=secured)
+    @app.post("/select", response_model=Selected)
     async def select(asked: Asked, request: Request) -> Response:
         """Pick the tools that a message needs."""
         served, headers = service.served, _id_header(request)
@@ -231,7 +256,7 @@ def _add_selecting(app: FastAPI, service: Service, secured: list[Any]) -> None:
             except Exception as error:
                 return AskReply(_unanswered(error, record.calls, headers), bool(record.calls))
 
-        @app.post("/ask", response_model=Answered, dependencies=secured)
+        @app.post("/ask", response_model=Answered)
         async def ask(
             asked: AskedOnADay, request: Request, idempotency_key: Annotated[str | None, Header()] = None
         ) -> Response:

@@ -25,8 +25,8 @@ class Body(NamedTuple):
     encoding: str = ""  # That of a body which could not be unpacked, and is as it came.
 
 
-class Room:
-    """Where large bodies are held. One that does not fit waits unread, so that its bytes stay with its sender."""
+class ByteLimit:
+    """Bounds the large bodies held at once. One that does not fit waits unread, and so stays with its sender."""
 
     def __init__(self, places: int, queue: int, size: int = limits.BYTES_IN_FLIGHT) -> None:
         self._places, self._queue, self._size, self._waiting = places, queue, size, 0
@@ -68,21 +68,21 @@ class Room:
 
 
 @asynccontextmanager
-async def held_body(headers: Headers, receive: Receive, limit: int, room: Room) -> AsyncIterator[Body]:
-    arrival = _Arrival(headers, receive, limit, room)
+async def held_body(headers: Headers, receive: Receive, limit: int, large: ByteLimit) -> AsyncIterator[Body]:
+    arrival = _Arrival(headers, receive, limit, large)
     try:
         body = await arrival.body()
-        room.keep(arrival, len(body.data))
+        large.keep(arrival, len(body.data))
         yield body
     finally:
-        room.keep(arrival, 0)
+        large.keep(arrival, 0)
 
 
 class _Arrival:
-    """Each step is first tried at a small size, for which no room is needed."""
+    """Each step is first tried at a small size, which the limit on large bodies does not count."""
 
-    def __init__(self, headers: Headers, receive: Receive, limit: int, room: Room) -> None:
-        self._receive, self._limit, self._room = receive, limit, room
+    def __init__(self, headers: Headers, receive: Receive, limit: int, large: ByteLimit) -> None:
+        self._receive, self._limit, self._large = receive, limit, large
         self._announced = int(headers.get("content-length", 0))
         self._encoding = headers.get("content-encoding", "").strip().lower().removeprefix("identity")
         self._more = True
@@ -94,7 +94,7 @@ class _Arrival:
         try:
             plain = await asyncio.to_thread(_unpacked, data, self._encoding, limits.LARGE_BODY_BYTES)
             if len(plain) > limits.LARGE_BODY_BYTES:
-                await self._room.take(self, self._limit)
+                await self._large.take(self, self._limit)
                 plain = await asyncio.to_thread(_unpacked, data, self._encoding, self._limit)
         except (ValueError, OSError, EOFError, zlib.error, zstandard.ZstdError):
             return Body(data, self._encoding)
@@ -107,7 +107,7 @@ class _Arrival:
         await self._read(data, limits.LARGE_BODY_BYTES)
         if data.tell() > limits.LARGE_BODY_BYTES:
             is_known = self._announced and not self._encoding
-            await self._room.take(self, self._announced if is_known else self._limit)
+            await self._large.take(self, self._announced if is_known else self._limit)
             await self._read(data, self._limit)
         self._check(data.tell())
         return data.getvalue()

@@ -18,11 +18,10 @@ from nlt_dspy.gateway.access import TOKEN_NEEDED, has_token
 from nlt_dspy.gateway.dialects import DIALECTS, ROUTES
 from nlt_dspy.gateway.dialects.base import Dialect
 from nlt_dspy.lm.addresses import is_loopback
-from nlt_dspy.serve.bodies import Body, Room, held_body
-from nlt_dspy.serve.service import Service
+from nlt_dspy.serve.bodies import Body, ByteLimit, held_body
+from nlt_dspy.serve.service import OPEN_ROUTES, Service
 
-_WORK = dict.fromkeys(("/select", "/ask"), limits.BODY_BYTES) | dict.fromkeys(ROUTES, limits.GATEWAY_BODY_BYTES)
-_OPEN = ("/health", "/docs", "/openapi.json")
+_BODY_LIMITS = dict.fromkeys(("/select", "/ask"), limits.BODY_BYTES) | dict.fromkeys(ROUTES, limits.GATEWAY_BODY_BYTES)
 
 
 def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -49,23 +48,23 @@ class Guard:
         places, queue = service.places, service.queue
         self._capacity, self._inside = places + queue, 0
         # A quarter of the places and half of the queue are kept for small requests.
-        self._room = Room(places - places // 4, queue - queue // 2)
+        self._large_bodies = ByteLimit(places - places // 4, queue - queue // 2)
         self._metrics.waiting.set_function(lambda: self._inside)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        route, started = scope["path"] if scope["path"] in _WORK else "other", time.perf_counter()
+        route, started = scope["path"] if scope["path"] in _BODY_LIMITS else "other", time.perf_counter()
 
         async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if message["type"] == "http.response.start" and scope["path"] not in OPEN_ROUTES:
                 self._metrics.requests.labels(route, message["status"]).inc()
                 self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
             await send(message)
 
         try:
             self._authorize(scope["path"], Headers(scope=scope))
-            handle = self._admit if route in _WORK or scope["path"].startswith("/v1/") else self._app
+            handle = self._admit if route in _BODY_LIMITS or scope["path"].startswith("/v1/") else self._app
             await handle(scope, receive, counted)
         except HTTPException as error:
             await refusal(scope["path"], error.status_code, error.detail, error.headers)(scope, receive, counted)
@@ -73,13 +72,15 @@ class Guard:
             pass  # Nobody is left to answer.
 
     def _authorize(self, path: str, headers: Headers) -> None:
-        if token := self._service.token_for(path):
-            if not has_token(headers, token):
-                raise HTTPException(401, TOKEN_NEEDED, {"www-authenticate": "Bearer"})
+        token = self._service.token_for(path)
+        if token and not has_token(headers, token):
+            raise HTTPException(401, TOKEN_NEEDED, {"www-authenticate": "Bearer"})
+        if token or self._service.token:
+            return
         # Any web page can make a browser post to loopback, or point its own name at that address.
-        elif "origin" in headers and not _is_local(headers["origin"]):
+        if "origin" in headers and not _is_local(headers["origin"]):
             raise HTTPException(403, "Requests from other sites' pages need a token. Set NLT_TOKEN.")
-        elif not _is_local(f"//{headers.get('host', 'localhost')}"):
+        if not _is_local(f"//{headers.get('host', 'localhost')}"):
             raise HTTPException(421, "Requests for a Host other than loopback need a token. Set NLT_TOKEN.")
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,7 +88,7 @@ class Guard:
             raise HTTPException(503, "The queue is full. Try again shortly.", {"retry-after": "1"})
         self._inside += 1
         try:
-            if scope["path"] in _WORK and scope["method"] == ROUTES.get(scope["path"], "POST"):
+            if scope["path"] in _BODY_LIMITS and scope["method"] == ROUTES.get(scope["path"], "POST"):
                 await self._with_body(scope, receive, send)
             else:
                 await self._while_wanted(scope, None, receive, send)
@@ -95,7 +96,7 @@ class Guard:
             self._inside -= 1
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with held_body(Headers(scope=scope), receive, _WORK[scope["path"]], self._room) as body:
+        async with held_body(Headers(scope=scope), receive, _BODY_LIMITS[scope["path"]], self._large_bodies) as body:
             if body.encoding and not (self._service.upstream and scope["path"] in ROUTES):
                 fix = "Send it plain, or compressed with gzip or zstd."
                 raise HTTPException(415, f"The body cannot be unpacked as {body.encoding[:40]}. {fix}")

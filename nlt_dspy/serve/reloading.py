@@ -11,7 +11,9 @@ from nlt_dspy.extras import require
 from nlt_dspy.program.opening import check_store, task_file
 from nlt_dspy.serve.service import Served, Service
 
-_FILE_SECONDS, _REGISTRY_SECONDS, _RETRY_SECONDS = 0.5, 5.0, 60.0
+_FILE_SECONDS = 0.5  # Between two looks.
+_REGISTRY_SECONDS = 5.0
+_RETRY_SECONDS = 60.0  # After a failure to load.
 _REGISTRY = "models:/"
 
 

@@ -26,9 +26,11 @@ from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.selector import Selection, Selector, as_row
 from nlt_dspy.tools.offered import offered
 
-_SLOTS, _PROXY_SLOTS = 64, 256  # Requests worked on at once, where no model sets the number.
+OPEN_ROUTES = ("/", "/health", "/docs", "/openapi.json")
+_SLOTS = 64  # Requests worked on at once, where no model sets the number.
+_PROXY_SLOTS = 256  # Those mostly wait for the upstream.
 _THREADS = 4
-_MIDDLING_BYTES = 2**15
+_MEDIUM_BYTES = 2**15
 _QUOTED_CHARS = 200
 
 
@@ -82,13 +84,15 @@ class Service:
 
     def token_for(self, path: str) -> str | None:
         """Whatever runs tools or spends a key needs one, even on loopback."""
+        if path in OPEN_ROUTES:
+            return None
         return self.token or (self._stored_token if path.startswith(self._guarded) else None)
 
     def pool_for(self, request: Request) -> ThreadPoolExecutor:
         size = int(request.headers["content-length"])
         if size > limits.LARGE_BODY_BYTES:
             return self.long_pool
-        return self.middle_pool if size > _MIDDLING_BYTES else self.pool
+        return self.middle_pool if size > _MEDIUM_BYTES else self.pool
 
     def record_selection(self, served: Served, asked: Conversation, selection: Selection, request_id: str) -> None:
         self.metrics.sources.labels(selection.source).inc()

@@ -19,7 +19,7 @@ from support.serving import serving
 
 import nlt_dspy as nlt
 from nlt_dspy import limits
-from nlt_dspy.serve.bodies import Room
+from nlt_dspy.serve.bodies import ByteLimit
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
 CHAT, TOKEN, KEY, SILENCE = "/v1/chat/completions", "a-token-for-tests", "the-operators-key", 1.5
@@ -194,7 +194,7 @@ def test_a_reply_may_last_longer_than_the_silence_but_one_that_stalls_is_broken_
 
 def test_large_bodies_wait_for_room_and_leave_some_for_smaller_ones():
     async def crowd():
-        room = Room(places=9, queue=1, size=100)
+        room = ByteLimit(places=9, queue=1, size=100)
         await room.take("first", 40)
         second = asyncio.create_task(room.take("second", 40))
         await asyncio.sleep(0)

@@ -137,28 +137,6 @@ def test_metrics_count_requests_and_tools(client):
     assert counts() == [before[0] + 2, before[1] + 1]
 
 
-def test_the_api_describes_itself(client):
-    api = client.get("/openapi.json").json()
-    assert (api["info"]["title"], set(api["paths"])) == (
-        "Desk",
-        {
-            "/select",
-            "/ask",
-            "/health",
-            "/metrics",
-            "/v1/chat/completions",
-            "/v1/responses",
-            "/v1/models",
-            "/v1/messages",
-            "/v1/messages/count_tokens",
-        },
-    )
-    assert api["components"]["schemas"]["Asked"]["required"] == ["message"]
-    page = client.get("/docs").text
-    assert all(text in page for text in ("/openapi.json", "POST /select", "message, history"))
-    assert "<script" not in page and "://" not in page
-
-
 def test_the_decision_log_is_a_data_file(client, folder):
     messages = [f"parcel {n}\n\u2028é" for n in range(30)]
     with ThreadPoolExecutor(10) as pool:

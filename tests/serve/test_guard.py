@@ -94,6 +94,7 @@ def test_another_sites_page_or_name_is_refused():
     for header, cases in (("Origin", origins), ("Host", hosts)):
         for value, status in cases.items():
             assert client.post("/select", json={"message": "Hi"}, headers={header: value}).status_code == status
+            assert client.get("/docs", headers={header: value}).status_code == status
 
 
 @pytest.mark.slow

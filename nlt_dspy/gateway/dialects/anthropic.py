@@ -143,9 +143,13 @@ class AnthropicRounds(Rounds):
 
 
 class AnthropicDialect(Dialect):
-    route, rounds = "/v1/messages", AnthropicRounds
-    messages_key, max_tokens_keys = "messages", ()
-    stop_key, most_tools = "stop_sequences", None
+    route = "/v1/messages"
+    title = "Anthropic's Messages"
+    rounds = AnthropicRounds
+    messages_key = "messages"
+    max_tokens_key = "max_tokens"
+    stop_key = "stop_sequences"
+    most_tools = None
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
@@ -301,7 +305,9 @@ class AnthropicDialect(Dialect):
 class TokenCountDialect(AnthropicDialect):
     """An upstream counts the request as the gateway would send it. With no upstream, the count is an estimate."""
 
-    route, generates = "/v1/messages/count_tokens", False
+    route = "/v1/messages/count_tokens"
+    title = "Anthropic's count of a request's tokens"
+    generates = False
 
     def write_reply(self, completion: Completion) -> Json:
         said = sum(len(turn.content) + sum(len(str(call)) for call in turn.calls) for turn in self.turns)

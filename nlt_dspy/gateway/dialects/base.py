@@ -75,8 +75,9 @@ class Dialect(ABC):
     """One request in a wire format, and its reply. The defaults are what OpenAI's two APIs have in common."""
 
     route: str
+    title: str
     messages_key: str
-    max_tokens_keys: tuple[str, ...]
+    max_tokens_key: str
     stop_key = "stop"
     rounds: type[Rounds]
     most_tools: int | None = TOOL_LIMIT  # Servers that copy OpenAI's API often copy its limit.
@@ -162,7 +163,7 @@ class Dialect(ABC):
 
     @property
     def sampling(self) -> Json:
-        most = next(filter(None, map(self.body.get, self.max_tokens_keys)), self.body.get("max_tokens"))
+        most = self.body.get(self.max_tokens_key) or self.body.get("max_tokens")
         return {"max_tokens": most, "temperature": self.body.get("temperature")}
 
     @property

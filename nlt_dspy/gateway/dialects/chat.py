@@ -144,8 +144,11 @@ class ChatRounds(Rounds):
 
 
 class ChatDialect(Dialect):
-    route, rounds = "/v1/chat/completions", ChatRounds
-    messages_key, max_tokens_keys = "messages", ("max_completion_tokens",)
+    route = "/v1/chat/completions"
+    title = "OpenAI's Chat Completions"
+    rounds = ChatRounds
+    messages_key = "messages"
+    max_tokens_key = "max_completion_tokens"
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)

@@ -163,8 +163,11 @@ class ResponsesRounds(Rounds):
 
 
 class ResponsesDialect(Dialect):
-    route, rounds = "/v1/responses", ResponsesRounds
-    messages_key, max_tokens_keys = "input", ("max_output_tokens",)
+    route = "/v1/responses"
+    title = "OpenAI's Responses"
+    rounds = ResponsesRounds
+    messages_key = "input"
+    max_tokens_key = "max_output_tokens"
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
