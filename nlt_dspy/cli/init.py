@@ -95,7 +95,7 @@ def _from(sources: list[str], folder: Path, flags: options.ColumnNames) -> dict[
     found = read_sources(sources, columns)
     for note in found.notes:
         tell(note)
-    files = _task_files({"name": folder.resolve().name, "tools": [own.tool for own in found.tools]})
+    files = _task_files({"name": folder.resolve().name, "tools": [sourced.tool for sourced in found.tools]})
     if origins := first_origins(found, folder):
         files[origins_path(folder / "task.yaml").name] = origins_text(origins)
     if not found.rows:

@@ -45,16 +45,16 @@ def sync(
 
     path, before = _opened(task)
     origins, sources = read_origins(origins_path(path)), listed_sources(sources, more)
-    own, earlier = tools_file(path), dict[str, "Origin"]()
-    is_source = own is not None and any(Path(source).resolve() == own.resolve() for source in sources)
-    if own and is_source:
-        before, earlier = _as_last_compiled(before, path, own)
+    separate, earlier = tools_file(path), dict[str, "Origin"]()
+    is_source = separate is not None and any(Path(source).resolve() == separate.resolve() for source in sources)
+    if separate and is_source:
+        before, earlier = _as_last_compiled(before, path, separate)
     comparison = ToolComparison(before, origins | earlier, dict(map(_old_and_new, rename or ())), retire or ())
     changes = comparison.changes(*_read(sources, path))
     _show_changes(changes, before)
     # Neither kind of file can hold `aliases`: the next export would drop them.
-    if copy_in := bool(changes and own and (is_source or holds_openapi(own))):
-        show(f"{own} stays as it is. {path} will hold the tools itself, and sync will keep them up to date.")
+    if copy_in := bool(changes and separate and (is_source or holds_openapi(separate))):
+        show(f"{separate} stays as it is. {path} will hold the tools itself, and sync will keep them up to date.")
     writes = planned_writes(path, before, changes, copy_in) if changes else []
     if changes.origins != origins:
         writes.append((origins_path(path), origins_text(changes.origins)))
@@ -90,7 +90,7 @@ def _opened(source: Path) -> tuple[Path, "Task"]:
     return path, task
 
 
-def _as_last_compiled(task: "Task", path: Path, own: Path) -> tuple["Task", dict[str, "Origin"]]:
+def _as_last_compiled(task: "Task", path: Path, separate: Path) -> tuple["Task", dict[str, "Origin"]]:
     """A task that reads its tools straight from their source has already changed. Its program knows what it lost."""
     from nlt_dspy.lab.syncing.origins import Origin, source_label
     from nlt_dspy.program.opening import open_program
@@ -99,15 +99,15 @@ def _as_last_compiled(task: "Task", path: Path, own: Path) -> tuple["Task", dict
     name = f"{path.resolve().parent.name if path.stem.lower() == 'task' else path.stem}.json"
     places = (Path(name), path.resolve().parent.with_name(name))
     if not (file := next((file for file in places if file.is_file() and not file.samefile(path)), None)):
-        tell(f"The task reads its tools from {own}, and there is no {name} to show what they were before.")
+        tell(f"The task reads its tools from {separate}, and there is no {name} to show what they were before.")
         return task, {}
     compiled = open_program(file).task
     same = match_tools(compiled.tools, task.tools)
     lost = [tool for tool in compiled.tools if tool.name not in same and tool.name not in task.retired]
     if not lost:
         return task, {}
-    tell(f"The task reads its tools from {own}, so they are compared with those of {file}.")
-    kept, label = [tool for tool in task.tools if tool.name in same.values()], source_label(str(own), path.parent)
+    tell(f"The task reads its tools from {separate}, so they are compared with those of {file}.")
+    kept, label = [tool for tool in task.tools if tool.name in same.values()], source_label(str(separate), path.parent)
     return task.but(tools=(*kept, *lost)), {tool.name: Origin.of(tool, label) for tool in lost}
 
 
@@ -127,11 +127,13 @@ def _read(sources: list[str], path: Path) -> tuple[list["Listing"], list["Tool"]
 
     found = read_sources(sources, Columns())
     listings = [
-        Listing(source_label(source, path.parent), [own.tool for own in found.tools if own.source == source])
+        Listing(
+            source_label(source, path.parent), [sourced.tool for sourced in found.tools if sourced.source == source]
+        )
         for source in dict.fromkeys(sources)
         if source not in found.rows
     ]
-    return listings, [own.tool for own in found.tools if own.source in found.rows]
+    return listings, [sourced.tool for sourced in found.tools if sourced.source in found.rows]
 
 
 def _show_changes(changes: "Changes", task: "Task") -> None:

@@ -9,8 +9,10 @@ from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.tools.repeats import mentions_a_repeat
 from nlt_dspy.tools.tool import written_call
 
-HISTORY_BUDGET, DEMO_BUDGET = 8000, 1500  # In characters.
-_OLD_RESULT_CHARS, _GIST_CHARS = 600, 300
+HISTORY_BUDGET = 8000  # In characters, as are the next three.
+DEMO_BUDGET = 1500  # Each demo is paid for in every request.
+_OLD_RESULT_CHARS = 600  # Of a result before the latest calls.
+_GIST_CHARS = 300  # Of a result, where only tools are chosen.
 # A server's tokenizer would take these for its chat template's own.
 _TEMPLATE_MARK = re.compile(
     r"<(?=[|｜]|/?s>|<?/?SYS>|[be]os>|(?:start|end)_of_turn>|/?(?:think|tool_call|tool_response)>)"
@@ -21,7 +23,7 @@ _TEMPLATE_MARK = re.compile(
 def transcript(conversation: Conversation, budget: int = HISTORY_BUDGET) -> str:
     """For steps that judge the conversation rather than take part in it."""
     earlier = _lines(conversation.earlier, budget)
-    opening = f"Earlier in the conversation:\n{earlier}\n\n" * bool(earlier)
+    opening = f"Earlier in the conversation:\n{earlier}\n\n" if earlier else ""
     return f"{opening}Message: {inert(conversation.message)}{steps_taken(conversation, budget)}"
 
 
@@ -37,7 +39,7 @@ def gist(conversation: Conversation) -> Conversation:
 def steps_taken(conversation: Conversation, budget: int = HISTORY_BUDGET) -> str:
     steps = _lines(conversation.steps, budget)
     rule = "" if mentions_a_repeat(conversation.message) else ", and not to be done again"
-    return f"\n\nAlready done for this message{rule}:\n{steps}" * bool(steps)
+    return f"\n\nAlready done for this message{rule}:\n{steps}" if steps else ""
 
 
 def briefing(system: str) -> str:

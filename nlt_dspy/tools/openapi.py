@@ -144,8 +144,10 @@ class _OpenApiReader:
             seen.update([part["$ref"]] if "$ref" in part else [])
             if (inner := self._merged(self._resolved(part), seen, depth + 1)) is None:
                 return None
-            for name, own in inner["properties"].items():
-                properties[name] = {"allOf": [properties[name], own]} if properties.get(name, own) != own else own
+            for name, field in inner["properties"].items():
+                properties[name] = (
+                    {"allOf": [properties[name], field]} if properties.get(name, field) != field else field
+                )
             required += inner["required"]
         return {"properties": properties, "required": required}
 
@@ -179,11 +181,14 @@ class _OpenApiReader:
     def _without_read_only(self, schema: Node) -> Node:
         """A request never holds a field that the server sets."""
         fields = schema.get("properties") or {}
-        unsent = [name for name, own in fields.items() if isinstance(own, dict) and own.get("readOnly") is True]
+        unsent = [name for name, field in fields.items() if isinstance(field, dict) and field.get("readOnly") is True]
         if not unsent:
             return schema
         required = [name for name in modernized(schema).get("required", ()) if name not in unsent]
-        return schema | {"properties": {n: own for n, own in fields.items() if n not in unsent}, "required": required}
+        return schema | {
+            "properties": {n: field for n, field in fields.items() if n not in unsent},
+            "required": required,
+        }
 
     def _name_of(self, reference: str) -> str:
         if reference not in self._names:

@@ -108,7 +108,9 @@ class Repeats:
 
     def _tool_for(self, words: list[str]) -> str | None:
         """The one tool whose name, and then whose description, has the most of these words."""
-        fits = {name: (len(own & set(words)), len(about & set(words))) for name, (own, about) in self._wording.items()}
+        fits = {
+            name: (len(named & set(words)), len(about & set(words))) for name, (named, about) in self._wording.items()
+        }
         best = max(fits.values())
         found = [name for name, fit in fits.items() if fit == best]
         return found[0] if len(found) == 1 and any(best) else None

@@ -44,7 +44,9 @@ def modernized(schema: Any) -> Any:
         del found["$schema"]
     if isinstance(properties := found.get("properties"), dict):
         found["properties"] = {name: modernized(inner) for name, inner in properties.items()}
-        marked = [name for name, own in properties.items() if isinstance(own, dict) and own.get("required") is True]
+        marked = [
+            name for name, inner in properties.items() if isinstance(inner, dict) and inner.get("required") is True
+        ]
         if marked:
             found["required"] = list(dict.fromkeys([*found.get("required", ()), *marked]))
     return found
@@ -208,12 +210,12 @@ def completed(value: Any, schema: Any, root: dict[str, Any], strict: bool) -> An
         shapes = [shape for shape in shapes if value.keys() <= shape["properties"].keys()]
         if len(shapes) != 1:  # What one branch needs, another may forbid.
             return value
-    known = {name: own for shape in shapes for name, own in shape["properties"].items()}
+    known = {name: inner for shape in shapes for name, inner in shape["properties"].items()}
     required = {name for shape in shapes for name in shape.get("required", ())}
     found = {name: completed(item, known.get(name), root, strict) for name, item in value.items()}
     defaults = defaults_of(known, root)
-    for name, own in known.items():
-        takes_null = "null" in kinds_of(own, root)
+    for name, inner in known.items():
+        takes_null = "null" in kinds_of(inner, root)
         is_unset = name not in found or (found[name] is None and not takes_null)
         if is_unset and (strict or name in required) and (takes_null or name in defaults):
             found[name] = deepcopy(defaults.get(name))

@@ -16,7 +16,8 @@ from nlt_dspy.tools.schema import alternatives, check_schema, completed, default
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _CUTS = ["min_recall", "min_precision", "threshold"]
-_SEPARATOR, _MCP_SERVER = re.compile(r"(?<=[^_.:/-])[_.:/-]+(?=\w)"), re.compile(r"mcp_[^_]+")
+_SEPARATOR = re.compile(r"(?<=[^_.:/-])[_.:/-]+(?=\w)")
+_MCP_SERVER = re.compile(r"mcp_[^_]+")
 _SEVERAL_WORDS = re.compile(r"[ _-]|[a-z][A-Z]")
 
 

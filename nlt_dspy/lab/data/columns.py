@@ -12,8 +12,9 @@ from nlt_dspy.files import parse_json
 from nlt_dspy.tools.tool import name_key
 
 # Earlier names are surer: a file with both `message` and `text` means the first.
-_MESSAGE = "message text query utterance messages queries utterances usermessage question sentence input prompt request"
-_MESSAGE += " body"
+_MESSAGE = (
+    "message text query utterance messages queries utterances usermessage question sentence input prompt request body"
+)
 _LABELS = "tools tool labels label intents intent toolnames toolname expected categories category classes class"
 # What numbers a column of a family: "Label 1", "Tool.1", "Label (2)", "Label B" or "Second intent".
 _NUMBER = re.compile(r"[\s_.#(-]{0,4}\d{1,9}\)?$")
@@ -23,6 +24,7 @@ _ORDERED = re.compile(
 _OTHERS = {
     name_key(field): field for field in ("history", "calls", "results", "must_mention", "group", "offered", "today")
 }
+IMPLY_LABELS = {"calls", "results"}
 UNSAVED = "\0formula"  # Stands for a workbook's formula whose value was never saved.
 LABEL_SEPARATOR = re.compile(r"[|;,\n]")
 NO_TOOL = {"", "none", "notool", "notools", "null"}
@@ -93,33 +95,29 @@ def _stem(name: str) -> str:
     return name_key(ordered[1] if ordered and not name.isalpha() else _NUMBER.sub("", name))
 
 
-def without_empty_labels(records: list[Record], columns: Columns) -> list[Record]:
-    """A label column that no row fills yields to another column that holds labels."""
-    header = list(dict.fromkeys(name for record in records for name in record.cells))
-    filled = {name for record in records for name, cell in record.cells.items() if not _is_empty(cell)}
-    empty: list[str] = []
-    while not columns.labels and (listed := columns.labels_in(name for name in header if name not in empty)):
-        if filled.intersection(listed):
-            break
-        empty += listed
-    else:
-        if not any(name_key(name) in ("calls", "results") for name in filled):
-            return records
-    if not empty:
-        return records
-    return [own._replace(cells={k: cell for k, cell in own.cells.items() if k not in empty}) for own in records]
+def label_columns(records: list[Record], header: list[str], columns: Columns) -> tuple[list[str], list[str]]:
+    """The columns that list tools' names, or else those that each mark one tool.
 
-
-def _is_empty(cell: Any) -> bool:
-    return is_blank(cell) or (isinstance(cell, str) and cell.strip() == "[]")
-
-
-def labels_are_names(records: list[Record], listed: list[str], columns: Columns) -> bool:
-    """Whether the label columns count. An empty one, or one of vectors of 1 and 0, yields to a column for each tool."""
+    A label column that is empty in every row, or holds vectors of 1 and 0, yields to any other that gives labels.
+    """
+    listed = columns.labels_in(header)
     if columns.labels:
-        return True
-    cells = (record.cells.get(name) for record in records for name in listed)
-    return not all(is_blank(cell) or re.fullmatch(r"\[[01.,\s]+\]", str(cell)) for cell in cells)
+        return listed, []
+    if len(listed) > 1 and tool_columns(records, listed, strict=False) == listed:  # As "Tool A" and "Tool B".
+        return [], tool_columns(records, _without_fields(header))
+    used = [name for name in header if not all(_names_nothing(record.cells.get(name)) for record in records)]
+    if (named := columns.labels_in(used)) or IMPLY_LABELS.intersection(map(name_key, used)):
+        return named, []
+    marked = tool_columns(records, _without_fields(name for name in header if name not in listed))
+    return [] if marked else listed, marked
+
+
+def _without_fields(header: Iterable[str]) -> list[str]:
+    return [name for name in header if name_key(name) not in _OTHERS]
+
+
+def _names_nothing(cell: Any) -> bool:
+    return is_blank(cell) or bool(re.fullmatch(r"\[[01.,\s]*\]", str(cell).strip()))
 
 
 def items_in(cell: Any, separator: re.Pattern[str], where: str) -> list[str]:

@@ -87,8 +87,8 @@ class _Labels:
         """The task's tools among these, or None for all of them. A request may offer others too."""
         if given is not None and given not in self._offers:
             found = {self._task.aliases.get(name, name) for name in match_names(given, self._names).values()}
-            own = tuple(name for name in self._task.names if name in found)
-            self._offers[given] = None if len(own) == len(self._task.names) else own
+            known = tuple(name for name in self._task.names if name in found)
+            self._offers[given] = None if len(known) == len(self._task.names) else known
         return None if given is None else self._offers[given]
 
     def warn_of_unread(self, columns: Sequence[str], where: str, rows: list[Row]) -> None:

@@ -22,8 +22,8 @@ def mark_of(turn: Turn) -> str:
 def chains(lines: Sequence[Sequence[Turn]], marks: Sequence[list[str]]) -> Iterator[list[tuple[int, int]]]:
     """Each conversation, as its lines, each with the number of its turns that the line before has too."""
     endings = defaultdict(list)
-    for index, own in enumerate(marks):
-        endings[tuple(own[-2:])].append(index)
+    for index, line in enumerate(marks):
+        endings[tuple(line[-2:])].append(index)
     following: dict[int, tuple[int, int]] = {}
 
     def earlier_line(index: int) -> tuple[int, int] | None:
@@ -57,8 +57,8 @@ def _continues(turns: Sequence[Turn], marks: list[str], end: int, earlier: Seque
         shared += 1
     start = end - shared
     ours, others = (
-        {key for turn in own for key in turn.ids if len(key) >= _UNIQUE_ID_CHARS}
-        for own in (turns[start:end], earlier[-shared:])
+        {key for turn in stretch for key in turn.ids if len(key) >= _UNIQUE_ID_CHARS}
+        for stretch in (turns[start:end], earlier[-shared:])
     )
     if ours and others:  # Providers never give two calls one id.
         return bool(ours & others)

@@ -22,13 +22,13 @@ def expanded(records: Iterable[Record], where: str) -> Iterator[Record]:
     for record in records:
         if FORM_KEY not in record.cells:
             yield record
-        elif (own := _lists_in(record, lists)) is None:
+        elif (found := _lists_in(record, lists)) is None:
             orphans.append(record.where)
         else:
             key = str(record.cells.get("id"))
-            lists[key] = own
-            if own["turns"]:  # Or the request did not hold its conversation.
-                lines[key] = line = _ordinary(record, own)
+            lists[key] = found
+            if found["turns"]:  # Or the request did not hold its conversation.
+                lines[key] = line = _ordinary(record, found)
                 for linked in {piece[0] for piece in record.cells["turns"] if isinstance(piece, list)}:
                     if linked in lines and _continues(line.cells, lines[linked].cells):
                         del lines[linked]

@@ -16,6 +16,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data import logs, tables, traces
 from nlt_dspy.lab.data.columns import (
+    IMPLY_LABELS,
     LABEL_SEPARATOR,
     NO_TOOL,
     YES,
@@ -23,18 +24,14 @@ from nlt_dspy.lab.data.columns import (
     Record,
     is_blank,
     items_in,
-    labels_are_names,
+    label_columns,
     mark_in,
     refuse_unsaved,
-    tool_columns,
-    without_empty_labels,
     without_total,
 )
 from nlt_dspy.lab.data.log_lines import conversation_key
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.tools.tool import name_key
-
-_IMPLY_LABELS = {"calls", "results"}
 
 
 class NoRowsError(InputError):
@@ -95,25 +92,22 @@ def read_messages(source: Any) -> list[dspy.Example]:
 
 
 def _read(source: Any, columns: Columns, labelled: bool) -> list[dspy.Example]:
-    where = name_of(source)
     if isinstance(source, str | PathLike):
-        return examples_from(tables.from_path(str(source), columns), where, columns, labelled)
+        return examples_from(tables.from_path(str(source), columns), str(source), columns, labelled)
     if hasattr(source, "to_df"):  # An evaluation dataset of MLflow's.
         source = source.to_df()
     if hasattr(source, "to_dict") and hasattr(source, "iloc"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if not isinstance(source, Iterable) or isinstance(source, dict):
         raise InputError("data: give a file's path, one split of a dataset, or a list of rows.")
-    return examples_from(tables.from_objects(source, where), where, columns, labelled)
-
-
-def name_of(source: Any) -> str:
-    return str(source) if isinstance(source, str | PathLike) else "data"
+    return examples_from(tables.from_objects(source, "data"), "data", columns, labelled)
 
 
 def filled(records: Iterable[Record]) -> list[Record]:
     """Those that are not blank, up to one past the limit."""
-    return list(islice((own for own in records if not all(map(is_blank, own.cells.values()))), limits.ROWS + 1))
+    return list(
+        islice((record for record in records if not all(map(is_blank, record.cells.values()))), limits.ROWS + 1)
+    )
 
 
 def examples_from(found: Iterable[Record], where: str, columns: Columns, labelled: bool = True) -> list[dspy.Example]:
@@ -155,51 +149,51 @@ def summary(examples: Sequence[Any], where: str, labelled: bool = True) -> str:
     """One line on what was read, in which a misreading shows."""
     quiet = sum(all(name_key(label) in NO_TOOL for label in example.tools) for example in examples)
     used = " and ".join(list(dict.fromkeys(example.read_info.used for example in examples))[:2])
-    rows = f"{len(examples):,} row{'s' * (len(examples) != 1)}"
-    ending = f"; {quiet:,} need{'s' * (quiet == 1)} no tool." if labelled else "."
-    return f"Read {rows} from {where} ({used}){ending}"
+    rows = "1 row" if len(examples) == 1 else f"{len(examples):,} rows"
+    ending = "; 1 needs no tool." if quiet == 1 else f"; {quiet:,} need no tool."
+    return f"Read {rows} from {where} ({used}){ending if labelled else '.'}"
 
 
 def _from_table(records: list[Record], where: str, columns: Columns, labelled: bool) -> list[dspy.Example]:
-    records = without_empty_labels(records, columns)
     headers = {tuple(record.cells): record.where for record in reversed(records)}
     fields = {header: columns.fields_in(list(header), place) for header, place in reversed(headers.items())}
-    named = {name: field for own in fields.values() for name, field in own.items()}
-    listed = [name for name, field in named.items() if field == "tools"]
-    others = list(dict.fromkeys(name for header in fields for name in header if name not in named))
-    if columns.labels and not listed:
-        found = ", ".join(map(repr, [*named, *others][:12]))
-        raise InputError(f"{where}: no column is called {columns.labels!r} (found {found}). Check --label-column.")
-    if len(listed) > 1 and not columns.labels and tool_columns(records, listed, strict=False) == listed:  # As "Tool A".
-        listed, others = [], [*listed, *others]
+    named = {name: field for header in fields.values() for name, field in header.items()}
+    header = list(dict.fromkeys(name for header in fields for name in header if named.get(name) != "message"))
+    others = [name for name in header if name not in named]
     records = without_total(records, others)
-    marked = tool_columns(records, others) if labelled and not labels_are_names(records, listed, columns) else []
-    if labelled and not listed and not marked and not _IMPLY_LABELS & set(named.values()):
-        for name in others:
-            refuse_unsaved(records, name)
-        raise InputError(
-            f"{where}: no column holds labels. Call it 'tools', name it with --label-column, "
-            "or give each tool a column of 1 and 0."
-        )
-    if labelled:
-        _refuse_unlabelled(records, marked or [name for name in named if named[name] in {"tools", *_IMPLY_LABELS}])
-    labels = (marked or listed or [name for name in named if named[name] in _IMPLY_LABELS]) * labelled
+    listed, marked = label_columns(records, header, columns) if labelled else ([], [])
     used = f"messages in {columns.message_in(named)!r}"
-    used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' * (len(labels) > 4)}" * labelled
-    read_info, examples = ReadInfo(used, [] if listed else [name for name in others if name not in marked]), []
-    unused = bool(columns.none)
-    for record in records:
-        values = _values(record, fields[tuple(record.cells)])
-        if marked:
-            values["tools"] = [name for name in marked if mark_in(record.cells.get(name)) in YES]
-        row = _row(values if labelled else values | {"tools": []}, record.where)
-        if columns.none:
-            kept = tuple(name for name in row.tools if name_key(name) != name_key(columns.none))
-            row, unused = row.but(tools=kept), unused and kept == row.tools
-        examples.append(ReadExample.of(row, read_info))
-    if unused:
-        warnings.warn(f"{where}: no row has the label {columns.none!r}. Check --none-label.", stacklevel=2)
-    return examples
+    if labelled:
+        implying = [name for name in named if named[name] in IMPLY_LABELS]
+        labels = marked or listed or ([] if columns.labels else implying)
+        if not labels:
+            _refuse_lack_of_labels(records, others, where, columns)
+        _refuse_unlabelled(records, [*labels, *implying])
+        used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' if len(labels) > 4 else ''}"
+    rows = [_row(record, fields[tuple(record.cells)], listed, marked) for record in records]
+    if columns.none:
+        rows = _without_label(rows, columns.none, where)
+    read_info = ReadInfo(used, [] if listed else [name for name in others if name not in marked])
+    return [ReadExample.of(row if labelled else row.but(tools=()), read_info) for row in rows]
+
+
+def _without_label(rows: list[Row], label: str, where: str) -> list[Row]:
+    kept = [row.but(tools=tuple(name for name in row.tools if name_key(name) != name_key(label))) for row in rows]
+    if all(row.tools == before.tools for row, before in zip(kept, rows, strict=True)):
+        warnings.warn(f"{where}: no row has the label {label!r}. Check --none-label.", stacklevel=2)
+    return kept
+
+
+def _refuse_lack_of_labels(records: list[Record], others: list[str], where: str, columns: Columns) -> None:
+    if columns.labels:
+        found = ", ".join(map(repr, list(records[0].cells)[:12]))
+        raise InputError(f"{where}: no column is called {columns.labels!r} (found {found}). Check --label-column.")
+    for name in others:
+        refuse_unsaved(records, name)
+    raise InputError(
+        f"{where}: no column holds labels. Call it 'tools', name it with --label-column, "
+        "or give each tool a column of 1 and 0."
+    )
 
 
 def _refuse_unlabelled(records: list[Record], columns: list[str]) -> None:
@@ -218,17 +212,13 @@ def as_example(row: Row) -> dspy.Example:
     return dspy.Example(**values).with_inputs("message", "history")
 
 
-def _values(record: Record, fields: dict[str, str]) -> dict[str, Any]:
-    values = {field: record.cells[name] for name, field in fields.items()}
-    if len(labels := [record.cells[name] for name, field in fields.items() if field == "tools"]) > 1:
-        values["tools"] = [item for cell in labels for item in items_in(cell, LABEL_SEPARATOR, record.where)]
-    origin = next((mark_in(cell) for name, cell in record.cells.items() if name.strip().lower() == "origin"), None)
-    return values | ({"origin": origin} if origin in (WRITTEN, TEACHER) else {})
-
-
-def _row(values: dict[str, Any], where: str) -> Row:
-    labels = values.pop("tools", None)
+def _row(record: Record, fields: dict[str, str], listed: list[str], marked: list[str]) -> Row:
+    where, cells = record
+    values = {field: cells[name] for name, field in fields.items() if field != "tools"}
     values = {field: cell for field, cell in values.items() if field == "message" or not is_blank(cell) or cell == []}
+    origin = next((mark_in(cell) for name, cell in cells.items() if name.strip().lower() == "origin"), None)
+    if origin in (WRITTEN, TEACHER):
+        values["origin"] = origin
     for field in ("history", "calls", "results"):
         if isinstance(values.get(field), str):
             values[field] = parse_json(values[field], f"{where}, {field}")
@@ -239,5 +229,8 @@ def _row(values: dict[str, Any], where: str) -> Row:
     if isinstance(values["message"], int | float | str):
         values["message"] = str(values["message"]).replace("\r\n", "\n").strip()
     row = Row.parse(values | {"place": where}, where)
-    called = [call.name for call in row.calls or ()] or list(row.results or ())
-    return row.but(tools=tuple(called if labels is None else items_in(labels, LABEL_SEPARATOR, where)))
+    if marked:
+        return row.but(tools=tuple(name for name in marked if mark_in(cells.get(name)) in YES))
+    if labels := [cells[name] for name in listed if cells.get(name) is not None]:
+        return row.but(tools=tuple(item for cell in labels for item in items_in(cell, LABEL_SEPARATOR, where)))
+    return row.but(tools=tuple([call.name for call in row.calls or ()] or row.results or ()))

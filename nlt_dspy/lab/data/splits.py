@@ -13,8 +13,10 @@ from scipy.sparse.csgraph import connected_components
 from nlt_dspy.program.row import LOGGED, Row
 
 AnyRow = TypeVar("AnyRow", bound=Row)
-_FEWEST_OWN, _FEW_ROWS = 10, 30
-_NO_TOOL, _COMMON_OPENER = "", 5
+_FEWEST_OWN = 10  # With fewer rows of the user's, the test takes a model's too.
+_FEW_ROWS = 30  # A smaller test says little.
+_COMMON_OPENER = 5  # A first message of this many conversations is a greeting, and does not tie them together.
+_NO_TOOL = ""  # The label by which rows that need no tool are stratified.
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,10 @@ class Splits:
 
 def hold_out_test(rows: Sequence[Row], seed: int) -> tuple[list[Row], list[Row]]:
     """Training rows and a fifth for the test, at most 300. Where the user has enough of their own, it is of those."""
-    own = [row for row in rows if not row.by_model]
-    if _FEWEST_OWN <= len(own) < len(rows):
+    by_user = [row for row in rows if not row.by_model]
+    if _FEWEST_OWN <= len(by_user) < len(rows):
         # Rows from a model carry the training, so more of the user's can be spared.
-        test = split(own, min(300, max(round(len(own) / 5), min(_FEW_ROWS, (len(own) + 1) // 2))), seed)[0]
+        test = split(by_user, min(300, max(round(len(by_user) / 5), min(_FEW_ROWS, (len(by_user) + 1) // 2))), seed)[0]
         return apart_from(rows, test), test
     if clusters(rows).max() < 4:
         return list(rows), []

@@ -112,13 +112,13 @@ def _checked(text: str, separator: str, where: str) -> Lines:
     endings = {line.rpartition(separator)[2].strip() for line in lines if '"' not in line and separator in line} - {""}
     try:
         for cells in reader:
-            own = lines[start - 1 : reader.line_num]
-            if len(own) > 1:
-                list(csv.reader(own, reader.dialect, strict=True))
-                *others, last = own[0].split(separator)
+            spanned = lines[start - 1 : reader.line_num]
+            if len(spanned) > 1:
+                list(csv.reader(spanned, reader.dialect, strict=True))
+                *others, last = spanned[0].split(separator)
                 if len(others) == len(cells) - 1 > 0 and '"' not in last and (separator == "\t" or last in endings):
                     raise csv.Error(f"a quote opens on line {start}, and runs on to line {reader.line_num}")
-            yield start, _with_quotes(own[0], separator) if len(own) == 1 and '"' in own[0] else cells
+            yield start, _with_quotes(spanned[0], separator) if len(spanned) == 1 and '"' in spanned[0] else cells
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{where}, row {start}: {error}. {_QUOTE_FIX}") from None
@@ -160,8 +160,8 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
 def _lines(sheet: Any, formulas: Any = None) -> Lines:
     from openpyxl.utils.escape import unescape
 
-    for own in filter(None, [sheet, formulas]):
-        own.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
+    for view in filter(None, [sheet, formulas]):
+        view.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
     typed = formulas.iter_rows() if formulas else repeat(())
     for number, (cells, sources) in enumerate(zip(sheet.iter_rows(), typed, strict=False), 1):
         texts = ["" if cell.value is None else unescape(str(cell.value)) for cell in cells]

@@ -53,7 +53,7 @@ def read_sources(sources: Sequence[str], columns: Columns) -> Sources:
         rows[source] = examples_from(records, source, columns)
         logged = logs.tools_in(logs_and_rows(filled(records), source, columns)[0])
         labels = [label for example in rows[source] for label in example.tools]
-        further = _further_tools(logged, labels, [own.tool.name for own in tools], renamed, source)
+        further = _further_tools(logged, labels, [sourced.tool.name for sourced in tools], renamed, source)
         notes.append(summary(rows[source], source))
         if further and len(with_rows) < len(sources):
             notes.append(f"Added from {source}, since no catalog has them: {', '.join(t.name for t in further)}.")
@@ -98,13 +98,13 @@ def _joined(catalogs: Mapping[str, list[Tool]]) -> tuple[list[SourcedTool], dict
     for source, tools in catalogs.items():
         for tool in tools:
             rivals = by_name[name_key(tool.name)]
-            if not any(own.source != source and own.tool.model_dump() == tool.model_dump() for own in rivals):
+            if not any(rival.source != source and rival.tool.model_dump() == tool.model_dump() for rival in rivals):
                 rivals.append(SourcedTool(tool, source))
                 found.append(rivals[-1])
     prefixes, joined, renamed = _prefixes(list(catalogs)), [], defaultdict(list)
     for tool, source in found:
         name = tool.name
-        if any(own.source != source for own in by_name[name_key(name)]):
+        if any(rival.source != source for rival in by_name[name_key(name)]):
             name = with_server(tool.server or prefixes[source], name)
             renamed[tool.name].append(name)
         joined.append(SourcedTool(tool.but(name=name), source))

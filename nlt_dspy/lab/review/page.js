@@ -99,7 +99,7 @@ function toolElement(tool, index) {
   item.querySelector("kbd").textContent = index < NUMBERED ? index + 1 : "";
   item.querySelector(".name").textContent = tool.name;
   item.querySelector(".description").textContent = tool.description;
-  item.querySelector(".score").textContent = `${Math.round(100 * tool.score)}%`;
+  item.querySelector(".score").textContent = tool.score.toFixed(2);
   item.querySelector("meter").value = tool.score;
   item.addEventListener("click", () => enqueue(() => tick(index)));
   return item;

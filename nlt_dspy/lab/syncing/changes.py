@@ -15,7 +15,8 @@ from nlt_dspy.tools.tool import Tool, match_names, match_tools, name_key
 
 _WORD = re.compile(r"\w+")
 # Set by hand. `add_user` and `remove_user` may share most of their words, so only near copies count as a rename.
-_SAME_WORDS, _FEWEST_WORDS = 0.8, 2
+_SAME_WORDS = 0.8
+_FEWEST_WORDS = 2  # One shared word is chance.
 
 
 class Listing(NamedTuple):
@@ -44,7 +45,7 @@ class Changes:
         tools = [tool.but(**self.edited.get(tool.name, {})) for tool in task.tools if tool.name not in removed]
         tools += self.added
         in_use = {name for tool in tools for name in tool.all_names}
-        retired = [*task.retired, *(name for own in self.removed for name in task.by_name[own].all_names)]
+        retired = [*task.retired, *(name for gone in self.removed for name in task.by_name[gone].all_names)]
         return Task.parse(dict(task) | {"tools": tools, "retired": [n for n in retired if n not in in_use]}, "nlt sync")
 
 
@@ -74,10 +75,10 @@ class ToolComparison:
                 paired.append((free.pop(old).name, *fresh.pop(new)))
 
         for listing in listings:
-            own = self._stands_for(listing, list(free.values()), labels) | {listing.label}
-            for source in own if listing.tools else ():
+            sources = self._stands_for(listing, list(free.values()), labels) | {listing.label}
+            for source in sources if listing.tools else ():
                 heard.setdefault(source, set()).update(tool.server for tool in listing.tools)
-            pair(listing, own)
+            pair(listing, sources)
         for listing in listings:  # A tool may have moved from one source to another.
             pair(listing, set(heard))
         lost = [tool for tool in free.values() if tool.name not in self._origins or self._was_heard(tool, heard)]
@@ -193,10 +194,10 @@ def _near_copies(fresh: Sequence[Tool], lost: Sequence[Tool]) -> dict[str, str]:
     words = {tool.name: _words_about(tool) for tool in lost}
     likeness: dict[str, dict[str, float]] = defaultdict(dict)
     for tool in fresh:
-        own = _words_about(tool)
+        said = _words_about(tool)
         for name, other in words.items():
-            shared = len(own & other)
-            if shared >= _FEWEST_WORDS and (share := shared / (len(own) + len(other) - shared)) >= _SAME_WORDS:
+            shared = len(said & other)
+            if shared >= _FEWEST_WORDS and (share := shared / (len(said) + len(other) - shared)) >= _SAME_WORDS:
                 likeness[tool.name][name] = share
     pairs = []
     for new, shares in likeness.items():

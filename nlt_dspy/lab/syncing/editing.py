@@ -80,19 +80,19 @@ def planned_writes(path: Path, task: Task, changes: Changes, copy_in: bool = Fal
 
     With `copy_in`, the task file gets the tools, in place of the name of their file.
     """
-    wanted, own = changes.applied(task), _Document(path, path.suffix.lower() == ".json")
-    key, separate = _key(own.data, "tools"), None if copy_in else tools_file(path)
-    listing = _Document(separate, separate.suffix.lower() not in _YAML) if separate else own
-    tools = listing.data if separate else own.data[key]
+    wanted, document = changes.applied(task), _Document(path, path.suffix.lower() == ".json")
+    key, separate = _key(document.data, "tools"), None if copy_in else tools_file(path)
+    listing = _Document(separate, separate.suffix.lower() not in _YAML) if separate else document
+    tools = listing.data if separate else document.data[key]
     if copy_in or is_openapi(tools):
-        own.data[key] = list(map(_plain, wanted.tools))
+        document.data[key] = list(map(_plain, wanted.tools))
     else:
         _edit_tools(tools, task, changes)
     if wanted.retired != task.retired:
-        own.data[_key(own.data, "retired")] = list(wanted.retired)
+        document.data[_key(document.data, "retired")] = list(wanted.retired)
     try:
         found = {key: tools_from(listing.read_back(), str(separate))} if separate else {}
-        is_faithful = parse_task(own.read_back() | found, path).model_dump() == wanted.model_dump()
+        is_faithful = parse_task(document.read_back() | found, path).model_dump() == wanted.model_dump()
     except InputError:
         is_faithful = False
     if not is_faithful:
@@ -102,7 +102,7 @@ def planned_writes(path: Path, task: Task, changes: Changes, copy_in: bool = Fal
         )
     if separate and wanted.retired != task.retired:
         # Two files cannot change at once, so the task file holds the tools itself while theirs is replaced.
-        return [*planned_writes(path, task, changes, copy_in=True), (separate, listing.text), (path, own.text)]
+        return [*planned_writes(path, task, changes, copy_in=True), (separate, listing.text), (path, document.text)]
     return [(listing.path, listing.text)]
 
 
@@ -135,7 +135,9 @@ def _edit_tools(tools: Any, task: Task, changes: Changes) -> None:
 def _edit_entry(entry: Any, edits: dict[str, Any], has_name: bool) -> None:
     entry = unwrapped(entry)
     for name, value in json.loads(json.dumps(edits)).items():
-        key = next((own for own in SCHEMA_KEYS if own in entry and name == "parameters"), _key(entry, name))
+        key = next(
+            (spelling for spelling in SCHEMA_KEYS if spelling in entry and name == "parameters"), _key(entry, name)
+        )
         if name == "aliases" and isinstance(entry, CommentedMap):
             value = CommentedSeq(value)
             value.fa.set_flow_style()

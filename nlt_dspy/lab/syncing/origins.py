@@ -43,9 +43,9 @@ def origins_path(task_file: Path) -> Path:
 
 def first_origins(found: Sources, folder: Path) -> dict[str, Origin]:
     """Logs and labels show only the tools that were used, so they are no tool's source."""
-    listed = [own for own in found.tools if own.source not in found.rows]
-    labels = {source: source_label(source, folder) for source in {own.source for own in listed}}
-    return {own.tool.name: Origin.of(own.tool, labels[own.source]) for own in listed}
+    listed = [sourced for sourced in found.tools if sourced.source not in found.rows]
+    labels = {source: source_label(source, folder) for source in {sourced.source for sourced in listed}}
+    return {sourced.tool.name: Origin.of(sourced.tool, labels[sourced.source]) for sourced in listed}
 
 
 def read_origins(path: Path) -> dict[str, Origin]:

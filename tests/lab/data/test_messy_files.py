@@ -15,7 +15,7 @@ from nlt_dspy import InputError, lab, limits, read_tools
 from nlt_dspy.errors import suggest
 from nlt_dspy.lab.data.spreadsheets import csv_text
 
-FILES = Path(__file__).parents[1] / "cases" / "files"
+FILES = Path(__file__).parents[2] / "cases" / "files"
 STATUS, CODES = "Order status", "Discounts"
 
 
@@ -245,7 +245,7 @@ def test_init_keeps_a_workbook_as_it_is():
 
 
 def test_a_file_of_another_kind_is_not_called_damaged():
-    stored = Path(__file__).parents[1] / "formats" / "1"
+    stored = Path(__file__).parents[2] / "formats" / "1"
     for command in (
         ("select", stored / "run" / "run.json", "Hi"),
         ("select", stored / "train.jsonl", "Hi"),
