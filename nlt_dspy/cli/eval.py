@@ -48,9 +48,8 @@ def eval(
     require("lab")
     from nlt_dspy.lab.data.corrections import corrected_task
     from nlt_dspy.lab.data.tables import data_beside
-    from nlt_dspy.lab.measuring.evaluation import measure
+    from nlt_dspy.lab.measuring.evaluation import measure, sets_short_list
     from nlt_dspy.lab.measuring.gate import GateResult, ReleaseGate
-    from nlt_dspy.lab.tracking.runs import track_evaluation
 
     folder = RunFolder(run, force)
     selector, rival = model.load(program), model.load(against) if against else None
@@ -74,11 +73,15 @@ def eval(
     if as_json:
         show_json(output.as_json(scored) | verdict.figures | {"passed": not missed})
     else:
-        output.show_run(scored, wrong=True)
+        output.show_run(scored, wrong=True, short_list=sets_short_list(opened.task))
         for note in (*scored.notes, *verdict.lines):
             show(note)
     stored, files = folder.store(scored, "eval")
-    output.tell_where(stored, track_evaluation(scored, opened, files) if track else None)
+    output.tell_where(stored, None)
+    if track:
+        from nlt_dspy.lab.tracking.runs import track_evaluation
+
+        output.tell_where(None, track_evaluation(scored, opened, rows, files))
     if missed:
         tell(f"Gate missed: {'; '.join(missed)}.")
         raise Exit(1)
@@ -104,7 +107,8 @@ def report(
     """
     require("lab")
     from nlt_dspy.lab.measuring.run import read_run
-    from nlt_dspy.lab.report.page import rank, report_of
+    from nlt_dspy.lab.report.advice import rank
+    from nlt_dspy.lab.report.page import report_of
     from nlt_dspy.lab.sweep.trial import INDEX_FILE, SweepFolder
 
     if out.suffix.lower() not in (".html", ".htm"):

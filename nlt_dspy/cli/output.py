@@ -90,39 +90,46 @@ def with_interval(run: "lab.Run", figure: str) -> str:
     return f"{run.metrics[figure]:.3f} ({low:.2f}-{high:.2f})"
 
 
-def show_run(run: "lab.Run", wrong: bool = False) -> None:
+def show_run(run: "lab.Run", wrong: bool = False, short_list: bool = False) -> None:
+    """Only what bears on this program. The report and --json have the rest."""
     from nlt_dspy.lab.measuring.evaluation import side_by_side
+    from nlt_dspy.lab.report.advice import verdict
 
     figures = run.metrics
+    show(f"{verdict(run)}\n")
     header = [f"{figures['rows']} rows", "micro-F1 (95%)", "macro-F1", "exact", "LM calls", "tokens", "ms"]
     lines = side_by_side(run)
     show_table(header, ([r.name, with_interval(r, "micro_f1"), r.macro_f1, r.exact_match, *costs(r)] for r in lines))
-    tools = sorted((pair for pair in run.per_tool.items() if pair[1]["support"]), key=lambda pair: pair[1]["f1"])
-    if many := len(tools) > _TOOLS_SHOWN:
-        tools = tools[: _TOOLS_SHOWN // 2]
+    title, tools = "Tool", run.worst_first
+    if untested := sorted(run.per_tool.keys() - set(tools)):
+        more = f" and {len(untested) - 10} more" if len(untested) > 10 else ""
+        show(f"No test row needs {', '.join(untested[:10])}{more}.")
+    if len(tools) > _TOOLS_SHOWN:
+        title, tools = "Weakest tools", tools[: _TOOLS_SHOWN // 2]
     columns = ("precision", "recall", "f1", "support", "threshold")
-    show_table(["Weakest tools" if many else "Tool", *columns], ([name, *map(own.get, columns)] for name, own in tools))
-    if untested := [name for name, own in run.per_tool.items() if not own["support"]]:
-        show(f"No test row needs {', '.join(untested[:10])}{f' and {len(untested) - 10} more' * (len(untested) > 10)}.")
-    shares = {"contested_calibration_error": "Calibration error of scores over 0.05"}
-    shares |= {"false_call_rate": "False calls where no tool is needed"}
-    shares |= {"argument_accuracy": "Argument accuracy", "full_success": "Full success"}
+    show_table([title, *columns], ([name, *map(run.shown_figures(name).get, columns)] for name in tools))
+    shares = {
+        "false_call_rate": "False calls where no tool is needed",
+        "argument_accuracy": "Argument accuracy",
+        "full_success": "Full success",
+    }
     show(" ".join(f"{title}: {figures[key]:.1%}." for key, title in shares.items() if figures.get(key) is not None))
-    counts = f"{figures['malformed']} malformed, {figures['retried']} retried"
-    counts += f", {figures['short']} short (only YES lines)" * bool(figures["short"])
-    show(f"Replies: {counts}. Failed rows: {figures['failed']}.")
-    if kept := run.narrowing:
+    if any(figures[key] for key in ("malformed", "retried", "short", "failed")):
+        short = f", {figures['short']} short (only YES lines)" if figures["short"] else ""
+        counts = f"{figures['malformed']} malformed, {figures['retried']} retried{short}"
+        show(f"Replies: {counts}. Failed rows: {figures['failed']}.")
+    if short_list and (kept := run.narrowing):
         show(
             f"A short list would keep {kept['recall']:.1%} of the needed tools. It sends {kept['tools']:.1f} tools on "
             f"average, and saves {kept['saved']:.0%} of their tokens."
         )
-    if run.bill:
+    if run.bill and run.bill.with_gateway != run.bill.without:
         show(run.bill.in_words)
     if figures["cached_tokens"]:
         show(f"Input tokens that were cached: {figures['cached_tokens'] / figures['input_tokens']:.0%}.")
-    for own in run.wrong[: _WRONG_SHOWN * wrong]:
-        faults = [*(f"missed {name}" for name in own.missed), *(f"wrongly {name}" for name in own.extra)]
-        show(f"  {own.message[:70]!r}: {own.error or ', '.join(faults) or 'wrong arguments'}")
+    for row in run.wrong[:_WRONG_SHOWN] if wrong else ():
+        faults = [*(f"missed {name}" for name in row.missed), *(f"wrongly {name}" for name in row.extra)]
+        show(f"  {row.message[:70]!r}: {row.error or ', '.join(faults) or 'wrong arguments'}")
 
 
 def tell_where(folder: Path | None, tracked: str | None) -> None:

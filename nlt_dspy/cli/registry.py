@@ -41,7 +41,7 @@ def push(
 
 @app.command()
 def pull(
-    model: Annotated[str, Argument(help="NAME@ALIAS or NAME/VERSION. A bare NAME means NAME@champion.")],
+    model: Annotated[str, Argument(help="NAME@ALIAS, NAME/VERSION or m-ID. A bare NAME means NAME@champion.")],
     out: Annotated[Path | None, Option(help="The JSON file to write. By default NAME.json here.")] = None,
     force: options.Force = False,
 ) -> None:
@@ -51,12 +51,13 @@ def pull(
     nlt registry pull shop@champion --out shop.json
     """
     require("lab")
-    from nlt_dspy.program.opening import open_program
+    from nlt_dspy.program.opening import LOGGED_MODEL, open_program
 
     model = model.removeprefix("models:/")
     name = re.split("[@/]", model)[0]
     out = out or Path(f"{name}.json")
-    program = open_program(f"models:/{model}{'@champion' * (name == model)}")
+    is_bare = name == model and not LOGGED_MODEL.fullmatch(model)
+    program = open_program(f"models:/{model}@champion" if is_bare else f"models:/{model}")
     # A program that was compiled here may never have been pushed, so only an earlier pull, or a copy, is replaced.
     is_copy = out.is_file() and read_bytes(out) == program.to_text().encode()
     file = Output(out, "pulled program", force)

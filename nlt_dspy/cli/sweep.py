@@ -84,16 +84,16 @@ def _estimate(planned: list["Planned"], as_json: bool) -> None:
 
 
 def _show(swept: "SweepResult") -> None:
-    from nlt_dspy.lab.report.page import rank
+    from nlt_dspy.lab.report.advice import rank, sweep_verdict
 
-    for task, (key, path) in swept.winners.items():
+    for task, (_, path) in swept.winners.items():
         runs = sorted((run for run in swept.runs.values() if run.settings["task"] == task), key=rank)
         rows = (
             [run.name, run.validation, output.with_interval(run, "micro_f1"), run.exact_match, *output.costs(run)]
             for run in runs
         )
         show_table([task, "validation", "test micro-F1 (95%)", "exact", "LM calls", "tokens", "ms"], rows)
-        show(f"Best on validation: {swept.runs[key].name}, saved as {path}\n")
+        show(f"{sweep_verdict(runs)}\nSaved as {path}\n")
     show("\n".join([*swept.notes, f"Trials: {swept.ran} ran, {swept.reused} reused, {swept.failed} failed."]))
 
 

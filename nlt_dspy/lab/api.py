@@ -163,7 +163,7 @@ def evaluate(
     if track:
         from nlt_dspy.lab.tracking.runs import track_evaluation
 
-        track_evaluation(run, program_of(program))
+        track_evaluation(run, program_of(program), rows)
     return run
 
 

@@ -1,5 +1,6 @@
 """Opening a program: a task folder, a task file, a compiled file, or a version in MLflow's registry."""
 
+import re
 import shlex
 import sqlite3
 import tempfile
@@ -19,6 +20,7 @@ from nlt_dspy.program.task import parse_task
 from nlt_dspy.settings import digest
 
 PROGRAM_FILE = "program.json"
+LOGGED_MODEL = re.compile("m-[0-9a-f]{32}")  # The id of a model that a compile logged.
 _PROGRAM = "a task or a compiled program"
 _KINDS = {
     "task": _PROGRAM,
@@ -104,7 +106,9 @@ def _from_registry(uri: str) -> Program:
     check_store()
     with tempfile.TemporaryDirectory() as folder:
         try:  # Only the JSON is fetched: the model's code is never run.
-            path = mlflow.artifacts.download_artifacts(f"{uri}/artifacts/{PROGRAM_FILE}", dst_path=folder)
+            name = uri.removeprefix("models:/")
+            root = mlflow.get_logged_model(name).artifact_location if LOGGED_MODEL.fullmatch(name) else uri
+            path = mlflow.artifacts.download_artifacts(f"{root}/artifacts/{PROGRAM_FILE}", dst_path=folder)
         except (mlflow.MlflowException, OSError) as error:
             cause = without_passwords(str(error))[:300]
             raise NltError(f"{uri}: {cause} Check the name, and that `nlt registry push` made it.") from None

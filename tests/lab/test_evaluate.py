@@ -24,7 +24,7 @@ def test_the_figures_are_those_worked_out_by_hand():
     labels = {"aaa": [RETURN], "bbb": [RETURN, STATUS], "ccc": [], "ddd": [], "eee": [PERSON]}
     run = evaluated(replies, [{"message": message, "tools": tools} for message, tools in labels.items()])
     assert (run.micro_f1, run.macro_f1, run.exact_match) == pytest.approx((4 / 7, 1 / 3, 2 / 5))
-    assert run.per_tool[RETURN] == {"precision": 1, "recall": 1, "f1": 1, "support": 2, "threshold": 0.5}
+    assert run.per_tool[RETURN] == {"precision": 1, "recall": 1, "f1": 1, "support": 2, "calls": 2, "threshold": 0.5}
     counts = {key: run.metrics[key] for key in ("failed", "malformed", "retried", "false_call_rate", "input_tokens")}
     assert counts == {"failed": 1, "malformed": 2, "retried": 1, "false_call_rate": 0.5, "input_tokens": 12}
     assert [row.message for row in run.wrong] == ["bbb", "ccc", "eee"]

@@ -22,6 +22,8 @@ def demanding(**demand):
 
 def noisy(request):
     """Scores that overlap, so that a threshold must trade recall for precision."""
+    if request.system is None:
+        return "I cannot write a prompt."
     message = asked(request)
     draw = random.Random(message).random()
     scores = world.chances("", message) | {"Refund": 0.3 + 0.69 * draw if "dosh" in message else 0.01 + 0.6 * draw}

@@ -10,8 +10,10 @@ from xml.etree import ElementTree
 
 import pytest
 from bs4 import BeautifulSoup
+from support import world
 from support.command import nlt
 
+from nlt_dspy import lab
 from nlt_dspy.lab.measuring.outcome import Arguments, Outcome
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.report.page import leaderboard_csv, report_of, run_files
@@ -79,7 +81,7 @@ def test_hostile_text_stays_text_in_a_page_that_needs_no_other_file(page):
     assert "hostile" not in script.text
     assert all(text in page.select_one(".wrong").text for text in (TOOL, MESSAGE, THINKING))
     assert json.loads(page.select_one("[data-tools]")["data-tools"]) == [TOOL, "Refund"]
-    assert all(tag.get("src", tag.get("href")).startswith("data:") for tag in page.select("[src], [href]"))
+    assert all(tag.get("src", tag.get("href")).startswith(("data:", "#")) for tag in page.select("[src], [href]"))
     assert not any(word in page.style.text for word in ("url(", "@import"))
     plots = {image["alt"]: base64.b64decode(image["src"].partition(",")[2]) for image in page.select("img")}
     drawn = {name: ElementTree.fromstring(svg) for name, svg in plots.items()}
@@ -88,7 +90,7 @@ def test_hostile_text_stays_text_in_a_page_that_needs_no_other_file(page):
 
 def test_hostile_text_stays_text_in_the_csv_files():
     files = run_files(hostile())
-    assert table(files["wrong.csv"])[1] == [f"'{MESSAGE}", f"'{TOOL}", "Refund", f"'{THINKING}"]
+    assert table(files["wrong.csv"])[1][:4] == [f"'{MESSAGE}", f"'{TOOL}", "Refund", f"'{THINKING}"]
     assert table(files["tools.csv"])[1][0] == f"'{TOOL}"
     assert table(leaderboard_csv([hostile()]))[1][:2] == [f"'{TOOL}"] * 2
 
@@ -186,31 +188,95 @@ def test_a_curve_shows_no_precision_that_the_scores_cannot_reach():
     assert "100.0,75.0 0.0,75.0" in curves
 
 
-def test_the_page_opens_with_the_demands_and_what_to_fix():
+def fixes(run):
+    return {item.h3.text: item for item in parsed(report_of([run])).select(".advice > li")}
+
+
+def test_the_page_opens_with_a_verdict_beside_a_baseline_and_the_demands():
     run = run_of(
         outcome("a", ["Refund"], ["Parcel"]),
-        outcome("b", [], ["Parcel"]),
-        outcome("c", ["Agent"], ["Agent"]),
+        *(outcome(text, [], []) for text in "bc"),
+        outcome("d", ["Agent"], ["Agent"]),
         demands=[{"key": "min_recall", "wanted": 0.9, "tool": "Refund"}],
+    )
+    page = parsed(report_of([run]))
+    opening = page.select_one(".verdict")
+    assert (
+        opening.b.text
+        == "It picks exactly the right tools for 75.0% of 4 rows. Always choosing no tool would get 50.0%."
+    )
+    assert "misses 1 of your 1 demand" in opening.text
+    assert [caption.text for caption in page.select("figcaption")] == ["Parcel", "Refund", "Agent"]
+
+
+def test_fixes_are_ranked_by_their_errors_and_lead_to_their_rows():
+    folder = world.task_folder()
+    run = run_of(
+        *(outcome(f"chat {n}", [], ["Parcel"], place=f"{folder}/test.jsonl, line {n}") for n in range(3)),
+        outcome("a", ["Refund"], ["Parcel"]),
+        outcome("b", ["Agent"], []),
+        outcome("c", ["Agent"], []),
         training_rows={"Refund": 2, "Parcel": 40, "Agent": 40},
+        undescribed=["Agent"],
     )
-    page = BeautifulSoup(report_of([run]), "html.parser")
-    assert "misses 1 of your 1 demand" in page.select_one("section > div").text
-    confused, scarce, doubted = (
-        [" ".join(li.stripped_strings) for li in box.select("li")] for box in page.select(".advice > div")
-    )
-    assert (confused, scarce) == (["Parcel and Refund 1 row"], ["Refund 2 training rows"])
-    assert [text[:3] for text in doubted] == ["“b”"]
-    assert [caption.text for caption in page.select("figcaption")] == ["Refund", "Agent"]
-    assert "Parcel" in page.select_one(".untested").text
+    found = fixes(run)
+    assert [(title, item.summary.text) for title, item in found.items()] == [
+        ("The worst tool is Parcel", "4 wrong rows"),
+        ("Labels that may be wrong", "3 wrong rows"),
+        ("Messages that need no tool get one", "3 wrong rows"),
+        ("No description: Agent", "2 wrong rows"),
+        ("Parcel and Refund are confused", "1 wrong row"),
+        ("Under 10 training rows: Refund", "1 wrong row"),
+    ]
+    doubted = found["Labels that may be wrong"]
+    assert (doubted.code.text, doubted.a.text) == ("nlt review desk --data desk/test.jsonl", "desk/test.jsonl, line 0")
+    assert "chat 0" in parsed(report_of([run])).select_one(doubted.a["href"]).text
 
 
-def test_a_doubted_reply_is_shown_after_its_question_and_a_notes_code_as_code():
-    offer = [{"role": "assistant", "content": "Shall I refund it?"}]
-    run = run_of(outcome("Sure", [], ["Refund"], history=offer), notes=["Try `<b>`."])
-    page = BeautifulSoup(report_of([run]), "html.parser")
-    assert page.select(".advice li")[-1].text.startswith("After: Shall I refund it?“Sure”")
+def test_a_confirmed_row_is_not_called_mislabelled():
+    assert "Labels that may be wrong" in fixes(run_of(outcome("a", [], ["Parcel"])))
+    assert "Labels that may be wrong" not in fixes(run_of(outcome("a", [], ["Parcel"], reviewed=True)))
+
+
+def test_a_request_that_the_logged_agent_put_off_is_pointed_out():
+    asked_first = [{"role": "user", "content": "a parcel"}, {"role": "assistant", "content": "Which order?"}]
+    rows = [{"message": "a parcel", "tools": []}, {"message": "41", "history": asked_first, "tools": ["Parcel"]}]
+    run = lab.evaluate(world.selector(), [*rows, {"message": "a human", "tools": []}], track=False, progress=False)
+    assert [row.text[:8] for row in fixes(run)["Clear requests are labelled “no tool”"].select("li")] == ["a parcel"]
+
+
+def test_a_row_after_a_result_shows_what_was_done_and_differs_from_the_one_before():
+    call = {"id": "1", "type": "function", "function": {"name": "Parcel", "arguments": '{"order": 41}'}}
+    history = [
+        {"role": "user", "content": "both"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "late", "tool_call_id": "1", "name": "Parcel"},
+    ]
+    run = run_of(
+        outcome("both", ["Parcel"], []), outcome("both", ["Parcel"], [], history=history), notes=["Try `<b>`."]
+    )
+    assert [row[-1] for row in table(run_files(run)["wrong.csv"])[1:]] == [
+        "",
+        'assistant: called Parcel {"order": 41}\nParcel returned: late',
+    ]
+    page = parsed(report_of([run]))
+    shown = cells(page.select(".wrong tr"))[1][0]
+    assert shown == 'both then assistant: called Parcel {"order": 41} then Parcel returned: late'
     assert page.select_one(".note code").text == "<b>"
+
+
+@pytest.mark.parametrize(("ahead", "words"), [(2, "could be chance"), (12, "lead is more than chance")])
+def test_a_sweeps_report_names_its_winner_and_says_whether_its_lead_is_real(ahead, words):
+    best = run_of(*(outcome(f"m{n}", ["Refund"], ["Refund"]) for n in range(30)), name="best", validation=0.9)
+    rows = (outcome(f"m{n}", ["Refund"], [] if n < ahead else ["Refund"]) for n in range(30))
+    said = parsed(report_of([run_of(*rows, validation=0.8), best], ranked=True)).select_one(".verdict b").text
+    assert said.startswith("The winner is “best”.") and words in said
+
+
+def test_a_comparison_draws_each_runs_own_learning_curve():
+    runs = [run_of(outcome("a", [], []), name=name, curve=[(10, 0.5), (20, 0.7)]) for name in ("before", "after")]
+    svg = base64.b64decode(parsed(report_of(runs)).select_one('img[alt="Learning curve"]')["src"].partition(",")[2])
+    assert b"before: the screen" in svg and b"after: the screen" in svg
 
 
 def test_sure_nos_do_not_drown_the_calibration_error():

@@ -13,6 +13,7 @@ from support.command import NLT, at, nlt
 from support.scripted import grid_reply, scripted_lm
 from support.server import ChatServer
 
+import nlt_dspy
 from nlt_dspy import lab
 from nlt_dspy.lab.tracking.tracker import Entry, Tracker
 
@@ -170,3 +171,32 @@ def test_a_full_disk_leaves_no_half_made_store(monkeypatch):
         assert Tracker("Desk").log(Entry("eval")) is None
     assert not list(Path().iterdir())
     assert Tracker("Desk").log(Entry("eval"))
+
+
+def test_an_alias_leads_to_the_compiles_figures_data_and_prompt(server):
+    world.task_folder()
+    for optimizer in ("none", "labeled"):
+        assert nlt("compile", "desk", "--optimizer", optimizer, *at(server)).code == 0
+    assert nlt("registry", "push", "desk.json").code == 0
+    version = mlflow.MlflowClient().get_model_version_by_alias("desk", "champion")
+    model, run = mlflow.get_logged_model(version.source.removeprefix("models:/")), mlflow.get_run(version.run_id)
+    recall = next(metric for metric in model.metrics if metric.key == "recall/Refund")
+    assert (recall.value, recall.dataset_name, model.params["optimizer"]) == (1, "test: desk/test.jsonl", "labeled")
+    assert {found.dataset.name for found in run.inputs.dataset_inputs} == {
+        "training: desk/train.jsonl",
+        "test: desk/test.jsonl",
+    }
+    prompts = [mlflow.genai.load_prompt(f"prompts:/desk-prompt/{number}").template for number in (1, 2)]
+    assert ["dosh" in prompt for prompt in prompts] == [False, True]
+    assert json.loads(model.tags["mlflow.linkedPrompts"]) == [{"name": "desk-prompt", "version": "2"}]
+    for uri in ("models:/desk@champion", model.model_uri):
+        assert nlt_dspy.load(uri, api_base=server.url).program.to_text() == Path("desk.json").read_text()
+
+
+def test_a_figure_that_does_not_exist_is_not_logged_and_a_users_run_is_the_parent():
+    with mlflow.start_run(experiment_id=mlflow.create_experiment("Mine")) as mine:
+        lab.evaluate(world.selector(), [{"message": "a parcel", "tools": ["Refund"]}], progress=False)
+    _, [_, ours] = logged("Mine")
+    assert ours.data.tags["mlflow.parentRunId"] == mine.info.run_id
+    found = {key: value for key, value in ours.data.metrics.items() if key.startswith(("precision/", "recall/"))}
+    assert found == {"precision/Parcel": 0, "recall/Refund": 0}

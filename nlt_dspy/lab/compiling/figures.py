@@ -11,7 +11,7 @@ from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.search import Searched
 from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.bill import simulated_bill
-from nlt_dspy.lab.measuring.evaluation import SCREEN, Runner, all_lines, described, other_lines
+from nlt_dspy.lab.measuring.evaluation import SCREEN, Runner, all_lines, described, other_lines, undescribed
 from nlt_dspy.lab.measuring.outcome import Outcome, kept_scores, suspects
 from nlt_dspy.lab.measuring.run import HELD_OUT, Run, origin_notes
 from nlt_dspy.lab.measuring.workers import threads_for
@@ -82,5 +82,6 @@ def out_of_fold(fitted: Fitted, searched: Searched | None, screen: FittedScreen 
         thresholds=fitted.program.thresholds(searched is not None),
         outcomes=tuple(Outcome(**known, **said) for known, said in zip(Outcome.unanswered(rows), answers, strict=True)),
         demands=tuple(task.demands),
+        undescribed=undescribed(fitted.program),
         notes=tuple(origin_notes(table.rows)),
     )

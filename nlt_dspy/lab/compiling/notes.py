@@ -7,7 +7,7 @@ from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.measuring.evaluation import SCREEN
 from nlt_dspy.lab.measuring.outcome import paired_difference
 from nlt_dspy.lab.measuring.run import Run
-from nlt_dspy.lab.measuring.scorer import parts_in_f1
+from nlt_dspy.lab.measuring.scorer import f1_gains
 from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.program.program import Learned, Program
 
@@ -64,7 +64,7 @@ def held_out_note(with_lm: DecisionTable, alone: DecisionTable) -> str | None:
     """If the language model does not clearly add to the screen."""
     alone = alone.take(with_lm.of_user.rows)
     with_lm, level = with_lm.take(alone.rows), alone.micro_f1
-    gains = parts_in_f1(with_lm, level) - parts_in_f1(alone, level)
+    gains = f1_gains(with_lm, alone)
     if len(gains) < FEWEST_ROWS or wins([dict(zip((row.id for row in alone.rows), gains, strict=True))], alone.rows)[0]:
         return None
     return (

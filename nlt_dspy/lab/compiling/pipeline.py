@@ -38,6 +38,7 @@ class Compiled(NamedTuple):
     notes: list[str]
     spent: Spend  # With the calls, and their time, that were paid for before a resume.
     capped: bool
+    rows: dict[str, list[Row]]  # For "training" and for "test".
 
     def outcome_of(self, tried: Tried) -> str:
         return "kept" if tried.candidate is self.winner else "dropped" if tried.dropped else "did not win"
@@ -137,4 +138,5 @@ def _result(
         notes=notes,
         spent=meter.spent + Spend(seconds=meter.resumed.seconds / supervisor.threads),
         capped=meter.capped,
+        rows={"training": inputs.train, "test": inputs.test},
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.stats import beta
+from scipy.special import betaincinv  # scipy.stats takes half a second to import.
 
 from nlt_dspy.lab.data.scores import DecisionTable, ScoreTable
 from nlt_dspy.program.task import Demand, Task
@@ -27,7 +27,7 @@ class Promise(Frozen):
 def lower_bound(right: np.ndarray | float, total: np.ndarray | float) -> np.ndarray:
     """One-sided Clopper-Pearson."""
     right = np.asarray(right)
-    return np.where(right > 0, beta.ppf(1 - CONFIDENCE, np.maximum(right, 1e-9), total - right + 1), 0.0)
+    return np.where(right > 0, betaincinv(np.maximum(right, 1e-9), total - right + 1, 1 - CONFIDENCE), 0.0)
 
 
 def as_success(demand: Demand, share: float) -> float:
@@ -129,7 +129,7 @@ def _proof(demand: Demand, table: DecisionTable) -> str:
     more = (
         f" Proving it takes about {found.more_rows} more labelled rows that {kind}. Duplicates and groups count once."
     )
-    return text + more * bool(found.more_rows)
+    return text + more if found.more_rows else text
 
 
 def _cost(demand: Demand, table: DecisionTable) -> str:

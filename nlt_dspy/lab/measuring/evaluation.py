@@ -1,7 +1,6 @@
 """Evaluating a selector or an agent."""
 
 import json
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +12,13 @@ import numpy as np
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.agent.planning import Planner
 from nlt_dspy.concurrency import blocking
-from nlt_dspy.conversation.dates import on_day
 from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.gateway.bill import CACHE_PRICE
 from nlt_dspy.lab.measuring.bill import simulated_bill
 from nlt_dspy.lab.measuring.modules import own_module, program_of, select_with, selector_of
 from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, check_calls, kept_scores
 from nlt_dspy.lab.measuring.run import BARE_VERDICTS, Run, origin_notes
-from nlt_dspy.lab.measuring.workers import each, threads_for
+from nlt_dspy.lab.measuring.workers import attempt, each, threads_for
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
 from nlt_dspy.lm.models import NO_MODEL
@@ -49,11 +47,11 @@ def measure(
     runner = Runner(lm and meter.wrap(lm), threads_for(lm, threads, timed=True), own_module(module))
     with Progress(shown) as progress, outages_as_errors():
         meter.after_call = progress.step
-        progress.expect(len(rows) * (1 + compare))
+        progress.expect(2 * len(rows) if compare else len(rows))
         run = all_lines(runner, program, other_lines(program, lm is not None) if compare else {}, rows, progress)
     assert run is not None  # Only a cap leaves no run.
     seen = {demo.key for learned in program.steps.values() for demo in learned.demos} & {row.key for row in rows}
-    notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] * bool(seen)
+    notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] if seen else []
     if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
     run = run.but(bill=simulated_bill(program, rows, cache_price))
@@ -101,14 +99,25 @@ class Runner:
         found = each(lambda pair: _outcome(select, agent, *pair), pairs, self.threads if lm else 1)
         if not (outcomes := tuple(filter(None, found))):
             return None
-        notes = [f"{name}: a cap stopped it after {len(outcomes)} of {len(rows)} rows."] * (len(outcomes) < len(rows))
-        notes += [BARE_VERDICTS] * any(outcome.basis == "verdict" and outcome.source == "lm" for outcome in outcomes)
+        notes = origin_notes(rows)
+        if len(outcomes) < len(rows):
+            notes.append(f"{name}: a cap stopped it after {len(outcomes)} of {len(rows)} rows.")
+        if any(outcome.basis == "verdict" and outcome.source == "lm" for outcome in outcomes):
+            notes.append(BARE_VERDICTS)
         # An older program may lack a tool that the rows need, and then misses it.
         lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in task.by_name}
-        thresholds, demands = selector.thresholds | lacking, tuple(task.demands)
         return Run(
-            name=name, thresholds=thresholds, outcomes=outcomes, demands=demands, notes=(*notes, *origin_notes(rows))
+            name=name,
+            thresholds=selector.thresholds | lacking,
+            outcomes=outcomes,
+            demands=tuple(task.demands),
+            undescribed=undescribed(program),
+            notes=tuple(notes),
         )
+
+
+def undescribed(program: Program) -> tuple[str, ...]:
+    return tuple(tool.name for tool in program.task.tools if not tool.description.strip())
 
 
 def main_line(program: Program, has_lm: bool) -> str:
@@ -141,19 +150,20 @@ def side_by_side(run: Run) -> list[Run]:
 
 
 def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, known: dict[str, Any]) -> Outcome | None:
-    checked, started = agent is not None and row.calls is not None, time.perf_counter()
+    """None if a cap stopped it."""
+
+    def ask(row: Row, usage: Usage) -> Selection:
+        usage.add((selection := select(**row.conversation.inputs)).usage)
+        return selection
+
     try:
-        with on_day(row.today):
-            selection = select(**row.conversation.inputs)
-            seconds = time.perf_counter() - started + selection.usage.replayed_seconds
-            arguments = _arguments(agent, row, selection) if agent and checked else None
+        selection, usage, seconds = attempt(ask, row)
+        arguments = _arguments(agent, row, selection) if agent and row.calls is not None else None
     except CapReached:
         return None
-    except ReplyError as error:
-        usage = getattr(error, "usage", Usage())
-        seconds = time.perf_counter() - started + usage.replayed_seconds
-        arguments = Arguments(calls=[], right=0, expected=0, success=False) if checked else None
-        return Outcome(**known, error=str(error), usage=usage, seconds=seconds, arguments=arguments)
+    known = known | {"usage": usage, "seconds": seconds, "arguments": arguments}
+    if isinstance(selection, ReplyError):
+        return Outcome(**known, error=str(selection))
     reasons = [f"{name}: {reason}" for name, reason in selection.reasons.items()]
     unknown = set(row.unknown_among([*selection.tools, *selection.scores]))
     return Outcome(
@@ -164,19 +174,22 @@ def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, kn
         source=selection.source,
         basis=selection.basis,
         thinking="\n".join(filter(None, [selection.thinking, *reasons])),
-        usage=selection.usage,
-        seconds=seconds,
-        arguments=arguments,
     )
 
 
-def _arguments(agent: Agent, row: Row, selection: Selection) -> Arguments:
-    usage, started = Usage(), time.perf_counter()
-    program = agent.selector.program
-    planner, tools = Planner(program, agent.arguments, agent.get_lm(), usage), program.task.by_name
-    made = blocking(planner.plan([tools[name] for name in selection.tools], row.conversation, selection.calls))
-    checked = check_calls(program.task, row, selection.tools, made)
-    return checked.but(usage=usage, seconds=time.perf_counter() - started + usage.replayed_seconds)
+def _arguments(agent: Agent, row: Row, selection: Selection | ReplyError) -> Arguments:
+    program, failed = agent.selector.program, Arguments(calls=[], right=0, expected=0, success=False)
+    if isinstance(selection, ReplyError):
+        return failed
+
+    def fill(row: Row, usage: Usage) -> Arguments:
+        planner = Planner(program, agent.arguments, agent.get_lm(), usage)
+        tools = [program.task.by_name[name] for name in selection.tools]
+        made = blocking(planner.plan(tools, row.conversation, selection.calls))
+        return check_calls(program.task, row, selection.tools, made)
+
+    checked, usage, seconds = attempt(fill, row)
+    return (failed if isinstance(checked, ReplyError) else checked).but(usage=usage, seconds=seconds)
 
 
 def all_lines(
@@ -212,10 +225,10 @@ def narrowing_figures(program: Program, rows: Sequence[Row]) -> dict[str, float]
             kept.append(narrower_of(program).kept(tools, row.conversation.turns, None))
         except InputError:  # The gateway would send such a request on whole.
             kept.append(list(range(len(tools))))
-    hits = sum(names[index] in row.tools for row, own in zip(rows, kept, strict=True) for index in own)
+    hits = sum(names[index] in row.tools for row, sent in zip(rows, kept, strict=True) for index in sent)
     needed = sum(len(row.tools) for row in rows)
     return {
         "recall": hits / needed if needed else 1.0,
         "tools": float(np.mean(list(map(len, kept)))),
-        "saved": float(1 - np.mean([sizes[own].sum() for own in kept]) / sizes.sum()),
+        "saved": float(1 - np.mean([sizes[sent].sum() for sent in kept]) / sizes.sum()),
     }

@@ -1,12 +1,14 @@
 """`nlt eval --against`: is a program clearly worse than the one that it would replace?"""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
-from scipy.stats import binom
+import numpy as np
 
-from nlt_dspy.lab.measuring.outcome import Outcome, Table, difference_in_words, paired_difference
+from nlt_dspy.lab.fitting.comparison import beyond_chance
+from nlt_dspy.lab.measuring.outcome import Outcome, Table, difference_in_words, leads, paired_difference
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
@@ -72,14 +74,15 @@ class ReleaseGate:
     def judge(self, run: Run, rival: Run, tolerance: float) -> GateResult:
         """`rival` is in our names."""
         shared = {name: name for name in self._task.names if name in self._theirs}
-        ours, theirs = ([_on_tools(outcome, shared) for outcome in own.outcomes] for own in (run, rival))
-        paired = paired_difference(Table(ours, list(shared)), Table(theirs, list(shared))) if shared else None
+        ours, theirs = ([_on_tools(outcome, shared) for outcome in side.outcomes] for side in (run, rival))
+        new, old = Table(ours, list(shared)), Table(theirs, list(shared))
+        paired = paired_difference(new, old) if shared else None
         drops = recall_drops(ours, theirs, tolerance)
         lines, missed = [], []
         if paired:
             difference = difference_in_words(paired)
             lines.append(f"Against {rival.name}, on the {len(shared)} tools that both have: {difference}.")
-            if paired["micro_f1"]["interval"][1] < -tolerance:
+            if leads(old, new, tolerance):
                 missed.append(f"it is clearly worse than {rival.name}: {difference}")
         else:
             missed.append(f"it has no tool in common with {rival.name}")
@@ -93,33 +96,23 @@ class ReleaseGate:
 
 
 def recall_drops(ours: Sequence[Outcome], theirs: Sequence[Outcome], tolerance: float) -> list[RecallDrop]:
-    """A sign test for each tool, on the rows that only one program got. Tied rows count once."""
+    """A paired test for each tool, on the rows that only one program got. Tied rows count once."""
     rival = {outcome.key: outcome for outcome in theirs}
-    rows, before, after = Counter[str](), Counter[str](), Counter[str]()
-    gains: dict[str, Counter[int]] = defaultdict(Counter)
+    rows, before, after, lost = Counter[str](), Counter[str](), Counter[str](), Counter[tuple[str, int]]()
     for outcome in (outcome for outcome in ours if outcome.key in rival):
         for name in outcome.expected:
             was_found, is_found = name in rival[outcome.key].tools, name in outcome.tools
             rows[name] += 1
             before[name] += was_found
             after[name] += is_found
-            gains[name][outcome.cluster] += is_found - was_found
-    differing = {name: [gain for gain in by_cluster.values() if gain] for name, by_cluster in gains.items()}
-    level = _corrected_level([len(own) for own in differing.values()])
-    drops = []
-    for name, own in differing.items():
-        is_clear = binom.cdf(sum(gain > 0 for gain in own), len(own), 0.5) <= level
-        if is_clear and (before[name] - after[name]) / rows[name] > tolerance:
-            drops.append(RecallDrop(name, before[name], after[name], rows[name]))
-    return drops
-
-
-def _corrected_level(trials: Sequence[int]) -> float:
-    """Tarone's form of the Bonferroni correction: a test with too few trials ever to pass costs the others nothing."""
-    tests = 1
-    while sum(0.5**count <= _FALSE_ALARMS / tests for count in trials) > tests:
-        tests += 1
-    return _FALSE_ALARMS / tests
+            if was_found != is_found:
+                lost[name, outcome.cluster] += was_found - is_found
+    if not lost:
+        return []
+    names, tied = (sorted(set(side)) for side in zip(*lost, strict=True))
+    clear = beyond_chance(np.array([[lost[name, cluster] for cluster in tied] for name in names]), _FALSE_ALARMS)
+    drops = (RecallDrop(name, before[name], after[name], rows[name]) for name in compress(names, clear))
+    return [drop for drop in drops if (drop.before - drop.after) / drop.rows > tolerance]
 
 
 def _renamed(tools: Sequence[str], names: Mapping[str, str]) -> tuple[str, ...]:

@@ -1,16 +1,16 @@
 """A run's table of outcomes, and the figures computed from it. A failed row is wrong, with all its tools missed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 from scipy import sparse
-from sklearn.metrics import precision_recall_fscore_support
 
 from nlt_dspy.agent.execution import Result
 from nlt_dspy.lab.data.splits import clusters
+from nlt_dspy.lab.fitting.comparison import beyond_chance, parts_in_f1
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
@@ -20,8 +20,12 @@ from nlt_dspy.tools.tool import Call, Tool
 
 HEADLINES = ("micro_f1", "macro_f1", "exact_match")
 CONTESTED = 0.05  # Lower scores are sure NOs. They are nearly all scores, and would hide the others.
-_RESAMPLES, _AT_ONCE, _BINS = 1000, 50, 10
-_TURNS_KEPT, _SURPRISING, _SUSPECTS = 8, 0.85, 5
+_RESAMPLES, _AT_ONCE = 1000, 50
+_BINS = 10
+_TURNS_KEPT = 8
+_SURPRISING = 0.85  # From this `surprise` on, a label is doubted.
+_SUSPECTS = 20
+_FALSE_LEADS = 0.025  # As for one end of a 95% interval.
 _TEXTS = ("message", "history", "arguments", "thinking", "error")
 _ASKED_FOR = "missing"
 
@@ -111,6 +115,20 @@ class Outcome(Frozen):
         return max(sure, default=0) - max(believed, default=0)
 
     @property
+    def steps(self) -> list[Any]:
+        """The calls and results that came after the message, where the row asks what is needed next."""
+        if not self.history or self.history[-1].get("role") != "tool":
+            return []
+        asked = [index for index, turn in enumerate(self.history) if turn.get("role") == "user"]
+        if asked and self.history[asked[-1]]["content"].strip() != self.message.strip():
+            return []
+        return self.history[asked[-1] + 1 :] if asked else self.history
+
+    @property
+    def earlier(self) -> list[Any]:
+        return self.history[: -len(steps) - 1] if (steps := self.steps) else self.history
+
+    @property
     def key(self) -> tuple[str, str]:
         """What pairs this row with the same one in another run."""
         return self.message, str(self.history[-_TURNS_KEPT:])
@@ -118,9 +136,10 @@ class Outcome(Frozen):
 
 def suspects(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """The rows that look most mislabelled. A bare verdict is always sure, so it is no evidence."""
-    found = [own for own in outcomes if own.surprise >= _SURPRISING and (own.basis, own.source) != ("verdict", "lm")]
-    found = [outcome for outcome in found if not outcome.reviewed]
-    return sorted(found, key=lambda own: -own.surprise)[:_SUSPECTS]
+    unconfirmed = (row for row in outcomes if not row.reviewed and (row.basis, row.source) != ("verdict", "lm"))
+    return sorted((row for row in unconfirmed if row.surprise >= _SURPRISING), key=lambda row: -row.surprise)[
+        :_SUSPECTS
+    ]
 
 
 def check_calls(task: Task, row: Row, selected: Sequence[str], made: Sequence[Call | Result]) -> Arguments:
@@ -143,7 +162,9 @@ def _form(tool: Tool, call: Call | Result) -> tuple[str, str]:
     given = {name: value for name, value in call.arguments.items() if value is not None}
     if not given.keys() >= set(tool.required):
         return tool.name, _ASKED_FOR
-    defaults = {name: own["default"] for name, own in tool.properties.items() if own is not True and "default" in own}
+    defaults = {
+        name: rule["default"] for name, rule in tool.properties.items() if rule is not True and "default" in rule
+    }
     return tool.name, digest(_plain(defaults | given))
 
 
@@ -189,10 +210,18 @@ class Table:
         return _middle_95(np.vstack([self.headlines(draw[:, tied]) for draw in _draws(tied.max() + 1)]))
 
     def per_tool(self) -> dict[str, dict[str, Any]]:
-        labels = np.arange(len(self.names))
-        found = precision_recall_fscore_support(self.truth, self.chosen, labels=labels, zero_division=0)
-        rows = zip(self.names, *(column.tolist() for column in found), strict=True)
-        return {name: {"precision": p, "recall": r, "f1": f, "support": int(n)} for name, p, r, f, n in rows}
+        """`calls` and `support` tell a precision or a recall of zero from one that does not exist."""
+        counts = (matrix.sum(axis=0)[:-1].tolist() for matrix in (self.truth * self.chosen, self.chosen, self.truth))
+        return {
+            name: {
+                "precision": hits / max(calls, 1),
+                "recall": hits / max(needed, 1),
+                "f1": 2 * hits / max(calls + needed, 1),
+                "support": int(needed),
+                "calls": int(calls),
+            }
+            for name, hits, calls, needed in zip(self.names, *counts, strict=True)
+        }
 
     def reliability(self, least: float = 0) -> np.ndarray:
         """For each tenth of the score range that is in use: cells, mean score, and the share that were needed."""
@@ -212,13 +241,26 @@ class Table:
         return float(np.average(abs(score - share), weights=counts)) if len(counts) else None
 
 
+def leads(first: Table, second: Table, margin: float = 0) -> bool:
+    """Whether the first's micro-F1 is above the second's by more than the margin, and by more than chance."""
+    level, parts = first.headlines()[0, 0], []
+    for table, cut in ((first, level), (second, level - margin)):
+        by_message = defaultdict(list)  # A message may have been asked several times.
+        for outcome, part in zip(table.outcomes, parts_in_f1(table.chosen, table.truth, cut), strict=True):
+            by_message[outcome.key].append(part)
+        parts.append({key: sum(found) / len(found) for key, found in by_message.items()})
+    cluster = {outcome.key: outcome.cluster for outcome in first.outcomes if outcome.key in parts[1]}
+    gains = np.bincount(np.array(list(cluster.values()), int), [parts[0][key] - parts[1][key] for key in cluster])
+    return beyond_chance(gains[None], _FALSE_LEADS)[0]
+
+
 def paired_difference(first: Table, second: Table) -> dict[str, dict[str, Any]] | None:
-    """First minus second, resampling the messages that both have."""
+    """First minus second, with an interval from resampling the messages that both have. `leads` gives the verdict."""
     shared = {outcome.key for outcome in first.outcomes} & {outcome.key for outcome in second.outcomes}
     if not shared:
         return None
     cluster = {outcome.key: outcome.cluster for outcome in first.outcomes if outcome.key in shared}
-    number = {own: index for index, own in enumerate(sorted(set(cluster.values())))}
+    number = {tied: index for index, tied in enumerate(sorted(set(cluster.values())))}
     places = [np.array([number.get(cluster.get(o.key, -1), -1) for o in t.outcomes]) for t in (first, second)]
 
     def difference(draw: np.ndarray) -> np.ndarray:
@@ -260,13 +302,13 @@ def argument_figures(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     checked = [outcome.arguments for outcome in outcomes if outcome.arguments]
     if not checked:
         return {}
-    expected = sum(own.expected for own in checked)
+    expected = sum(row.expected for row in checked)
     return {
         "argument_rows": len(checked),
-        "argument_accuracy": sum(own.right for own in checked) / expected if expected else None,
-        "full_success": _mean([own.success for own in checked]),
-        "argument_tokens": _mean([own.usage.input_tokens + own.usage.output_tokens for own in checked]),
-        "argument_latency": _mean([own.seconds for own in checked]),
+        "argument_accuracy": sum(row.right for row in checked) / expected if expected else None,
+        "full_success": _mean([row.success for row in checked]),
+        "argument_tokens": _mean([row.usage.input_tokens + row.usage.output_tokens for row in checked]),
+        "argument_latency": _mean([row.seconds for row in checked]),
     }
 
 

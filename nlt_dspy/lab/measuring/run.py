@@ -52,6 +52,7 @@ class Run(Frozen):
     narrowing: dict[str, float] = Field(default_factory=dict)
     bill: SimulatedBill | None = None
     training_rows: dict[str, int] = Field(default_factory=dict)  # For each tool.
+    undescribed: tuple[str, ...] = ()  # Tools with no description.
     suspects: tuple[Outcome, ...] = Field(default=(), repr=False)  # Training rows that look mislabelled.
     notes: tuple[str, ...] = ()
 
@@ -71,7 +72,7 @@ class Run(Frozen):
     @cached_property
     def metrics(self) -> dict[str, Any]:
         table = self.table
-        per_tool = {name: own | {"threshold": self.thresholds[name]} for name, own in table.per_tool().items()}
+        per_tool = {name: found | {"threshold": self.thresholds[name]} for name, found in table.per_tool().items()}
         bases = sorted({outcome.basis for outcome in self.outcomes if outcome.basis})
         return {
             **dict(zip(HEADLINES, table.headlines()[0].tolist(), strict=True)),
@@ -138,10 +139,26 @@ class Run(Frozen):
     def per_tool(self) -> dict[str, dict[str, Any]]:
         return self.metrics["per_tool"]
 
+    def shown_figures(self, tool: str) -> dict[str, Any]:
+        """With None for a figure that no row gives, such as the precision of a tool that was never called."""
+        figures = self.per_tool[tool]
+        exists = {
+            "precision": figures["calls"],
+            "recall": figures["support"],
+            "f1": figures["calls"] + figures["support"],
+        }
+        return figures | {name: None for name, count in exists.items() if not count}
+
+    @property
+    def worst_first(self) -> list[str]:
+        """The tools that some row needs or got."""
+        seen = [name for name, figures in self.per_tool.items() if figures["support"] or figures["calls"]]
+        return sorted(seen, key=lambda name: self.per_tool[name]["f1"])
+
     @property
     def wrong(self) -> list[Outcome]:
         """Rows that failed, or got the wrong tools or arguments."""
-        return [own for own in self.outcomes if not own.exact or (own.arguments and not own.arguments.success)]
+        return [row for row in self.outcomes if not row.exact or (row.arguments and not row.arguments.success)]
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}

@@ -1,11 +1,10 @@
 """The LM's raw scores for labelled rows, and how good a prompt is once they are calibrated."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,10 @@ from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.lab.data.scores import DecisionTable, ScoreTable
 from nlt_dspy.lab.fitting.calibration import Calibrated, calibrate, comparable, tells_rows_apart, uncalibrated
-from nlt_dspy.lab.fitting.comparison import Gains
+from nlt_dspy.lab.fitting.comparison import Gains, parts_in_f1
 from nlt_dspy.lab.fitting.demands import shortfall
 from nlt_dspy.lab.measuring.run import BARE_VERDICTS
-from nlt_dspy.lab.measuring.workers import each
+from nlt_dspy.lab.measuring.workers import Attempt, attempt, each
 from nlt_dspy.lab.spending.budget import Spend, one_call, price_of
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import ToolPredictor
@@ -87,22 +86,16 @@ class Scored:
         if self.squared_errors is not None and rival.squared_errors is not None:
             gains = rival.squared_errors - self.squared_errors
         else:
-            level = rival.decided.table.micro_f1 or 0.5
-            gains = parts_in_f1(self.decided.table, level) - parts_in_f1(rival.decided.table, level)
+            gains = f1_gains(self.decided.table, rival.decided.table)
         # A failed row would otherwise pass for a right "no tool".
         failed = [(row.id in rival.errors) - (row.id in self.errors) for row in self.table.rows]
         return {row.id: gain for row, gain in zip(self.table.rows, (gains + failed).tolist(), strict=True)}
 
 
-def parts_in_f1(table: DecisionTable, level: float) -> np.ndarray:
-    """These sum to more than zero just when micro-F1 is above `level`."""
-    return 2 * (table.chosen & table.truth).sum(axis=1) - level * (table.chosen.sum(axis=1) + table.truth.sum(axis=1))
-
-
-class _Attempt(NamedTuple):
-    reading: Reading | ReplyError
-    usage: Usage
-    seconds: float
+def f1_gains(table: DecisionTable, rival: DecisionTable) -> np.ndarray:
+    """Each row's part in the difference in micro-F1."""
+    level = rival.micro_f1 or 0.5
+    return parts_in_f1(table.chosen, table.truth, level) - parts_in_f1(rival.chosen, rival.truth, level)
 
 
 class Scorer:
@@ -110,19 +103,18 @@ class Scorer:
 
     def __init__(self, lm: Any, threads: int, screen: ScoreTable | None, seed: int) -> None:
         self.lm, self._threads, self._screen, self._seed = lm, threads, screen, seed
-        self._asked: dict[str, dict[str, _Attempt]] = defaultdict(dict)
+        self._asked: dict[str, dict[str, Attempt[Reading]]] = defaultdict(dict)
         self._scored: dict[tuple[str, ...], Scored] = {}
 
     def ask(self, program: Program, rows: Sequence[Row]) -> Scored:
         choice, asked = ToolPredictor(program), self._asked[prompt_key(program)]
 
+        def read(row: Row, usage: Usage) -> Reading:
+            tools = program.shown(self._screened(program, row))
+            return blocking(ask_lm(choice, self.lm, row.conversation, tools, usage))
+
         def ask_about(row: Row) -> None:
-            usage, tools, started = Usage(), program.shown(self._screened(program, row)), time.perf_counter()
-            try:
-                reading: Reading | ReplyError = blocking(ask_lm(choice, self.lm, row.conversation, tools, usage))
-            except ReplyError as error:
-                reading = error
-            asked[row.id] = _Attempt(reading, usage, time.perf_counter() - started + usage.replayed_seconds)
+            asked[row.id] = attempt(read, row)
 
         each(ask_about, list({row.id: row for row in rows if row.id not in asked}.values()), self._threads)
         return self.known(program, rows)
@@ -132,7 +124,7 @@ class Scorer:
         asked = self._asked[prompt := prompt_key(program)]
         rows = [row for row in rows if row.id in asked]
         if (key := (prompt, *(row.id for row in rows))) not in self._scored:
-            self._scored[key] = self._tabled(program.task, rows, {row.id: asked[row.id].reading for row in rows})
+            self._scored[key] = self._tabled(program.task, rows, {row.id: asked[row.id].result for row in rows})
         return self._scored[key]
 
     @property

@@ -1,17 +1,39 @@
 """Calling a model for many rows."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import dspy
 
 from nlt_dspy.concurrency import in_thread
+from nlt_dspy.conversation.dates import on_day
+from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.sending import Usage
+from nlt_dspy.program.row import Row
 
 T = TypeVar("T")
 R = TypeVar("R")
 _THREADS, _BATCH = 8, 16
+
+
+class Attempt(NamedTuple, Generic[R]):
+    result: R | ReplyError
+    usage: Usage
+    seconds: float  # With the time that replayed calls first took.
+
+
+def attempt(ask: Callable[[Row, Usage], R], row: Row) -> Attempt[R]:
+    """How every labelled row is asked, in a search and in a test. An unusable reply is that row's result."""
+    usage, started = Usage(), time.perf_counter()
+    try:
+        with on_day(row.today):
+            result: R | ReplyError = ask(row, usage)
+    except ReplyError as error:
+        result, usage = error, getattr(error, "usage", usage)
+    return Attempt(result, usage, time.perf_counter() - started + usage.replayed_seconds)
 
 
 def threads_for(lm: dspy.BaseLM | None, asked: int | None, timed: bool = False) -> int:
@@ -25,7 +47,8 @@ def each(work: Callable[[T], R], items: Sequence[T], threads: int, probe: bool =
     with dspy.context(disable_history=True, trace=None):
         if threads == 1 or len(items) < 2:
             return [work(item) for item in items]
-        results, waiting = {0: work(items[0])} if probe else {}, iter(range(probe, len(items)))
+        results = {0: work(items[0])} if probe else {}
+        waiting = iter(range(len(results), len(items)))
 
         def drain() -> None:
             try:

@@ -34,8 +34,8 @@ _LONGEST_DESCRIPTION = 600
 
 
 def can_reflect(lm: dspy.BaseLM | None, teacher: dspy.BaseLM | None) -> bool:
-    """With no teacher a model writes its own prompt, unless it is one of the small ones that run in this process."""
-    return teacher is not None or (lm is not None and not capabilities(lm).slow)
+    """With no teacher a model writes its own prompt, unless it only decides, or is a small one in this process."""
+    return teacher is not None or (lm is not None and capabilities(lm).writes and not capabilities(lm).slow)
 
 
 class Supervisor:

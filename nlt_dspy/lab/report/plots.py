@@ -43,13 +43,15 @@ def _plot(draw: Callable[..., bool]) -> Callable[..., str | None]:
 def against_cost(axes: Any, runs: Sequence[Run], latency: bool) -> bool:
     """Points carry their number in the leaderboard."""
     figures = [run.metrics for run in runs]
-    costs = [1000 * own["latency"] if latency else own["input_tokens"] + own["output_tokens"] for own in figures]
+    costs = [
+        1000 * found["latency"] if latency else found["input_tokens"] + found["output_tokens"] for found in figures
+    ]
     if len(runs) < 2 or not any(costs):
         return False
-    for number, (cost, own) in enumerate(zip(costs, figures, strict=True), 1):
-        axes.vlines(cost, *own["intervals"]["micro_f1"], color=_INK, alpha=0.3)
-        axes.plot(cost, own["micro_f1"], "o", color=_INK, clip_on=False)
-        axes.annotate(str(number), (cost, own["micro_f1"]), xytext=(5, 3), textcoords="offset points")
+    for number, (cost, found) in enumerate(zip(costs, figures, strict=True), 1):
+        axes.vlines(cost, *found["intervals"]["micro_f1"], color=_INK, alpha=0.3)
+        axes.plot(cost, found["micro_f1"], "o", color=_INK, clip_on=False)
+        axes.annotate(str(number), (cost, found["micro_f1"]), xytext=(5, 3), textcoords="offset points")
     axes.set(title=f"Accuracy against {'latency' if latency else 'tokens'}", ylabel="micro-F1")
     axes.set(
         xlabel="milliseconds a message" if latency else "tokens a message", xlim=(-0.03 * max(costs), 1.1 * max(costs))
@@ -73,15 +75,16 @@ def repeats(axes: Any, runs: Sequence[Run]) -> bool:
 @_plot
 def learning(axes: Any, runs: Sequence[Run]) -> bool:
     series: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    several = sum(bool(run.curve) for run in runs) > 1
     for run in runs:
         if "series" in run.settings:
             series[run.settings["series"]][run.settings["train_rows"]].append(run.micro_f1)
         for rows, score in run.curve:
-            series["screen alone, out of fold"][rows].append(score)
+            series[f"{run.name}: the screen" if several else "screen alone, out of fold"][rows].append(score)
     curves = {name: points for name, points in series.items() if len(points) > 1}
     if not curves:
         return False
-    lines = [axes.plot(sorted(own), [np.mean(own[size]) for size in sorted(own)], "o-")[0] for own in curves.values()]
+    lines = [axes.plot(sorted(at), [np.mean(at[size]) for size in sorted(at)], "o-")[0] for at in curves.values()]
     axes.legend(lines, map(_short, curves), frameon=False, fontsize=8)
     axes.set(title="Learning curve", xlabel="training rows", ylabel="micro-F1", xlim=(0, None))
     _as_shares(axes)
@@ -101,7 +104,7 @@ def reliability(axes: Any, run: Run) -> bool:
 @_plot
 def confusions(axes: Any, run: Run) -> bool:
     answered = [outcome for outcome in run.outcomes if outcome.error is None and not outcome.exact]
-    pairs = Counter((a, b) for own in answered for a in own.missed or ["(none)"] for b in own.extra or ["(none)"])
+    pairs = Counter((a, b) for row in answered for a in row.missed or ["(none)"] for b in row.extra or ["(none)"])
     if not pairs:
         return False
     # The commonest pairs decide, so that no row or column is left empty. Pairs of two tools come first.

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,7 +18,8 @@ from nlt_dspy.extras import require
 from nlt_dspy.files import read_text
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.progress import Progress
-from nlt_dspy.lab.report.page import REPORT_FILE, leaderboard_csv, rank, report_of
+from nlt_dspy.lab.report.advice import rank
+from nlt_dspy.lab.report.page import REPORT_FILE, leaderboard_csv, report_of
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.sweep.spec import Planned
 from nlt_dspy.lab.sweep.trial import LEADERBOARD_FILE, Finished, Index, IndexEntry, SweepFolder, Trial, run_trial
@@ -107,8 +108,9 @@ class Driver:
             return False
         swept.runs[listed.key] = run
         if parent:
-            files = program_files(open_program(self.folder.trial(listed.key)))
-            self.tracker.log(Entry(run.name, run.settings, run_metrics(run), files, summary(run, run.notes)), parent)
+            program = open_program(self.folder.trial(listed.key))
+            entry = Entry(run.name, run.settings, run_metrics(run), program_files(program), summary(run, run.notes))
+            self.tracker.log(replace(entry, program=program), parent)
         return True
 
     def _conclude(self, swept: SweepResult, parent: str | None) -> None:

@@ -1,6 +1,7 @@
 """One trial of a sweep, and the folder that stores the results."""
 
 import json
+from collections import Counter
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -112,7 +113,7 @@ class Trial(Frozen):
             "seed": self.recipe["seed"],
         }
         if self.optimizer in UNFITTED:
-            count = (self.recipe["demos"] or _FIXED_DEMOS) * (self.optimizer != "untuned")
+            count = 0 if self.optimizer == "untuned" else self.recipe["demos"] or _FIXED_DEMOS
             program = Program(task=self.task.but(model=self.model, needs_api_base=has_api_base(lm)))
             program = with_demos(program, covering(self.train, count, self.recipe["seed"]))
         else:
@@ -122,11 +123,16 @@ class Trial(Frozen):
             settings |= {"compile_calls": round(compiled.spent.calls), "compile_seconds": round(compiled.spent.seconds)}
         validation = self._answers(program, lm, meter, self.validation, arguments=False)
         runs = [self._answers(program, lm, meter, self.test, arguments=True) for _ in range(self.repeats)]
-        outcomes = tuple(own.but(repeat=number) for number, run in enumerate(runs) for own in run.outcomes)
+        outcomes = tuple(row.but(repeat=number) for number, run in enumerate(runs) for row in run.outcomes)
         settings["validation_tokens"] = validation.metrics["input_tokens"] + validation.metrics["output_tokens"]
         settings = described(program, self.model, self.test) | settings | {"data_hash": digest(self.train)}
+        counts = Counter(name for row in self.train for name in row.tools)
         run = runs[0].but(
-            outcomes=outcomes, settings=settings, validation=validation.micro_f1, notes=(*notes, *runs[0].notes)
+            training_rows={name: counts[name] for name in self.task.names},
+            outcomes=outcomes,
+            settings=settings,
+            validation=validation.micro_f1,
+            notes=(*notes, *runs[0].notes),
         )
         return Finished(run.to_json(), program.to_text())
 

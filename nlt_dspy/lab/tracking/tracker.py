@@ -1,35 +1,48 @@
 """Writing runs to MLflow. A store that is down costs a warning, never a result."""
 
+import json
 import math
 import os
 import re
+import tempfile
 import time
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import mlflow
-from mlflow.entities import LiveSpan, Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, LiveSpan, LoggedModelOutput, Metric, Param
 
 from nlt_dspy.errors import NltError, without_passwords
-from nlt_dspy.program.opening import check_store
+from nlt_dspy.lab.report.advice import file_in
+from nlt_dspy.program.opening import PROGRAM_FILE, check_store
+from nlt_dspy.program.program import Program
+from nlt_dspy.program.row import Row
 from nlt_dspy.redaction import redacted
+from nlt_dspy.settings import digest
 
 # With this, the UI lists the experiment's runs in its sidebar.
 _SHOW_RUNS = {"mlflow.experimentKind": "custom_model_development"}
+
+
+PROGRAM_TAG = "nlt_program"  # On a logged model: the hash of its program, by which a push finds it.
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
     params: Mapping[str, Any] = field(default_factory=dict)
-    metrics: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # None for a figure that does not exist.
     files: Mapping[str, str] = field(default_factory=dict)
     note: str = ""
     failed: bool = False
+    datasets: Mapping[str, Sequence[Row]] = field(default_factory=dict)  # By use. The metrics are for the last.
+    program: Program | None = None  # To log as a model, with these params and metrics.
+    prompt: str | None = None  # A tuned one, for the prompt registry.
 
 
 def experiment_id(client: mlflow.MlflowClient, default: str) -> str:
@@ -55,21 +68,26 @@ def metric_name(text: str) -> str:
 
 
 class Tracker:
-    """Used from one thread. After a failure it does nothing more, and its methods give None."""
+    """Used from one thread. After a failure it warns and does nothing more, and its methods give None.
+
+    Inside a user's own run, its runs are children of that one.
+    """
 
     def __init__(self, experiment: str, enabled: bool = True) -> None:
         self._client: Any = None
         if enabled:
             with self._attempt():
                 check_store()
-                client = mlflow.MlflowClient()
-                self._experiment, self._client = experiment_id(client, experiment), client
+                client, active = mlflow.MlflowClient(), mlflow.active_run()
+                self._outer = active.info.run_id if active else None
+                self._experiment = active.info.experiment_id if active else experiment_id(client, experiment)
+                self._client = client
 
     def start(self, name: str, parent: str | None = None, seconds_ago: float = 0) -> str | None:
         with self._attempt():
             if self._client:
                 check_store()  # A sweep can outlast its server.
-                tags = {"mlflow.parentRunId": parent} if parent else {}
+                tags = {"mlflow.parentRunId": outer} if (outer := parent or self._outer) else {}
                 began = int((time.time() - seconds_ago) * 1000)
                 return self._client.create_run(self._experiment, began, tags, storable(name)[:200]).info.run_id
         return None
@@ -78,15 +96,7 @@ class Tracker:
         with self._attempt():
             if self._client and run:
                 check_store()
-                now, numbers = int(time.time() * 1000), entry.metrics.items()
-                metrics = [Metric(k, v, now, 0) for k, v in numbers if isinstance(v, int | float) and math.isfinite(v)]
-                params = [Param(key, storable(str(value))[:6000]) for key, value in entry.params.items()]
-                self._client.log_batch(run, metrics, params)
-                if entry.note:
-                    self._client.set_tag(run, "mlflow.note.content", storable(entry.note)[:5000])
-                for name, text in entry.files.items():
-                    self._client.log_text(run, storable(text), name)
-                self._client.set_terminated(run, "FAILED" if entry.failed else "FINISHED")
+                record(self._client, self._experiment, run, entry)
                 return run
         return None
 
@@ -100,6 +110,57 @@ class Tracker:
         except Exception as error:
             self._client, cause = None, without_passwords(" ".join(str(error).split()))[:300]
             warnings.warn(f"This run is not recorded in MLflow. {cause}", stacklevel=4)
+
+
+def record(client: mlflow.MlflowClient, experiment: str, run: str, entry: Entry) -> str | None:
+    """Writes the entry into a run, and ends that. Gives the id of the logged model, if there is one."""
+    params = {key: storable(str(value))[:6000] for key, value in entry.params.items()}
+    model = _log_model(client, experiment, run, entry.program, params) if entry.program else None
+    datasets = [_dataset(use, rows) for use, rows in entry.datasets.items() if rows]
+    if datasets:
+        client.log_inputs(run, datasets)
+    name, checksum = (datasets[-1].dataset.name, datasets[-1].dataset.digest) if datasets else (None, None)
+    now = int(time.time() * 1000)
+    numbers = {k: v for k, v in entry.metrics.items() if isinstance(v, int | float) and math.isfinite(v)}
+    metrics = [Metric(key, value, now, 0, model, name, checksum) for key, value in numbers.items()]
+    client.log_batch(run, metrics, [Param(*pair) for pair in params.items()])
+    if entry.note:
+        client.set_tag(run, "mlflow.note.content", storable(entry.note)[:5000])
+    for file, text in entry.files.items():
+        client.log_text(run, storable(text), file)
+    client.set_terminated(run, "FAILED" if entry.failed else "FINISHED")
+    if entry.program and entry.prompt and model:
+        _register_prompt(client, entry.program.task.name, storable(entry.prompt), run, model)
+    return model
+
+
+def _log_model(client: mlflow.MlflowClient, experiment: str, run: str, program: Program, params: dict[str, str]) -> str:
+    """With the program alone, which is quick. A push adds the code that serves it."""
+    tags = {PROGRAM_TAG: digest(program.to_text())}
+    model = client.create_logged_model(experiment, "selector", run, tags, params).model_id
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(Path(folder, "artifacts", PROGRAM_FILE))
+        client.log_model_artifacts(model, folder)
+    client.finalize_logged_model(model, "READY")
+    client.log_outputs(run, [LoggedModelOutput(model, 0)])
+    return model
+
+
+def _dataset(use: str, rows: Sequence[Row]) -> DatasetInput:
+    """Its files, size and hash. The rows themselves stay where they are."""
+    files = storable(", ".join(dict.fromkeys(filter(None, (file_in(row.place) for row in rows)))))
+    kind, source = ("local", {"uri": files[:2000]}) if files else ("code", {"tags": {}})
+    profile = json.dumps({"num_rows": len(rows)})
+    dataset = Dataset(f"{use}: {files}"[:400] if files else use, digest(rows), kind, json.dumps(source), None, profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", use)])
+
+
+def _register_prompt(client: mlflow.MlflowClient, task: str, text: str, run: str, model: str) -> None:
+    plain = re.sub(r"[^A-Za-z0-9]+", "-", task).strip("-").lower()[:100]
+    name = f"{plain}-prompt" if task.isascii() else f"{plain}{digest(task)}-prompt"
+    version = client.register_prompt(name, text, commit_message=f"Compiled in run {run}")
+    client.link_prompt_version_to_run(run, version)
+    client.link_prompt_version_to_model(name, str(version.version), model)
 
 
 def start_tracing(experiment: str) -> None:

@@ -1,0 +1,136 @@
+"""What a run comes to: a verdict in a sentence, and the fixes that would remove the most errors."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nlt_dspy.lab.measuring.outcome import Outcome, difference_in_words, leads, paired_difference, suspects
+from nlt_dspy.lab.measuring.run import Run
+
+_ENOUGH_ROWS = 10  # For a tool to be learned.
+_NAMED = 5  # Tools in one item.
+_PAIRS = 2
+
+
+def verdict(run: Run) -> str:
+    """Beside the best answer that never looks at the message."""
+    [(usual, count)] = Counter(frozenset(outcome.expected) for outcome in run.outcomes).most_common(1)
+    return (
+        f"It picks exactly the right tools for {run.exact_match:.1%} of {len(run.outcomes) // len(run.repeats)} rows. "
+        f"Always choosing {' and '.join(sorted(usual)) or 'no tool'} would get {count / len(run.outcomes):.1%}."
+    )
+
+
+def rank(run: Run) -> tuple[float, float]:
+    """Best first, by validation and never by test. Of equals, the one with the shorter prompt."""
+    return -(run.validation or 0), run.settings.get("validation_tokens", 0)
+
+
+def sweep_verdict(runs: Sequence[Run]) -> str:
+    """The validation rows chose the winner, so the test rows can tell whether its lead is real."""
+    winner, *others = sorted(runs, key=rank)
+    if not others or not (paired := paired_difference(winner.table, others[0].table)):
+        return f"The winner is “{winner.name}”."
+    if leads(winner.table, others[0].table):
+        judgement = "Its lead is more than chance"
+    elif leads(others[0].table, winner.table):
+        judgement = "The test rows clearly favour the runner-up"
+    else:
+        judgement = "The difference could be chance"
+    return f"The winner is “{winner.name}”. {judgement}: {difference_in_words(paired)} against “{others[0].name}”."
+
+
+class Fix(NamedTuple):
+    title: str
+    advice: str
+    command: str
+    errors: list[Outcome]  # The wrong rows of the run that it is about.
+    training: Sequence[Outcome] = ()  # Training rows to look at too.
+
+
+def fixes_for(run: Run) -> list[Fix]:
+    """The one with the most errors first. A row may count for several."""
+    wrong = list({row.key: row for row in run.outcomes if row.error is None and not row.exact}.values())
+    task = _task_folder(run)
+    found = [*_label_fixes(run, wrong, task), *_tool_fixes(run, wrong, task)]
+    return sorted(found, key=lambda fix: -len(fix.errors))
+
+
+def _tool_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
+    by_tool, by_pair = defaultdict[str, list[Outcome]](list), defaultdict[tuple[str, str], list[Outcome]](list)
+    for row in wrong:
+        for name in (*row.missed, *row.extra):
+            by_tool[name].append(row)
+        for pair in {(min(a, b), max(a, b)) for a in row.missed for b in row.extra}:
+            by_pair[pair].append(row)
+
+    def about(names: Sequence[str]) -> tuple[str, list[Outcome]]:
+        worst = sorted(names, key=lambda name: -len(by_tool.get(name, ())))
+        more = f" and {len(worst) - _NAMED} more" if len(worst) > _NAMED else ""
+        return ", ".join(worst[:_NAMED]) + more, [row for row in wrong if {*row.missed, *row.extra} & set(names)]
+
+    again = f"nlt compile {task}"
+    if by_tool:
+        worst, rows = max(by_tool.items(), key=lambda item: len(item[1]))
+        missed = sum(worst in row.missed for row in rows)
+        advice = f"It was missed in {missed} and wrongly chosen in {len(rows) - missed}. Add training rows like these."
+        yield Fix(f"The worst tool is {worst}", advice, again, rows)
+    if false_calls := [row for row in wrong if not row.expected]:
+        advice = (
+            "Add training rows like these with no tool, or set max_false_calls in the task, at some cost in recall."
+        )
+        yield Fix("Messages that need no tool get one", advice, again, false_calls)
+    for (first, second), rows in sorted(by_pair.items(), key=lambda item: -len(item[1]))[:_PAIRS]:
+        advice = "Say in their descriptions how they differ, or add rows that tell them apart."
+        yield Fix(f"{first} and {second} are confused", advice, again, rows)
+    if run.undescribed:
+        names, rows = about(run.undescribed)
+        yield Fix(f"No description: {names}", "Say in the task when each is needed.", again, rows)
+    if scarce := [name for name, count in run.training_rows.items() if count < _ENOUGH_ROWS]:
+        names, rows = about(scarce)
+        command = f"nlt teach {task} --teacher MODEL --out written.csv"
+        yield Fix(f"Under {_ENOUGH_ROWS} training rows: {names}", "Add some, or have them written.", command, rows)
+
+
+def _label_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
+    def is_deferred(row: Outcome) -> bool:
+        return not row.expected and not row.reviewed and bool(set(row.extra) & set(row.next_tools))
+
+    in_run = {row.key for row in run.outcomes}
+    training = [row for row in run.suspects if row.key not in in_run]
+    kinds = [
+        (
+            "Clear requests are labelled “no tool”",
+            "The logged agent first asked for a value, and called the tool one turn later. If the tool should be "
+            "chosen at once, label these rows with it.",
+            list(filter(is_deferred, wrong)),
+            list(filter(is_deferred, training)),
+        ),
+        (
+            "Labels that may be wrong",
+            "The program is sure of another answer. Correct each label or confirm it, and it is not listed again.",
+            suspects([row for row in wrong if not is_deferred(row)]),
+            [row for row in training if not is_deferred(row)],
+        ),
+    ]
+    for title, advice, errors, others in kinds:
+        if errors or others:
+            files = dict.fromkeys(filter(None, (file_in(row.place) for row in [*errors, *others])))
+            command = " ".join([f"nlt review {task}", *(f"--data {shlex.quote(file)}" for file in files)])
+            yield Fix(title, advice, command, errors, others)
+
+
+def file_in(place: str) -> str:
+    """Empty for rows that were given in Python."""
+    file = re.sub(r", (sheet|line|row) .*", "", place)
+    return file if Path(file).suffix else ""
+
+
+def _task_folder(run: Run) -> str:
+    """A program records no path, so this is the folder of its rows, where that holds a task."""
+    files = dict.fromkeys(file_in(row.place) for row in [*run.outcomes, *run.suspects])
+    folders = (Path(file).parent for file in files if file)
+    return next((shlex.quote(str(folder)) for folder in folders if any(folder.glob("task.*"))), "TASK")
