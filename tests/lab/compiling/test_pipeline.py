@@ -171,3 +171,11 @@ def test_a_mistake_is_named_before_any_call(flags, said):
         ran = nlt("compile", world.task_folder(), *at(server), *flags)
     assert (ran.code, server.requests) == (2, [])
     assert said in ran.err
+
+
+def test_python_can_set_a_test_aside_and_get_the_figures_as_the_command_does():
+    results = []
+    lab.compile(world.selector(), world.rows(), hold_out=True, optimizer="labeled", on_result=results.append, **QUIET)
+    [result] = results
+    assert (result.run.name, len(result.run.outcomes), result.run.micro_f1) == ("LM compiled", 13, 1)
+    assert "labeled demos" in result.summary and any("refitted on all rows" in note for note in result.notes)

@@ -34,8 +34,8 @@ def test_a_teachers_wording_reaches_the_reloaded_artifact(name):
 def test_the_teacher_bootstraps():
     teacher = world.model("scripted/teacher")
     compiled(world.selector(), optimizer="bootstrap", teacher=teacher)
-    assert all(prompt_of(request).startswith("You choose tools") for request in teacher.engine.requests)
     assert len(teacher.engine.requests) >= 4
+    assert all(prompt_of(request).startswith("You choose tools") for request in teacher.engine.requests)
 
 
 def small_model():
@@ -273,3 +273,13 @@ def test_the_metric_takes_a_prediction_with_no_scores():
     example = dspy.Example(tools=["refund"])
     assert lab.metric(example, dspy.Prediction(tools=["Refund"])) == 1
     assert lab.metric(example, dspy.Prediction(tools=[]), [], "choice", []).feedback.startswith("Missed: refund")
+
+
+@pytest.mark.model
+def test_where_the_screen_answers_most_rows_gepa_reads_only_the_others():
+    def asked_with(screen):
+        lm = world.model()
+        lab.compile(world.selector(lm, screen=screen), world.rows(150), optimizer="gepa", track=False, progress=False)
+        return len({asked(request) for request in lm.engine.requests if request.system})
+
+    assert asked_with("on") < 120 < asked_with("off")
