@@ -132,8 +132,8 @@ class _Transit:
                     if reply.status >= 400:
                         reply = reply.holding(error := unwrapped(await reply.read()))
                         self._errors += error
-                    retry = reply.status in REFUSED and await self._proxy.in_pool(next, retries, None)
-                    if not retry:
+                    retry = await self._proxy.in_pool(next, retries, None) if reply.status in REFUSED else None
+                    if retry is None:
                         return await self._relay(reply, send)
                 if self._sent is self._planned:
                     self._proxy.metrics.resent.inc()

@@ -27,7 +27,7 @@ _OPEN_STEPS = 1024
 
 
 class SelectorMiddleware(ToolSearchMiddleware):
-    """Holds tools back where that lowers the bill, and lets the model search for them. `top` asks for a short list."""
+    """Holds tools back where that lowers the bill, and lets the model search for them. `top` is as `--top`."""
 
     def __init__(self, selector: Selector, top: int | None = None, *, cache_price: float = CACHE_PRICE) -> None:
         super().__init__(retriever=self, search_tool_name=SEARCH_NAME)

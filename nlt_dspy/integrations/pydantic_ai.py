@@ -21,7 +21,7 @@ from nlt_dspy.integrations.planning import ModelCall, StepPlanner  # noqa: E402
 
 
 class SelectorCapability(AbstractCapability[Any]):
-    """Holds tools back where that lowers the bill, and lets the model search for them. `top` asks for a short list.
+    """Holds tools back where that lowers the bill, and lets the model search for them. `top` is as `--top`.
 
     What is held back is marked as deferred, so pydantic-ai adds a found tool in the way that suits the provider.
     Its own `ToolSearch` would need the plan before a step's instructions and `tool_choice` are known.

@@ -272,7 +272,7 @@ class ResponsesDialect(Dialect):
         """
         if self._calls_deferred(part):
             return without(part, "namespace")
-        inner = {key: self.undeferred(part[key]) for key in ("item", "response") if part.get(key)}
+        inner: Json = {key: self.undeferred(part[key]) for key in ("item", "response") if part.get(key)}
         if part.get("object") == "response":
             inner |= {"output": list(map(self.undeferred, part["output"])), "tools": self.body["tools"]}
         return part | inner
