@@ -21,7 +21,7 @@ from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import json_values, visible
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import Predictor, message_of
-from nlt_dspy.program.privacy import borrowed, grounded
+from nlt_dspy.program.privacy import borrowed, by_any_name, grounded, storable
 from nlt_dspy.program.row import Demo
 from nlt_dspy.signatures import Calls, FindValues
 from nlt_dspy.styles.action import read_actions
@@ -66,6 +66,13 @@ class ArgumentPredictor(Predictor):
         names = ", ".join(tool.name for tool in adapter.tools)
         with adapter.bound(usage):
             return (await self.acall(lm=self.lm or lm, tool=names, **conversation.inputs)).calls.written
+
+    def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
+        """For a parent module's `save`. It keeps no more of a demo than a program does."""
+        known = by_any_name(self._tools().values())
+        demos = (storable(demo, known) for demo in self.shown)
+        learned = self.learned.but(demos=tuple(demo for demo in demos if demo.calls))
+        return learned.redacted().model_dump(mode="json", exclude_defaults=True)
 
     def without_demos(self, tools: Sequence[Tool]) -> list[Tool]:
         """Of the tools that have parameters."""

@@ -173,8 +173,8 @@ def _cleared(item: Call | Result, verdict: Any) -> Call | Result:
     return Result(item.name, item.arguments, "denied", "Not done: this action was not approved.")
 
 
-def _invoke(function: Any, call: Call) -> Any:
-    return _finished(function(call), None)
+def _invoke(function: Any, *args: Any) -> Any:
+    return _finished(function(*args), None)
 
 
 def _finished(value: Any, timeout: float | None) -> Any:

@@ -172,6 +172,8 @@ def _server(name: str, entry: Any, path: Path) -> ServerConfig | None:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"] if part != "tool_lists")
         raise InputError(f"{where}, {key}: {first['msg']}. Correct it.") from None
+    if server.timeout >= _MILLISECONDS_FROM and "tooltimeoutsec" not in given:
+        server = server.model_copy(update={"timeout": server.timeout / 1000})
     if bool(server.command) == bool(server.url):
         raise InputError(f'{where}: give either a "command" or a "url".')
     try:
@@ -232,8 +234,6 @@ def _fields(given: Mapping[str, Any]) -> dict[str, Any]:
         fields.pop("oauth", None)
     if "tooltimeoutsec" in given:
         fields["timeout"] = given["tooltimeoutsec"]
-    elif isinstance(timeout := given.get("timeout"), int | float) and timeout >= _MILLISECONDS_FROM:
-        fields["timeout"] = timeout / 1000
     return fields | {"tool_lists": lists}
 
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import dspy
 import pytest
 from support.scripted import prompt_of, scripted_lm
 
@@ -92,6 +93,14 @@ def test_a_saved_program_has_no_such_value_even_in_a_demos_earlier_calls(step):
     nlt.Selector([SEND], lm="none").program.with_step(step, Learned(demos=demos)).save("saved.json")
     saved = Path("saved.json").read_text()
     assert "And to Lyon" in saved and "Elm" not in saved
+
+
+def test_a_parent_modules_state_has_none_either():
+    parent = dspy.Module()
+    parent.agent = agent(demo({"to": "Lyon"}, "Send it to Lyon"), {})
+    parent.agent.arguments.demos += [dspy.Example(**demo({"to": "9 Elm Road"}).model_dump())]
+    saved = json.dumps(parent.dump_state())
+    assert "Lyon" in saved and "Elm" not in saved
 
 
 def test_a_compile_from_logs_keeps_an_address_out_of_the_program_and_its_prompts():

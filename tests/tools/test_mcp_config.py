@@ -61,7 +61,12 @@ def test_a_missing_variable_stops_only_its_server():
 
 
 def test_urls_timeouts_and_lists_of_tools_are_read():
-    entry = {"type": "streamable-http", "serverUrl": "http://127.0.0.1/mcp", "timeout": 30000, "disabledTools": ["rm"]}
+    entry = {
+        "type": "streamable-http",
+        "serverUrl": "http://127.0.0.1/mcp",
+        "timeout": "30000",
+        "disabledTools": ["rm"],
+    }
     [server] = read({"a": entry})
     assert (server.url, server.transport, server.timeout) == ("http://127.0.0.1/mcp", "http", 30)
     assert server.offered(["ls", "rm"]) == ({"ls"}, [])

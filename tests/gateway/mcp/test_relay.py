@@ -103,6 +103,14 @@ async def test_a_server_is_told_only_what_the_one_client_can_do_and_its_instruct
         assert (await client.call_tool("abilities")).content[0].text == "elicitation"
 
 
+@pytest.mark.model
+async def test_a_server_that_missed_the_handshake_gives_its_instructions_with_its_tools(server, monkeypatch):
+    monkeypatch.setattr("nlt_dspy.gateway.mcp.proxy._HANDSHAKE_SECONDS", 0)
+    async with proxied(server.configs, mode="legacy") as client:
+        found = await client.call_tool("find_tools", {"query": "abilities"})
+        assert not client.instructions and found.structured_content["instructions"] == {"trips": "Book early."}
+
+
 async def test_among_several_clients_one_that_cannot_answer_gets_an_error_that_says_so(server, mode):
     async with proxied(server.configs, one_client=False, mode=mode) as client:
         with pytest.raises(MCPError, match="does not support"):
