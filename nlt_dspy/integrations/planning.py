@@ -21,7 +21,7 @@ class ModelCall(NamedTuple):
     """A request that a framework is about to send."""
 
     tools: list[Any]
-    messages: Any  # None if they are not the whole conversation.
+    messages: Any
     instructions: str
     tool_choice: Any
     found: Sequence[str]  # The tools that earlier searches found.

@@ -1,6 +1,5 @@
 """The gateway's plan as a capability of a pydantic-ai agent."""
 
-from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,7 @@ from nlt_dspy.selector import Selector
 
 require("pydantic-ai")
 
-from pydantic_ai import CachePoint, FunctionToolset, Tool, ToolReturn, WrapperToolset  # noqa: E402
+from pydantic_ai import FunctionToolset, Tool, ToolReturn, WrapperToolset  # noqa: E402
 from pydantic_ai.capabilities import AbstractCapability  # noqa: E402
 
 from nlt_dspy.integrations.planning import ModelCall, StepPlanner  # noqa: E402
@@ -90,8 +89,7 @@ def _asked(request: Any, tools: list[Any], found: list[str]) -> ModelCall:
     others = len(parameters.output_tools) + len(parameters.native_tools)
     limit = None if request.model.system == "anthropic" else TOOL_LIMIT - others
     choice, deferred = _choice(request.model_settings), request.model.tool_deferral_mode == "standalone"
-    messages = _messages(request.messages)
-    return ModelCall(tools, messages, instructions, choice, found, limit, request.model.model_name, deferred)
+    return ModelCall(tools, request.messages, instructions, choice, found, limit, request.model.model_name, deferred)
 
 
 def _choice(settings: Any) -> Any:
@@ -101,29 +99,3 @@ def _choice(settings: Any) -> Any:
         return choice
     mode, names = ("required", choice) if isinstance(choice, list) else ("auto", choice.function_tools)
     return {"mode": mode, "tools": [{"name": name} for name in names]} if names else "none"
-
-
-def _messages(history: list[Any]) -> list[dict[str, Any]] | None:
-    parts = [part for message in history for part in message.parts]
-    if any(part.part_kind == "compaction" for part in parts):
-        return None
-    return [message for part in parts for message in _message(part)]
-
-
-def _message(part: Any) -> Iterator[dict[str, Any]]:
-    if part.part_kind == "user-prompt":
-        items = [part.content] if isinstance(part.content, str) else part.content
-        yield {"role": "user", "content": [_content(item) for item in items if not isinstance(item, CachePoint)]}
-    elif part.part_kind == "text":
-        yield {"role": "assistant", "content": part.content}
-    elif part.part_kind == "tool-call":
-        call = {"id": part.tool_call_id, "name": part.tool_name, "args": part.args}
-        yield {"role": "assistant", "tool_calls": [call]}
-    elif part.part_kind == "tool-return":
-        yield {"role": "tool", "tool_call_id": part.tool_call_id, "content": part.model_response_str()}
-
-
-def _content(item: Any) -> Any:
-    if isinstance(item, str):
-        return item
-    return item.content if item.kind in ("text-content", "structured-content") else {"type": "file"}
