@@ -100,7 +100,10 @@ def _loads_with_comments(text: str, **options: Any) -> Any:
     try:
         return json.loads(text, **options)
     except json.JSONDecodeError as error:
-        if len(text) > _COMMENTED_CHARS or (error.msg == "Extra data" and error.doc[error.pos] != "/"):
+        rest = text[error.pos :]
+        is_cut_short = error.msg.startswith("Unterminated") or not any(mark in rest for mark in "]}/")
+        holds_several = error.msg == "Extra data" and not rest.startswith("/")
+        if is_cut_short or holds_several or len(text) > _COMMENTED_CHARS:
             raise
     import json5
 
