@@ -99,7 +99,8 @@ def _defined(given: Any, from_calls: dict[str, Any], where: str) -> Tool | None:
 
 def _with_earlier_turns(lines: list[Line]) -> list[Line]:
     """Where the server keeps a conversation, a request holds only its new turns, and names the reply before them."""
-    whole, waiting = [], defaultdict(list)
+    whole: list[Line] = []
+    waiting = defaultdict[str, list[Line]](list)
     for line in lines:
         # A framework may log the whole conversation, though it sent only the end.
         is_whole = any(turn.role == "assistant" for turn in line.turns[: _last_request(line.turns)])

@@ -67,7 +67,7 @@ def review_order(
         judged = {row.id for row, _ in found}
         found += [(row, scores) for row, scores in zip(table.rows, table.scores, strict=True) if row.id not in judged]
     asked = {(row.id, row.tools) for row in rows}
-    ranked = [ranked for ranked in ranked_rows(task, found) if (ranked.row.id, ranked.row.tools) in asked]
+    ranked = [shown for shown in ranked_rows(task, found) if (shown.row.id, shown.row.tools) in asked]
     unanswered = (candidate for candidate in ranked if candidate.row not in answered)
     return ReviewOrder(list(islice(_distinct(unanswered, reader), _MOST_SHOWN)), len(ranked))
 
@@ -81,7 +81,8 @@ def ranked_rows(task: Task, scored: Sequence[tuple[Row, np.ndarray]]) -> list[Re
     ranked = []
     for index in np.lexsort((-odds, ~is_wrong)):
         reason: Reason = "wrong" if is_wrong[index] else "doubtful" if odds[index] >= _DOUBTFUL_ODDS else "fine"
-        ranked.append(ReviewRow(*scored[index], _suggested(task, scored[index][1]), reason))
+        row, shown = scored[index]
+        ranked.append(ReviewRow(row, shown, _suggested(task, shown), reason))
     return ranked
 
 
