@@ -72,11 +72,13 @@ def keep_replaced(out: Path, there: "Program", new: "Program") -> str | None:
 
 
 def save_program(program: "Program", file: Output) -> None:
-    own = Output(unused(file.path), file.kind) if file.is_taken else file
-    program.save(own.path)
-    own.remember()
-    if own is not file:
-        raise InputError(f"{file.path} has changed since this command began, so the program was saved as {own.path}.")
+    target = Output(unused(file.path), file.kind) if file.is_taken else file
+    program.save(target.path)
+    target.remember()
+    if target is not file:
+        raise InputError(
+            f"{file.path} has changed since this command began, so the program was saved as {target.path}."
+        )
 
 
 class RunFolder:

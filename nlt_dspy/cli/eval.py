@@ -48,7 +48,7 @@ def eval(
     require("lab")
     from nlt_dspy.lab.data.corrections import corrected_task
     from nlt_dspy.lab.data.tables import data_beside
-    from nlt_dspy.lab.measuring.evaluation import measure, sets_short_list
+    from nlt_dspy.lab.measuring.evaluation import measure, asks_for_narrowing
     from nlt_dspy.lab.measuring.gate import GateResult, ReleaseGate
 
     folder = RunFolder(run, force)
@@ -61,10 +61,11 @@ def eval(
     gate = ReleaseGate(opened.task, rival.task) if rival else None
     task = task or corrected_task(opened.task.name, program, str(source))
     rows = columns.rows(gate.task_for_rows if gate else opened.task, [str(source)], task or program)
-    scored = measure(selector, rows, compare and opened.screen is not None, threads, True, cache_price)
+    narrowing = as_json or asks_for_narrowing(opened.task)
+    scored = measure(selector, rows, compare and opened.screen is not None, threads, True, cache_price, narrowing)
     other, verdict = None, GateResult({}, [], [])
     if rival and gate:
-        other = measure(rival, gate.rows_for_rival(rows), False, threads, True)
+        other = measure(rival, gate.rows_for_rival(rows), False, threads, True, narrowing=False)
         other = gate.in_our_names(other).but(name=against)
         verdict = gate.judge(scored, other, tolerance)
     missed = [*_missed_alone(scored, other, min_f1), *verdict.missed]
@@ -73,7 +74,7 @@ def eval(
     if as_json:
         show_json(output.as_json(scored) | verdict.figures | {"passed": not missed})
     else:
-        output.show_run(scored, wrong=True, short_list=sets_short_list(opened.task))
+        output.show_run(scored, wrong=True)
         for note in (*scored.notes, *verdict.lines):
             show(note)
     stored, files = folder.store(scored, "eval")
@@ -89,9 +90,9 @@ def eval(
 
 def _missed_alone(run: "lab.Run", other: "lab.Run | None", least: float | None) -> list[str]:
     missed = [f"micro-F1 {run.micro_f1:.4f} is under {least:g}"] if least and run.micro_f1 < least else []
-    for own in filter(None, [run, other]):  # Anything would beat a rival that never answered.
-        if own.metrics["failed"] == own.metrics["rows"]:
-            missed.append(f"every row failed for {own.name}. {own.outcomes[0].error}".rstrip("."))
+    for side in filter(None, [run, other]):  # Anything would beat a rival that never answered.
+        if side.metrics["failed"] == side.metrics["rows"]:
+            missed.append(f"every row failed for {side.name}. {side.outcomes[0].error}".rstrip("."))
     return missed
 
 
@@ -141,6 +142,6 @@ def _show_changes(before: "lab.Run", after: "lab.Run") -> None:
     show(f"{after.name} against {before.name}: {difference_in_words(paired)}. Rows that changed: {len(changed)}.")
     for old, new in changed[:_ROWS_SHOWN]:
         fate = "fixed" if new.exact else "broke" if old.exact else "still wrong"
-        was, now = ("failed" if own.error else ", ".join(own.tools) or "no tool" for own in (old, new))
+        was, now = ("failed" if row.error else ", ".join(row.tools) or "no tool" for row in (old, new))
         show(f"  {fate}: {new.message[:70]!r}: {was} -> {now}")
     return None

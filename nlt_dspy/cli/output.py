@@ -90,7 +90,7 @@ def with_interval(run: "lab.Run", figure: str) -> str:
     return f"{run.metrics[figure]:.3f} ({low:.2f}-{high:.2f})"
 
 
-def show_run(run: "lab.Run", wrong: bool = False, short_list: bool = False) -> None:
+def show_run(run: "lab.Run", wrong: bool = False) -> None:
     """Only what bears on this program. The report and --json have the rest."""
     from nlt_dspy.lab.measuring.evaluation import side_by_side
     from nlt_dspy.lab.report.advice import verdict
@@ -118,9 +118,9 @@ def show_run(run: "lab.Run", wrong: bool = False, short_list: bool = False) -> N
         short = f", {figures['short']} short (only YES lines)" if figures["short"] else ""
         counts = f"{figures['malformed']} malformed, {figures['retried']} retried{short}"
         show(f"Replies: {counts}. Failed rows: {figures['failed']}.")
-    if short_list and (kept := run.narrowing):
+    if kept := run.narrowing:
         show(
-            f"A short list would keep {kept['recall']:.1%} of the needed tools. It sends {kept['tools']:.1f} tools on "
+            f"Top-N narrowing would keep {kept['recall']:.1%} of the needed tools. It sends {kept['tools']:.1f} tools on "
             f"average, and saves {kept['saved']:.0%} of their tokens."
         )
     if run.bill and run.bill.with_gateway != run.bill.without:

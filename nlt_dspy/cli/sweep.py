@@ -52,19 +52,22 @@ def sweep(
     spec = read_sweep(file, model, teacher_api_base=teacher_api_base, **asdict(settings))
     spec = spec.but(threads=threads or spec.threads)
     planned, name = plan_trials(spec, file, api_base, options.ColumnNames(none_label=none_label).read), str(spec.name)
-    if api_base and not any(own.trial.api_base for own in planned):
+    if api_base and not any(item.trial.api_base for item in planned):
         raise InputError("--api-base: none of this sweep's models uses a server. Name the server's with --model.")
     if dry_run:
         return _estimate(planned, as_json)
     if not spec.unlimited:
-        for own in planned:
-            own.trial.estimate()  # Refuses caps that are too small, before any trial spends.
+        for item in planned:
+            item.trial.estimate()  # Refuses caps that are too small, before any trial spends.
     out = out or Path("runs", slug(name))
     folder = SweepFolder(out, force)
     folder.check()
     with Progress(True) as progress:
         swept = Driver(name, folder, Tracker(name, track), progress).run(planned, workers, ray)
-    _show_json(swept, out) if as_json else _show(swept)
+    if as_json:
+        _show_json(swept, out)
+    else:
+        _show(swept)
     output.tell_where(out, None)
     raise Exit(int(swept.failed > 0))
 
@@ -73,12 +76,12 @@ def _estimate(planned: list["Planned"], as_json: bool) -> None:
     from nlt_dspy.lab.compiling.estimate import Estimate
     from nlt_dspy.lab.sweep.driver import can_run
 
-    trials = [(own.labels["task"], own.name, own.trial.estimate()) for own in planned if can_run(own)]
+    trials = [(item.labels["task"], item.name, item.trial.estimate()) for item in planned if can_run(item)]
     total = sum((estimate for *_, estimate in trials), Estimate())
     if as_json:
-        listed = [{"task": task, "name": name, **asdict(own)} for task, name, own in trials]
+        listed = [{"task": task, "name": name, **asdict(cost)} for task, name, cost in trials]
         return show_json({"trials": listed, **asdict(total)})
-    rows = ([f"{task}: {name}", own.calls, own.tokens, own.money] for task, name, own in trials)
+    rows = ([f"{task}: {name}", cost.calls, cost.tokens, cost.money] for task, name, cost in trials)
     show_table(["Trial", "calls", "tokens", "cost"], rows)
     return show(f"{len(trials)} trials would take {total}.")
 

@@ -61,7 +61,7 @@ def teach(
         optional = [name for name in ("doubt", "history", "group") if any(name in row for row in rows)]
         file.write(rows_text(file.path, rows, ["message", "tools", "origin", *optional]))
         journal.wanted = taught.capped
-    notes = taught.notes + ["It reached its cap. With a higher cap, it resumes."] * taught.capped
+    notes = [*taught.notes, "It reached its cap. With a higher cap, it resumes."] if taught.capped else taught.notes
     if as_json:
         return show_json({"out": str(out), "rows": len(taught.rows), "capped": taught.capped, "notes": notes})
     show("\n".join([*notes, f"Wrote {len(taught.rows)} model-labelled rows to {out}. Correct any that are wrong."]))

@@ -131,7 +131,7 @@ def _inputs(
         writer=module.responder.respond.own_lm if is_agent else None,
         metric=metric,
         replaces=replaces,
-        own=own_module(module),
+        module=own_module(module),
         refit=refit,
     )
 
@@ -186,9 +186,9 @@ def teach(
         {"languages": [languages] if isinstance(languages, str) else languages, **settings}, "teach"
     )
     program, lm = selector_of(selector).program, selector_of(selector).get_lm()
-    own = lm if lm and lm.model != LOCAL_MODEL else None
+    usable = lm if lm and lm.model != LOCAL_MODEL else None
     asked = None if messages is None else rows_of(read_messages(messages))
-    chosen = teacher_beside(open_lm(teacher), lm) if teacher else own
+    chosen = teacher_beside(open_lm(teacher), lm) if teacher else usable
     job = TeachJob(program, teacher_for(program.task, chosen), teaching, asked)
     with Journal(Path(resume, f"{job.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
         taught = job.run(shown, journal)

@@ -10,7 +10,7 @@ from nlt_dspy.lab.fitting import calibration
 from nlt_dspy.lab.fitting.calibration import fit_narrowing, written_share
 from nlt_dspy.lab.fitting.demands import as_success, counts, lower_bound, shortfall
 from nlt_dspy.lab.fitting.screen import FittedScreen
-from nlt_dspy.lab.measuring.evaluation import sets_short_list
+from nlt_dspy.lab.measuring.evaluation import asks_for_narrowing
 from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.program.decision import Decider, Route, features
 from nlt_dspy.program.program import Program
@@ -39,7 +39,7 @@ def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | No
     if screen is None or fitted.program.screen is None:
         return fitted
     cut, notes = fit_narrowing(program.task, screen.relevance)
-    notes = notes if sets_short_list(program.task) else []
+    notes = notes if asks_for_narrowing(program.task) else []
     return fitted._replace(program=fitted.program.but(narrow_cut=cut), notes=[*fitted.notes, *notes])
 
 

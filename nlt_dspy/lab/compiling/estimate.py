@@ -55,10 +55,11 @@ def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: in
     line = 68 if style.reasons else 8  # Characters after a tool's name.
     written = sum(len(tool.name) + line for tool in tools) + 20 if style.kind == "grid" else 60
     tokens = read / CHARS_A_TOKEN, written / CHARS_A_TOKEN + _THINKING_TOKENS[style.thinking]
+    gates = 1 if style.gate else 0
     if style.kind == "ask":
         requests = 1 if capabilities(lm).follows_plans and not style.generate else len(tools)
-        return one_call(price_of(lm), tokens[0], 2) * (requests + style.gate)
-    return one_call(price_of(lm), *tokens) * (1 + style.gate)
+        return one_call(price_of(lm), tokens[0], 2) * (requests + gates)
+    return one_call(price_of(lm), *tokens) * (1 + gates)
 
 
 def arguments_cost(task: Task, rows: Sequence[Row], lm: dspy.BaseLM) -> Spend:

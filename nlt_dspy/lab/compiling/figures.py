@@ -47,7 +47,7 @@ def _tested(program: Program, inputs: Inputs, supervisor: Supervisor, compare: b
     wants_arguments = "arguments" in inputs.recipe.steps and not writes_calls
     fills_arguments = wants_arguments and inputs.recipe.unlimited
     supervisor.progress.expect(len(rows) * (2 if compare else 1))
-    runner = Runner(supervisor.lm, threads_for(inputs.lm, inputs.recipe.threads, timed=True), inputs.own)
+    runner = Runner(supervisor.lm, threads_for(inputs.lm, inputs.recipe.threads, timed=True), inputs.module)
     lines = other_lines(program, inputs.lm is not None) if inputs.compare else {}
     # The screen calls no model, so a cap always has room for its line.
     others = {name: line for name, line in lines.items() if compare or name == SCREEN}

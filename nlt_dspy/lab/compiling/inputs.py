@@ -36,7 +36,7 @@ class Inputs:
     writer: dspy.BaseLM | None = None  # The Responder's own model.
     metric: Metric | None = None
     replaces: Program | None = None  # The program whose place this one will take.
-    own: dspy.Module | None = None  # The user's module, where its `forward` is their own.
+    module: dspy.Module | None = None  # The user's module, where its `forward` is their own.
     refit: bool = False  # The test rows were set aside from the training rows, and are learned from in the end.
     compare: bool = True  # Whether to test the program's parts too, and draw the learning curve.
 
@@ -140,7 +140,7 @@ class Inputs:
             notes.append(f"Groups and duplicates tie {tied} rows together, so few can be held out. Use finer groups.")
         if self.previous:
             notes.append("The tools have changed, so the old thresholds are stale. It starts from what was learned.")
-        if self.own is not None:
+        if self.module is not None:
             notes.append(
                 "Prompts and thresholds are fitted on the model's own scores. Only the test runs your forward."
             )

@@ -173,7 +173,7 @@ def fit_narrowing(task: Task, table: ScoreTable) -> tuple[float | None, list[str
     # A cut that only just reached the recall on these rows would miss it on new ones half of the time.
     cut = float(needed[max(int(binom.ppf(_NARROWING_RISK, len(needed), 1 - task.narrow_recall)) - 1, 0)])
     return cut, [
-        f"A short list of tools, if you ask for one, is fitted to keep {task.narrow_recall:.1%} of the needed ones. "
+        f"Top-N narrowing is fitted to keep {task.narrow_recall:.1%} of the needed ones. "
         f"It holds about {(scores >= cut).sum(axis=1).mean():.0f} of the {len(task.tools)}."
     ]
 

@@ -55,7 +55,9 @@ def answers(
     def many(items: list[Asked]) -> list[Any]:
         program, conversations = selector.program, [Conversation.of(*item[:2]) for item in items]
         scored = zip(conversations, screen_of(program).judge(conversations), strict=True)
-        rows = [as_row(own, by_screen(program, seen.scores, "screen", Usage())) for own, seen in scored]
+        rows = [
+            as_row(conversation, by_screen(program, seen.scores, "screen", Usage())) for conversation, seen in scored
+        ]
         keep(list(zip(items, rows, strict=True)))
         return rows
 

@@ -41,8 +41,9 @@ def measure(
     threads: int | None,
     shown: bool,
     cache_price: float = CACHE_PRICE,
+    narrowing: bool = True,
 ) -> Run:
-    """With `compare`, the program's parts answer the same rows too."""
+    """With `compare`, the program's parts answer the same rows too. `narrowing` takes a second pass of the screen."""
     program, lm, meter = program_of(module), selector_of(module).get_lm(), Meter()
     runner = Runner(lm and meter.wrap(lm), threads_for(lm, threads, timed=True), own_module(module))
     with Progress(shown) as progress, outages_as_errors():
@@ -58,14 +59,14 @@ def measure(
     if program.screen:
         counts = dict(zip(program.screen.tools, program.screen.rows, strict=True))
         training_rows = {name: counts.get(scored, 0) for name, scored in program.scored_names.items()}
-        run = run.but(narrowing=narrowing_figures(program, rows), training_rows=training_rows)
+        run = run.but(narrowing=narrowing_figures(program, rows) if narrowing else {}, training_rows=training_rows)
     return run.but(
         settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.demand_notes)
     )
 
 
-def sets_short_list(task: Task) -> bool:
-    """Whether the user has shown an interest in a short list of tools. Others are not told of it."""
+def asks_for_narrowing(task: Task) -> bool:
+    """Whether the user has shown an interest in top-N narrowing. Others are not told of it."""
     return task.narrow_recall != Task.model_fields["narrow_recall"].default
 
 
@@ -79,7 +80,7 @@ def described(program: Program, model: str, rows: Sequence[Row]) -> dict[str, An
 class Runner:
     lm: Any  # None for the screen alone.
     threads: int
-    own: dspy.Module | None = None  # A user's own module, which answers on the main line.
+    module: dspy.Module | None = None  # A user's own module, which answers on the main line.
 
     def run(self, name: str, program: Program, rows: Sequence[Row], arguments: bool = False) -> Run | None:
         """Rows that a cap stopped are left out, and if that is all of them there is no run."""
@@ -88,9 +89,9 @@ class Runner:
         task = program.task.but(screen=program.task.screen.but(fallback=False))
         selector = Selector(program.but(task=task), lm=lm or NO_MODEL)
         select: Callable[..., Selection] = selector
-        if self.own is not None and name == main_line(program, self.lm is not None):
-            own = self.own.deepcopy()
-            selector, select = selector_of(own), partial(select_with, own)
+        if self.module is not None and name == main_line(program, self.lm is not None):
+            module = self.module.deepcopy()
+            selector, select = selector_of(module), partial(select_with, module)
             selector.adopt(program.but(task=task))
             selector.set_lm(lm)
         agent = Agent(selector) if arguments and lm else None

@@ -74,10 +74,10 @@ class Driver:
         self, planned: list[Planned], workers: int | None, ray: str | None, parent: str | None, journal: Journal
     ) -> SweepResult:
         swept = SweepResult(notes=_limitations(planned))
-        listed = {own.trial.key: _listed(own) for own in planned if can_run(own)}
+        listed = {item.trial.key: _listed(item) for item in planned if can_run(item)}
         self.folder.write_index(Index(name=self.name, trials=tuple(listed.values())))
-        swept.reused = sum(self._collect(own, swept, parent) for own in listed.values())
-        trials = [own.trial for own in planned if can_run(own) and own.trial.key not in swept.runs]
+        swept.reused = sum(self._collect(entry, swept, parent) for entry in listed.values())
+        trials = [item.trial for item in planned if can_run(item) and item.trial.key not in swept.runs]
         # A trial that computes here takes every core, and a second one would only distort its latency.
         busy = any(trial.model.startswith("local/") or trial.model == "none" for trial in trials)
         workers = workers or (1 if busy else _LOCAL_WORKERS)
@@ -85,16 +85,16 @@ class Driver:
         self.progress.expect(len(trials))
         self.progress.stage(f"Running {len(trials)} trials, reusing {swept.reused}")
         for trial, finished in results:
-            self.folder.record(own := listed[trial.key], finished)
-            title = f"{own.settings['task']}: {own.name}"
-            if self._collect(own, swept, parent):
+            self.folder.record(entry := listed[trial.key], finished)
+            title = f"{entry.settings['task']}: {entry.name}"
+            if self._collect(entry, swept, parent):
                 swept.ran += 1
-                self.progress.say(f"  {title}: validation {swept.runs[own.key].validation:.3f}")
+                self.progress.say(f"  {title}: validation {swept.runs[entry.key].validation:.3f}")
             else:
                 swept.failed += 1
                 swept.notes.append(f"Failed: {title}. {finished.error}")
                 note = as_note([finished.error or ""])
-                self.tracker.log(Entry(own.name, own.settings, note=note, failed=True), parent)
+                self.tracker.log(Entry(entry.name, entry.settings, note=note, failed=True), parent)
             self.progress.step()
         if not swept.failed:
             journal.discard()
@@ -138,9 +138,9 @@ class Driver:
 
 def _limitations(planned: list[Planned]) -> list[str]:
     notes = []
-    if skipped := dict.fromkeys(own.name for own in planned if not can_run(own)):
+    if skipped := dict.fromkeys(item.name for item in planned if not can_run(item)):
         notes.append(f"Not measured, as the model's chat template has no native tools: {'; '.join(skipped)}.")
-    if (rows := min(len(own.trial.validation) for own in planned)) < _FEW_VALIDATION_ROWS:
+    if (rows := min(len(item.trial.validation) for item in planned)) < _FEW_VALIDATION_ROWS:
         notes.append(
             f"Too few validation rows ({rows}) to trust the order or the winner. Raise validation_rows, or add rows."
         )

@@ -154,7 +154,7 @@ def plan_trials(
         worded = {wording: _worded(folder, original, wording) for wording in sweep.wordings}
         data = _data(sweep, folder, original, read)
         # Two tasks of one name must not share a leaderboard.
-        taken = any(own.labels["task"] == original.name for own in planned.values())
+        taken = any(item.labels["task"] == original.name for item in planned.values())
         name = f"{original.name} ({place})" if taken else original.name
         for point in _points(sweep, original.model or NO_MODEL):
             trial = _trial(sweep, point, worded[point.wording], data, api_base)

@@ -112,8 +112,12 @@ class TeachJob:
 
     @cached_property
     def _requests(self) -> list[MessageRequest]:
-        own = self.settings
-        return requests_for(self.program.task, own.languages, own.per_tool, own.seed) if self.messages is None else []
+        settings = self.settings
+        return (
+            requests_for(self.program.task, settings.languages, settings.per_tool, settings.seed)
+            if self.messages is None
+            else []
+        )
 
     def _costs(self) -> tuple[Spend, Spend]:
         """Of the writing, and of the labelling."""
@@ -133,7 +137,7 @@ class TeachJob:
                 return None
 
         can = capabilities(self.teacher)
-        threads = threads_for(self.teacher, self.settings.threads or _BATCH_SIZE * can.batches)
+        threads = threads_for(self.teacher, self.settings.threads or (_BATCH_SIZE if can.batches else None))
         return each(attempt, items, threads, probe=can.has_outages)
 
     def _write(self, meter: Meter, progress: Progress) -> Taught:
@@ -166,7 +170,8 @@ class TeachJob:
             f"The teacher wrote {len(written)} messages. Dropped: {len(written) - len(rows)} near-duplicates, and "
             f"{agreed.count(False)} that it labelled otherwise on a second look."
         ]
-        notes += [f"{agreed.count(None)} got no second look, and are left out."] * (None in agreed)
+        if None in agreed:
+            notes.append(f"{agreed.count(None)} got no second look, and are left out.")
         counts = Counter(name for row in kept for name in row.tools)
         if thin := [name for name in names if counts[name] < 3]:
             notes.append(f"Under 3 rows are left for {', '.join(thin[:10])}. Make the descriptions tell tools apart.")

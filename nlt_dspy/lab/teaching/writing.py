@@ -60,7 +60,9 @@ class MessageRequest(NltAdapter):
         lines = visible(text_of(completion)).strip().splitlines()
         lines = [line.strip() for line in lines[: -1 if completion.finish_reason == "length" else None]]
         lines = [line for line in lines if line]
-        listed = [line for line in lines if _MARKS.sub("", line) != line] or lines  # The rest is the model's own talk.
+        listed = [
+            line for line in lines if _MARKS.sub("", line) != line
+        ] or lines  # The rest is the model's needed talk.
         messages = [_MARKS.sub("", line).strip('"“”„«»*` ') for line in listed]
         if not (messages := [text for text in messages if re.search(r"\w", text) and text[-1] not in ":："]):
             raise ReplyError("the reply has no messages")
@@ -76,7 +78,7 @@ def requests_for(task: Task, languages: Sequence[str], per_tool: int, seed: int)
 def _in_language(task: Task, language: str, per_tool: int, seed: int) -> Iterator[MessageRequest]:
     system, draw, codes = _system(task), random.Random(seed), _LANGUAGES.split()
     name = dict(zip(codes[::2], codes[1::2], strict=True)).get(re.split("[-_]", language.lower())[0], language)
-    ending = f" Write them in {name}." * bool(name)
+    ending = f" Write them in {name}." if name else ""
     for tool in task.tools:
         others = [other for other in task.tools if other is not tool] if task.max_tools != 1 else []
         for kind, (share, wording) in _KINDS.items():
@@ -84,10 +86,10 @@ def _in_language(task: Task, language: str, per_tool: int, seed: int) -> Iterato
                 continue
             for count in _in_parts(math.ceil(share * per_tool / PER_TOOL), 2 if kind == "two tools" else _IN_A_REPLY):
                 tools = [tool, *(draw.sample(others, 1) if kind == "two tools" else [])]
-                request = wording.format(*(_about(own) for own in tools))
-                names = () if kind == "near miss" else tuple(own.name for own in tools)
+                request = wording.format(*(_about(needed) for needed in tools))
+                names = () if kind == "near miss" else tuple(needed.name for needed in tools)
                 yield MessageRequest(system, request + ending, kind, names, count)
-    for wording in _NO_TOOL * (not task.min_tools):
+    for wording in () if task.min_tools else _NO_TOOL:
         for count in _in_parts(min(max(6, per_tool * len(task.tools) // PER_TOOL), 50), 4):
             yield MessageRequest(system, wording + ending, "no tool", (), count)
 
@@ -109,5 +111,5 @@ def _system(task: Task) -> str:
 
 
 def _about(tool: Tool) -> str:
-    said = f" ({tool.description[:1000].rstrip('.')})" * bool(tool.description)
+    said = f" ({tool.description[:1000].rstrip('.')})" if tool.description else ""
     return f'the tool "{in_words(tool.name)}"{said}' + "".join(f', such as "{text}"' for text in tool.examples[:1])
