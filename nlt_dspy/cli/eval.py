@@ -48,7 +48,7 @@ def eval(
     require("lab")
     from nlt_dspy.lab.data.corrections import corrected_task
     from nlt_dspy.lab.data.tables import data_beside
-    from nlt_dspy.lab.measuring.evaluation import measure, asks_for_narrowing
+    from nlt_dspy.lab.measuring.evaluation import asks_for_narrowing, measure
     from nlt_dspy.lab.measuring.gate import GateResult, ReleaseGate
 
     folder = RunFolder(run, force)

@@ -120,7 +120,7 @@ def show_run(run: "lab.Run", wrong: bool = False) -> None:
         show(f"Replies: {counts}. Failed rows: {figures['failed']}.")
     if kept := run.narrowing:
         show(
-            f"Top-N narrowing would keep {kept['recall']:.1%} of the needed tools. It sends {kept['tools']:.1f} tools on "
+            f"Top-N narrowing would keep {kept['recall']:.1%} of needed tools. It sends {kept['tools']:.1f} tools on "
             f"average, and saves {kept['saved']:.0%} of their tokens."
         )
     if run.bill and run.bill.with_gateway != run.bill.without:
