@@ -5,7 +5,6 @@ import shlex
 import shutil
 import sys
 from functools import cache
-from importlib.metadata import PackageNotFoundError, distribution, requires
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,6 +27,8 @@ _DISTRIBUTIONS = {
 
 def requirements(*extras: str | None) -> list[str]:
     """What these extras install. None stands for the base install."""
+    from importlib.metadata import requires
+
     found = []
     for line in requires("nlt-dspy") or ():
         package, _, marker = line.partition(";")
@@ -56,12 +57,12 @@ def installed(extra: str) -> bool:
 
 @cache
 def require(extra: str, why: str = "") -> None:
+    from importlib.metadata import PackageNotFoundError, distribution  # It is a quarter of `nlt --help`.
+
     # By distribution, because a folder called `datasets` imports as an empty package.
     for name in _DISTRIBUTIONS[extra]:
         try:
             distribution(name)
         except PackageNotFoundError:
-            raise InputError(
-                f"{why}{' ' * bool(why)}This needs the {extra!r} extra ({name} is missing). "
-                f"Run: {install_command(extra)}"
-            ) from None
+            needs = f"This needs the {extra!r} extra ({name} is missing). Run: {install_command(extra)}"
+            raise InputError(f"{why} {needs}".lstrip()) from None

@@ -22,17 +22,16 @@ class Output:
     private: bool = False
     _seen: str = field(default="", init=False)  # The checksum of what may be replaced.
 
-    def check(self, looks_ours: bool = False, may_replace: bool = False) -> None:
-        """Call it before the work. `looks_ours` decides for a file with no record, as from an earlier release."""
+    def check(self, may_replace: bool = False) -> None:
+        """Call it before the work."""
         if self.path.is_dir():
             raise InputError(f"{self.path} is a folder. Name a file.")
         checksum = self._checksum()
         if checksum and not (self.force or may_replace):
             record = self._record()
             if record.get("kind") != self.kind:
-                if record or not looks_ours:
-                    raise InputError(f"{self.path} already exists, and this command did not write it. {_FIX}")
-            elif record.get("sha256") != checksum:
+                raise InputError(f"{self.path} already exists, and this command did not write it. {_FIX}")
+            if record.get("sha256") != checksum:
                 raise InputError(f"{self.path} has changed since it was written. {_FIX}")
         check_writable(self.path)
         self._seen = checksum
@@ -82,13 +81,4 @@ def report_file(path: Path, force: bool = False) -> Output:
 def unused(path: Path) -> Path:
     """This path or, if something is there, the first that is free with a number added."""
     numbered = (path.with_name(f"{path.stem}-{number}{path.suffix}") for number in count(2))
-    return next(own for own in chain([path], numbered) if not own.exists())
-
-
-def is_stored(path: Path, key: str) -> bool:
-    """Whether this is a JSON file of ours, of any format, of the kind that has this key."""
-    try:
-        data = read_json(path)
-    except InputError:
-        return False
-    return isinstance(data, dict) and type(data.get("format")) is int and isinstance(data.get(key), dict | list)
+    return next(free for free in chain([path], numbered) if not free.exists())

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nlt_dspy.errors import InputError
-from nlt_dspy.files import write_text
-from nlt_dspy.outputs import Output, is_stored, report_file, unused
+from nlt_dspy.files import read_json, write_text
+from nlt_dspy.outputs import Output, report_file, unused
 
 if TYPE_CHECKING:
     from nlt_dspy.lab.measuring.run import Run
@@ -29,10 +29,10 @@ def usual_out(source: str | Path, task: "Task") -> Path:
 
 
 def program_at(path: Path) -> "Program | None":
-    from nlt_dspy.program.opening import open_program
+    from nlt_dspy.program.opening import is_compiled, open_program
 
     try:
-        return open_program(path) if is_stored(path, "task") else None
+        return open_program(path) if path.is_file() and is_compiled(read_json(path)) else None
     except InputError:
         return None
 
@@ -72,25 +72,22 @@ def keep_replaced(out: Path, there: "Program", new: "Program") -> str | None:
 
 
 def save_program(program: "Program", file: Output) -> None:
-    target = Output(unused(file.path), file.kind) if file.is_taken else file
-    program.save(target.path)
-    target.remember()
-    if target is not file:
-        raise InputError(
-            f"{file.path} has changed since this command began, so the program was saved as {target.path}."
-        )
+    saved = Output(unused(file.path), file.kind) if file.is_taken else file
+    program.save(saved.path)
+    saved.remember()
+    if saved is not file:
+        raise InputError(f"{file.path} has changed since this command began, so the program was saved as {saved.path}.")
 
 
 class RunFolder:
     """The one that was named, or else a new one under runs/."""
 
     def __init__(self, path: Path | None, force: bool) -> None:
-        from nlt_dspy.lab.measuring.run import RUN_FILE
         from nlt_dspy.lab.report.page import RUN_FILES
 
         self._path, self._files = path, {name: report_file(path / name, force) for name in RUN_FILES if path}
         for file in self._files.values():
-            file.check(looks_ours=is_stored(file.path.with_name(RUN_FILE), "outcomes"))
+            file.check()
 
     def store(self, run: "Run", verb: str) -> tuple[Path, dict[str, str]]:
         from nlt_dspy.lab.report.page import run_files

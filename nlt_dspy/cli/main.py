@@ -1,11 +1,11 @@
 """The entry point: the verbs, and errors as one line and an exit code."""
 
+import gc
 import io
 import logging
 import os
 import sys
 import warnings
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -49,6 +49,8 @@ app.add_typer(registry.app, name="registry")
 
 def _version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("nlt-dspy"))
         raise typer.Exit
 
@@ -69,6 +71,7 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # With the usual 700, the collector takes a twentieth of the time of the imports.
     for name, value in (NO_TELEMETRY | _LIBRARY_DEFAULTS).items():
         os.environ.setdefault(name, value)
     if not sys.stderr.isatty():

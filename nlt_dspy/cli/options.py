@@ -113,11 +113,15 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Typer has no groups of flags. Here a parameter whose type is a dataclass stands for one flag a field."""
 
     def flags(target: Any) -> Iterator[inspect.Parameter]:
-        for own in inspect.signature(target).parameters.values():
-            yield from flags(own.annotation) if is_dataclass(own.annotation) else [own.replace(kind=own.KEYWORD_ONLY)]
+        for parameter in inspect.signature(target).parameters.values():
+            yield from (
+                flags(parameter.annotation)
+                if is_dataclass(parameter.annotation)
+                else [parameter.replace(kind=parameter.KEYWORD_ONLY)]
+            )
 
     def call(target: Any, values: dict[str, Any]) -> Any:
-        types = {name: own.annotation for name, own in inspect.signature(target).parameters.items()}
+        types = {name: parameter.annotation for name, parameter in inspect.signature(target).parameters.items()}
         groups = {name: call(group, values) for name, group in types.items() if is_dataclass(group)}
         return target(**{name: (values | groups)[name] for name in types})
 

@@ -153,8 +153,8 @@ def _ui_command(store: str) -> str:
 
 
 def costs(run: "lab.Run") -> list[str | None]:
-    own = run.metrics
-    if not own["latency"]:  # Out-of-fold figures come from no timed run.
+    figures = run.metrics
+    if not figures["latency"]:  # Out-of-fold figures come from no timed run.
         return [None] * 3
-    tokens = own["input_tokens"] + own["output_tokens"]
-    return [f"{own['lm_share']:.0%}", f"{tokens:.0f}", f"{1000 * own['latency']:.0f}"]
+    tokens = figures["input_tokens"] + figures["output_tokens"]
+    return [f"{figures['lm_share']:.0%}", f"{tokens:.0f}", f"{1000 * figures['latency']:.0f}"]

@@ -50,7 +50,7 @@ def select(
     selector = model.load(program, fallback)
     if message is None:
         examples = options.unlabelled(input, message_column)
-        asked = [(own.message, own.get("history", []), f"{own.place}: ") for own in examples]
+        asked = [(row.message, row.get("history", []), f"{row.place}: ") for row in examples]
     else:
         asked = [(message, options.read_history(history), "")]
     if show_prompt:
@@ -71,7 +71,7 @@ def select(
         for row in rows:
             show_json(row) if as_json or message is None else _show_selection(row)
         if failures:
-            left_out = f"\nMessages left out: {len(failures)}." * (message is None)
+            left_out = f"\nMessages left out: {len(failures)}." if message is None else ""
             raise ReplyError("\n".join(failures[:20]) + left_out)
     return None
 

@@ -37,7 +37,8 @@ def _remove(entry: Any, holders: list[list[Any]]) -> None:
                 break
 
 
-_CALLS, _STEPS = _Recent(), _Recent()
+_CALLS = _Recent()  # In the histories of LMs and modules.
+_STEPS = _Recent()  # In the trace.
 
 
 def trim_history(lm: dspy.BaseLM, response: Response) -> None:

@@ -43,10 +43,14 @@ def open_program(source: str | Path) -> Program:
     data = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
     if (kind := _kind_of(data)) not in (None, _PROGRAM):
         raise InputError(f"{path}: this is {kind}, not {_PROGRAM}. Name a task folder, or the file that compile saved.")
-    compiled = isinstance(data, dict) and ("format" in data or "task" in data)
-    program = parse_program(data, str(path)) if compiled else Program(task=parse_task(data, path))
+    program = parse_program(data, str(path)) if is_compiled(data) else Program(task=parse_task(data, path))
     beside = path.parent / program.task.screen.embedder
     return program.with_embedder(str(beside.resolve())) if beside.is_dir() else program
+
+
+def is_compiled(data: Any) -> bool:
+    """Whether a file's content is a program, and not a task."""
+    return isinstance(data, dict) and ("format" in data or "task" in data)
 
 
 def _kind_of(data: Any) -> str | None:

@@ -15,7 +15,8 @@ from nlt_dspy.settings import Frozen, digest
 from nlt_dspy.tools.tool import Call
 
 BUILT_IN = "built-in"  # The origin of the small talk that a compile adds. No figure counts it.
-WRITTEN, TEACHER = "written", "teacher"  # The origins of a row that a model wrote, and of one that it labelled.
+WRITTEN = "written"  # The origin of a row that a model wrote.
+TEACHER = "teacher"  # The origin of a row that a model labelled.
 LOGGED = "log:"  # Begins the group of a chat log's rows.
 _NAMES = {"tools", "offered", "group", "origin"}
 

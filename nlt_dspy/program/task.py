@@ -171,12 +171,15 @@ class Task(Frozen):
 
     @cached_property
     def demands(self) -> list[Demand]:
-        keys = ("min_recall", "min_precision")
-        asked: list[Any] = [(key, getattr(tool, key), tool.name) for tool in self.tools for key in keys]
-        asked.append(("max_false_calls", self.max_false_calls, None))
-        return [
-            Demand.model_validate({"key": k, "wanted": wanted, "tool": tool}) for k, wanted, tool in asked if wanted
-        ]
+        demands = []
+        for tool in self.tools:
+            if tool.min_recall:
+                demands.append(Demand(key="min_recall", wanted=tool.min_recall, tool=tool.name))
+            if tool.min_precision:
+                demands.append(Demand(key="min_precision", wanted=tool.min_precision, tool=tool.name))
+        if self.max_false_calls:
+            demands.append(Demand(key="max_false_calls", wanted=self.max_false_calls))
+        return demands
 
     @property
     def lm_options(self) -> dict[str, Any]:

@@ -42,8 +42,8 @@ class Grid(StyleAdapter):
         return self._line(name, _BLANKS[self.style.scale], "<reason, in one sentence>")
 
     def question(self, conversation: str, tools: Sequence[Tool]) -> str:
-        lines = "\n".join(self.blank_line(tool.name) for tool in tools)
-        return super().question(conversation, tools) + f"\n\nFill in these lines:\n{lines}" * self.shortlisted
+        asked, lines = super().question(conversation, tools), "\n".join(self.blank_line(tool.name) for tool in tools)
+        return f"{asked}\n\nFill in these lines:\n{lines}" if self.shortlisted else asked
 
     def example(self, demo: Demo, tools: Sequence[Tool]) -> str:
         lines, absent = [], demo.unknown_among(tool.name for tool in tools)

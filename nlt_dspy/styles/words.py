@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 # A word keeps its accents and vowel signs; CJK has no spaces, so there each character is a word.
@@ -63,9 +62,10 @@ class NameTrie:
 
 
 def _as_spelled(alike: list[str], spelled: list[Word]) -> str:
-    def likeness(name: str) -> tuple[bool, ...]:
-        own = words(name)
-        return tuple([key(w) for w in own] == [key(w) for w in spelled] for key in map(attrgetter, ("typed", "text")))
+    def likeness(name: str) -> tuple[bool, bool]:
+        parts = words(name)
+        as_typed = [word.typed for word in parts] == [word.typed for word in spelled]
+        return as_typed, [word.text for word in parts] == [word.text for word in spelled]
 
     return alike[0] if len(alike) == 1 else max(alike, key=likeness)
 

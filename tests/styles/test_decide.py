@@ -116,15 +116,59 @@ def test_settings_that_need_text_are_refused(style):
         world.selector(style={"kind": "decide", **style})
 
 
-@pytest.mark.parametrize(("model", "optimizer"), [(OPENAI, "labeled"), (SYSTEM_ONE, "auto"), (SYSTEM_ONE, "bootstrap")])
-def test_a_compile_tunes_and_calibrates_within_its_cap(model, optimizer):
+@pytest.mark.parametrize(("model", "style"), [(OPENAI, "decide"), (SYSTEM_ONE, "grid")])
+def test_a_compile_tunes_and_calibrates_within_its_cap(model, style):
     with DecisionServer(judge) as server:
-        tuned = lab.compile(selector(server, model), world.rows(), optimizer=optimizer, max_calls=300, **QUIET)
+        tuned = lab.compile(selector(server, model, style=style), world.rows(), max_calls=300, **QUIET)
         assert len(server.asked) <= 300
         tuned.save("desk.json")
         loaded = nlt.load("desk.json", model, api_base=server.url)
-        assert loaded(world.SLANG).tools == ["Refund"] or optimizer == "bootstrap"
-    assert loaded.program.fitted_for.basis == "probabilities" and loaded.thresholds["Parcel"] != 0.5
+        assert loaded(world.SLANG).tools == ["Refund"]
+    assert (loaded.task.style.kind, loaded.program.fitted_for.basis) == ("decide", "probabilities")
+    assert loaded.thresholds["Parcel"] != 0.5
+
+
+@pytest.mark.parametrize("optimizer", ["bootstrap", "random-search", "describe", "copro", "mipro", "simba"])
+def test_the_other_optimizers_offer_a_candidate(optimizer):
+    with DecisionServer(judge, world.served) as server:
+        flags = "--optimizer", optimizer, "--teacher", "openai/big", "--teacher-api-base", server.url
+        ran = command("compile", world.task_folder(), *at(server, SYSTEM_ONE), *flags, "--no-track", "--json")
+    assert "gave no candidate" not in str(ran.json["notes"])
+    assert len({(body["state"].rpartition("The message to")[0], str(body["questions"])) for body in server.asked}) > 1
+
+
+def test_a_sweep_compares_the_style_with_the_grid():
+    world.task_folder()
+    sweep = {"name": "s", "tasks": ["desk"], "styles": ["grid", "decide"], "optimizers": ["untuned"], "test_rows": 3}
+    Path("sweep.yaml").write_text(json.dumps(sweep))
+    with DecisionServer(judge, world.served) as server:
+        assert "2 ran, 0 reused, 0 failed" in command("sweep", "sweep.yaml", *at(server, OPENAI), "--no-track").out
+    assert set(server.paths) == {"/v1/decisions", "/v1/chat/completions"}
+
+
+@pytest.mark.model
+def test_the_screen_shortlists_the_questions():
+    with DecisionServer(judge) as server:
+        picker = selector(server, SYSTEM_ONE, screen={"use": "on", "shortlist": 2})
+        tuned = lab.compile(picker, world.rows(), optimizer="none", **QUIET)
+        tuned.adopt(tuned.program.but(sure=None))
+        assert tuned("Note 1: about a parcel").tools == ["Parcel"]
+    assert len(server.asked[-1]["questions"]) == 2
+
+
+def test_an_agent_is_compiled_with_its_second_model():
+    def parcel(code: str) -> str:
+        return "Leeds"
+
+    calls = [
+        {"message": f"parcel A{n}", "tools": ["Parcel"], "calls": [{"name": "Parcel", "arguments": {"code": f"A{n}"}}]}
+        for n in range(9)
+    ]
+    writer = scripted_lm(lambda request: '[{"code": null}]')
+    with DecisionServer(judge) as server:
+        agent = nlt.Agent(selector(server, SYSTEM_ONE, tools=[parcel]), responder=nlt.Responder(writer))
+        lab.compile(agent, [*calls, *(row for row in world.rows(30) if not row["tools"])], optimizer="none", **QUIET)
+    assert writer.engine.requests[0].system.startswith("Find the values")
 
 
 def test_a_teacher_writes_a_decision_models_instructions():

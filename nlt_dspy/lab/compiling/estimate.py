@@ -1,5 +1,6 @@
 """What a compile will probably spend, worked out without calling a model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Spend, one_call, price_of
 from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.decisions import most_questions
 from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
@@ -56,6 +58,8 @@ def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: in
     written = sum(len(tool.name) + line for tool in tools) + 20 if style.kind == "grid" else 60
     tokens = read / CHARS_A_TOKEN, written / CHARS_A_TOKEN + _THINKING_TOKENS[style.thinking]
     gates = 1 if style.gate else 0
+    if style.kind == "decide":
+        return one_call(price_of(lm), tokens[0], 0) * math.ceil(len(tools) / most_questions(lm))
     if style.kind == "ask":
         requests = 1 if capabilities(lm).follows_plans and not style.generate else len(tools)
         return one_call(price_of(lm), tokens[0], 2) * (requests + gates)

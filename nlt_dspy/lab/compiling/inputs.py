@@ -21,6 +21,7 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.responder import Responder
 from nlt_dspy.settings import digest
+from nlt_dspy.styles.by_kind import styled_for
 
 Metric = Callable[[dspy.Example, dspy.Prediction], Any]
 
@@ -44,7 +45,7 @@ class Inputs:
         # Here, so that no secret reaches a vocabulary, a demo, a teacher or a report.
         for name in ("rows", "test"):
             object.__setattr__(self, name, [row.redacted() for row in getattr(self, name)])
-        object.__setattr__(self, "program", self.program.redacted())
+        object.__setattr__(self, "program", self.program.but(task=styled_for(self.program.task, self.lm)).redacted())
         object.__setattr__(self, "teacher", teacher_beside(teacher_beside(self.teacher, self.lm), self.writer))
         if not self.train:
             raise InputError("Every training row is in the test rows too. Give separate rows, or no test.")

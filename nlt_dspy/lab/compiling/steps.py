@@ -57,13 +57,14 @@ def logged_calls(program: Program, rows: Sequence[Row]) -> Learned | None:
 def tune_later_steps(program: Program, inputs: Inputs, supervisor: Supervisor) -> Program:
     """The arguments and the answers, where those are compiled."""
     steps, rows, lm = inputs.recipe.steps, inputs.train, supervisor.lm
-    if lm and "arguments" in steps:
-        learned = StepTuner(supervisor).arguments(program, rows)
+    filler = lm if lm and capabilities(lm).writes else None
+    writer = supervisor.meter.wrap(inputs.responder_lm) if inputs.responder_lm else filler
+    if lm and writer and "arguments" in steps:  # The second model fills them in for one that only decides.
+        learned = StepTuner(supervisor).arguments(program, filler or writer, rows)
     else:  # A program for the screen alone fills in no arguments, so it needs no copy of users' words.
         learned = logged_calls(program, rows) if lm or "arguments" in steps else None
     if learned:
         program = program.with_step("arguments", learned)
-    writer = supervisor.meter.wrap(inputs.responder_lm) if inputs.responder_lm else lm
     if (
         writer
         and "respond" in steps
@@ -94,7 +95,7 @@ class StepTuner:
         self.supervisor, self.teacher, self.seed = supervisor, supervisor.teacher, supervisor.recipe.seed
         self._tier = tier_for(supervisor.recipe.budget, slow=bool(supervisor.lm) and capabilities(supervisor.lm).slow)
 
-    def arguments(self, program: Program, rows: Sequence[Row]) -> Learned | None:
+    def arguments(self, program: Program, lm: dspy.BaseLM, rows: Sequence[Row]) -> Learned | None:
         task = program.task
 
         def score(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
@@ -107,9 +108,7 @@ class StepTuner:
         usable = [row for row in rows if any(task.by_name[call.name].properties for call in row.calls or ())]
         known = by_any_name(task.tools)  # A teacher must not write a user's value into the instructions.
         usable = [row for row in usable if holds_its_values(row, known)]
-        return self._tune(
-            "arguments", _Filling(program, self.supervisor.lm), usable, ("tools", "today"), score, candidates
-        )
+        return self._tune("arguments", _Filling(program, lm), usable, ("tools", "today"), score, candidates)
 
     def answers(self, program: Program, lm: dspy.BaseLM, rows: Sequence[Row], metric: Metric | None) -> Learned | None:
         responder = Responder(name=program.task.name, context=program.task.context)

@@ -27,7 +27,7 @@ from nlt_dspy.lab.spending.budget import Spend
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lm.models import NO_MODEL, has_api_base, open_lm, with_options
-from nlt_dspy.outputs import Output, is_stored, report_file
+from nlt_dspy.outputs import Output, report_file
 from nlt_dspy.program.opening import PROGRAM_FILE, open_program, without_format
 from nlt_dspy.program.program import FORMAT, Program
 from nlt_dspy.program.row import Row
@@ -176,10 +176,9 @@ class SweepFolder:
 
     def check(self) -> None:
         """Refuses, before any trial runs, to replace what the user put here or has changed."""
-        is_sweep = is_stored(self.path / INDEX_FILE, "trials")
         winners = [path.name for pattern in ("best.json", "best-*.json") for path in self.path.glob(pattern)]
         for name in (INDEX_FILE, REPORT_FILE, LEADERBOARD_FILE, *winners):
-            self.file(name).check(looks_ours=is_sweep)
+            self.file(name).check()
 
     def file(self, name: str) -> Output:
         return self._files.setdefault(name, report_file(self.path / name, self._force))

@@ -15,6 +15,7 @@ from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Style
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.selector import ask_lm
+from nlt_dspy.styles.by_kind import styled_for
 from nlt_dspy.tools.tool import Tool
 
 _SURE = 0.8
@@ -27,7 +28,8 @@ class Label(NamedTuple):
 
 def for_labelling(program: Program, lm: Any) -> Program:
     """With no demos and no thresholds. On a server, `ask` would take a request for each tool."""
-    return Program(task=program.task.but(style=Style(kind="ask" if capabilities(lm).follows_plans else "grid")))
+    style = Style(kind="ask" if capabilities(lm).follows_plans else "grid")
+    return Program(task=styled_for(program.task.but(style=style), lm))
 
 
 class Labeller:

@@ -62,7 +62,7 @@ class Batcher:
     """A waiting thread runs the next pass for all the others."""
 
     def __init__(self, run: Callable[[list[Job]], list[torch.Tensor]], packs: bool) -> None:
-        self._run, self._room = run, _PASS_TOKENS * packs
+        self._run, self._room = run, _PASS_TOKENS if packs else 0
         self._changed, self.replies, self._running = threading.Condition(), 0, False
         self._waiting: list[Job] = []
         self._batch_wait = _BATCH_WAIT_SECONDS
@@ -107,11 +107,11 @@ class Batcher:
             self.replies += change
             self._changed.notify_all()
 
-    def _next_pass(self, own: Job) -> list[Job]:
+    def _next_pass(self, mine: Job) -> list[Job]:
         """The jobs that this thread must run, or none once its own is done."""
         with self._changed:
-            self._changed.wait_for(lambda: own.result is not None or not self._running)
-            if own.result is not None:
+            self._changed.wait_for(lambda: mine.result is not None or not self._running)
+            if mine.result is not None:
                 return []
             self._running = True
             self._changed.wait_for(lambda: len(self._waiting) >= self.replies or not self._room, self._batch_wait)

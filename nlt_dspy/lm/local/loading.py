@@ -14,7 +14,8 @@ from nlt_dspy.errors import InputError
 _WIDEST_MODEL = 2e9  # With more weights than this, float32 takes over 8 GB.
 _ROWS_WIDENED = 512  # So many stay in the processor's cache.
 _ROWS_PACKED = 8192
-_PAGE, _PAGE_OUT = 4096, 21
+_PAGE_BYTES = 4096
+_MADV_PAGEOUT = 21  # From Linux's <sys/mman.h>.
 
 
 class Head(torch.nn.Module):
@@ -114,8 +115,8 @@ def _free_heap() -> None:
 def _page_out(weight: torch.Tensor) -> None:
     """The weights' file stays mapped, so what was read of it would count as memory beside the packed copy."""
     if sys.platform == "linux":
-        start = ctypes.c_void_p(weight.data_ptr() // _PAGE * _PAGE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(weight.nbytes), _PAGE_OUT)
+        start = ctypes.c_void_p(weight.data_ptr() // _PAGE_BYTES * _PAGE_BYTES)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(weight.nbytes), _MADV_PAGEOUT)
 
 
 def load_model(source: str, device: str | None, dtype: str | None) -> tuple[Any, Head, str]:

@@ -17,7 +17,9 @@ from nlt_dspy.lm.local.plan import PLAN, ReplyPlan
 from nlt_dspy.lm.local.scoring import chances
 from nlt_dspy.lm.local.template import Chat
 
-_REPLY_TOKENS, _LINE_TOKENS, _REASONING_TOKENS = 512, 48, 2048
+_REPLY_TOKENS = 512  # Where neither the caller nor the plan sets a limit.
+_LINE_TOKENS = 48  # For one line of thinking, or one reason.
+_REASONING_TOKENS = 2048  # Added for a model that thinks first.
 _GUESSES = {4: 10, 2: 6, 1: 2}  # The more tokens match, the further the guess goes.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
@@ -44,7 +46,7 @@ class Reply:
         if "questions" in self._plan:
             yield self._score()
             return
-        usual = self._plan.get("max_tokens", _REPLY_TOKENS) + _REASONING_TOKENS * self._thinking
+        usual = self._plan.get("max_tokens", _REPLY_TOKENS) + (_REASONING_TOKENS if self._thinking else 0)
         limit = self._request.config.max_tokens or usual
         self._writer = Writer(self._network, self._state, self._request.config, limit)
         if "schema" in self._plan:

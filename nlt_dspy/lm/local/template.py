@@ -115,7 +115,7 @@ class ChatTemplate:
                 raise
             return self._render(chat._replace(messages=plainer))
         opened = not chat.thinking and text.rstrip().endswith("<think>")
-        return _DATED.sub("", text) + "\n</think>\n\n" * opened
+        return _DATED.sub("", text) + ("\n</think>\n\n" if opened else "")
 
 
 def _plainer(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

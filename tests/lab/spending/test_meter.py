@@ -189,7 +189,7 @@ def test_a_killed_compile_resumes(stop, request):
 
 
 def test_a_stored_journal_gives_back_its_reply(tmp_path):
-    stored = shutil.copy(Path(__file__).parents[1] / "formats/2/journal.sqlite", tmp_path)
+    stored = shutil.copy(Path(__file__).parents[2] / "formats/2/journal.sqlite", tmp_path)
     request = Request(model="scripted/model", messages=(Message.user("Where is my parcel?"),))
     with Journal(Path(stored)) as journal:
         assert journal.get(request_key("desk", request)) == (grid_reply({"Parcel": 0.9}), 1.5)
