@@ -106,7 +106,7 @@ class Predictor(dspy.Predict):
         super().__setstate__(state)
         for key in ("signature", "_signature"):
             if signature := state.get(key):
-                vars(self)[key] = signature.with_instructions(signature.instructions)
+                self.__dict__[key] = signature.with_instructions(signature.instructions)
 
     def _for_call(self, signature: Any, lm: dspy.BaseLM) -> Any:
         instructions = self._instructions_of(signature)
@@ -161,7 +161,8 @@ class ToolPredictor(Predictor):
 
     def adopt(self, program: Program) -> None:
         learned = program.steps.get("select", Learned())
-        self._program, self._seen, self._signature, self._demos = program, None, None, _examples(learned)
+        self._program, self._signature, self._demos = program, None, _examples(learned)
+        self._seen: list[Any] = []  # What the signatures and demos were when `_program` last took them in.
         self._declared = selection_signature(
             program.task, (), learned.instructions or default_instructions(program.task)
         )

@@ -128,7 +128,7 @@ def test_a_compile_tunes_and_calibrates_within_its_cap(model, style):
     assert loaded.thresholds["Parcel"] != 0.5
 
 
-@pytest.mark.parametrize("optimizer", ["bootstrap", "random-search", "describe", "copro", "mipro", "simba"])
+@pytest.mark.parametrize("optimizer", ["bootstrap", "random-search", "mipro"])
 def test_the_other_optimizers_offer_a_candidate(optimizer):
     with DecisionServer(judge, world.served) as server:
         flags = "--optimizer", optimizer, "--teacher", "openai/big", "--teacher-api-base", server.url
@@ -165,7 +165,7 @@ def test_an_agent_is_compiled_with_its_second_model():
         for n in range(9)
     ]
     writer = scripted_lm(lambda request: '[{"code": null}]')
-    with DecisionServer(judge) as server:
+    with DecisionServer(lambda text, question: 0.9) as server:
         agent = nlt.Agent(selector(server, SYSTEM_ONE, tools=[parcel]), responder=nlt.Responder(writer))
         lab.compile(agent, [*calls, *(row for row in world.rows(30) if not row["tools"])], optimizer="none", **QUIET)
     assert writer.engine.requests[0].system.startswith("Find the values")

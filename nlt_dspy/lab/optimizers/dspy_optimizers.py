@@ -110,5 +110,10 @@ def _train_and_val(search: PromptSearch, rows: Examples) -> dict[str, Examples]:
 
 
 def _teacher(search: PromptSearch) -> Selector | None:
-    teacher = search.supervisor.teacher
-    return Selector(search.leader.program, lm=teacher) if teacher else None
+    """A teacher is a chat model, so it answers in the grid where the student decides."""
+    teacher, program = search.supervisor.teacher, search.leader.program
+    if teacher is None:
+        return None
+    if program.task.style.kind == "decide":
+        program = program.but(task=program.task.but(style=program.task.style.but(kind="grid")))
+    return Selector(program, lm=teacher)
