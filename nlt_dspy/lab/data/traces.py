@@ -30,6 +30,7 @@ _CONTENT = {
     "gen_ai.input.messages": "gen_ai.output.messages",
     "input.value": "output.value",
 }
+_REPLIES = ("outputs", "output")  # The second is Langfuse's.
 _TOOL_KEYS = ("mlflow.chat.tools", "gen_ai.tool.definitions")
 
 
@@ -57,9 +58,13 @@ def with_traces_read(records: Sequence[Record], where: str) -> list[Record]:
             "Turn on the recording of message content, and export the traces again."
         )
     models = (span.record for spans in traces.values() for span in spans if span.kind in _MODEL_KINDS)
-    if unread := [record.where for record in models if not conversation_key(record)]:
+    if unread := [
+        record.where for record in models if not (conversation_key(record) and first_of(record.cells, _REPLIES))
+    ]:
         warnings.warn(
-            f"{unread[0]}: skipped, as it holds no messages. Such calls to a model: {len(unread):,}.", stacklevel=2
+            f"{unread[0]}: its request or its reply was not recorded, so it makes no row. Such calls to a model: "
+            f"{len(unread):,}.",
+            stacklevel=2,
         )
     return others + lines
 

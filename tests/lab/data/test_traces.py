@@ -35,6 +35,13 @@ def test_a_stream_that_was_not_recorded_makes_no_row():
         lab.read_data(TRACES / "unrecorded-stream.jsonl")
 
 
+def test_a_span_with_no_reply_is_counted():
+    span = json.loads((TRACES / "openinference.jsonl").read_text())
+    cut = {"name": "chat", "span_id": "1", "attributes": span["attributes"] | {"output.value": None}}
+    with pytest.warns(UserWarning, match="row 2: .* not recorded"):
+        assert labels([span, cut]) == [(ASKED, ["get_weather"])]
+
+
 def test_turns_that_the_server_keeps_are_joined():
     first, second = lab.read_data(TRACES / "responses-kept-on-server.jsonl")
     assert (first.message, second.message, second.tools) == (ASKED, "And the second one?", ["get_weather"])
