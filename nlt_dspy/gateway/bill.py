@@ -45,11 +45,11 @@ class PrefixCache:
         # The least recently used comes first. cachetools takes several times as long, and this runs for each message.
         self._seen, self._lock = OrderedDict[int, None](), threading.Lock()
 
-    def send(self, blocks: Iterable[Any]) -> Tokens:
+    def send(self, blocks: Iterable[str]) -> Tokens:
         """`blocks` are a request's parts in the provider's order: the list of tools, the instructions, and each
-        message. Each is text, bytes or a JSON value. To keep callers or models apart, put their name first."""
+        message. To keep callers or models apart, put their name first."""
         key, total, cached = 0, 0.0, 0.0
-        for text in map(_written, blocks):
+        for text in blocks:
             key, total = hash((key, text)), total + len(text) / CHARS_A_TOKEN
             with self._lock:
                 cached = total if key in self._seen else cached
@@ -160,14 +160,8 @@ def tool_tokens(tool: Any) -> float:
         schemas = (getattr(tool, key, None) for key in ("parameters_json_schema", "parameters", "args"))
         schema = next((schema for schema in schemas if isinstance(schema, Mapping)), seen.parameters)
         tool = {"type": "function", "name": seen.name, "description": seen.description, "parameters": schema}
-    return len(_written(tool)) / CHARS_A_TOKEN
+    return len(json.dumps(tool, separators=(",", ":"), ensure_ascii=False, default=str)) / CHARS_A_TOKEN
 
 
 def turn_tokens(turn: Turn) -> float:
     return (len(turn.content) + sum(len(str(call)) for call in turn.calls)) / CHARS_A_TOKEN
-
-
-def _written(block: Any) -> str | bytes:
-    if isinstance(block, str | bytes):
-        return block
-    return json.dumps(block, separators=(",", ":"), ensure_ascii=False, default=str)

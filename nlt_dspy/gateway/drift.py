@@ -1,8 +1,10 @@
 """How far live messages are from what the compile saw. They are looked at in the background, and at a bounded rate."""
 
 import logging
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, NamedTuple
@@ -19,9 +21,7 @@ from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.screen.views import LONG_CHARS, look_at
 from nlt_dspy.tools.tool import match_names
 
-_A_SECOND = 5  # Messages that are looked at, once a burst is used up.
-_BURST = 300
-_BACKLOG = 300  # The most that wait to be looked at.
+_A_MINUTE = 300  # The most messages that are looked at in a minute, and that may wait for it.
 _NAMED_TOOLS = 50  # Callers choose these names, and each is a series.
 _OTHER_TOOLS = "(others)"
 
@@ -51,8 +51,8 @@ class Drift:
         self._usual_doubtful = expected("doubtful_share", "The share of doubtful rows at the compile")
         self._usual_unlike = expected("unlike_share", "The share of rows that were unlike any other")
         self._strangers: set[str] = set()
-        self._worker, self._backlog = ThreadPoolExecutor(1), threading.Semaphore(_BACKLOG)
-        self._lock, self._allowance, self._when = threading.Lock(), float(_BURST), time.monotonic()
+        self._worker, self._backlog = ThreadPoolExecutor(1), threading.Semaphore(_A_MINUTE)
+        self._times = deque([-math.inf] * _A_MINUTE, _A_MINUTE)  # When the latest were taken.
 
     def expect(self, program: Program, vias: Sequence[str]) -> None:
         """Compare with this program's rows from now on."""
@@ -76,20 +76,13 @@ class Drift:
     def see(self, program: Program, seen: SeenMessage) -> None:
         if not program.task.tools or seen.conversation.steps:
             return
-        if self._is_allowed() and self._backlog.acquire(blocking=False):
+        if time.monotonic() - self._times[0] > 60 and self._backlog.acquire(blocking=False):
+            self._times.append(time.monotonic())
             self._worker.submit(self._look, program, seen._replace(conversation=_shortened(seen.conversation)))
 
     def caught_up(self) -> Future[None]:
         """Done when all that was seen so far has been counted."""
         return self._worker.submit(lambda: None)
-
-    def _is_allowed(self) -> bool:
-        with self._lock:
-            before, self._when = self._when, time.monotonic()
-            self._allowance = min(_BURST, self._allowance + _A_SECOND * (self._when - before))
-            allowed = self._allowance >= 1
-            self._allowance -= allowed
-            return allowed
 
     def _look(self, program: Program, seen: SeenMessage) -> None:
         try:

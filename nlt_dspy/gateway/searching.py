@@ -33,7 +33,6 @@ class SearchLoop:
         self._rounds = request.rounds(request.body, self._search["name"], is_structured)
         self._rounds.begin(last=False)
         self._found: list[int] = []
-        self._queries: list[str] = []
         self._exchanges: list[Json] = []
         self.sent, self.searches = plan.sent, list[ToolSearch]()  # The latest round's tools, and every search.
         self.bodies = [request.with_tools(plan.sent, self._search)]
@@ -57,10 +56,8 @@ class SearchLoop:
 
     def after_finding(self, places: list[int]) -> Json:
         """About what a second round would send, had a search found these tools."""
-        held = [place for place in self._plan.held if place not in places]
-        query = offered(self._request.tools[places[0]]).description
-        beside = likeliest(self._program, query, self._request.tools, held, FOUND)[len(places) :]
-        return self._request.with_tools(self._plan.sent, self._search, [*places, *beside])
+        found = list(dict.fromkeys([*places, *self._plan.held]))[: max(FOUND, len(places))]
+        return self._request.with_tools(self._plan.sent, self._search, found)
 
     async def _stream(self, reply: UpstreamReply, ask: Ask, replies: AsyncExitStack) -> AsyncIterator[bytes]:
         request = self._request
@@ -99,7 +96,6 @@ class SearchLoop:
 
     def _next_body(self) -> Json:
         request, searches, sent = self._request, self._rounds.searches, self._plan.sent
-        self._queries += [search.query for search in searches[:_SEARCHES_A_ROUND]]
         if self._rounds.number > SEARCH_ROUNDS or len(searches) > _SEARCHES_A_ROUND:
             self.searches += [ToolSearch(search.query, []) for search in searches]
             return self._last_body()
@@ -124,7 +120,7 @@ class SearchLoop:
         if len(request.tools) <= self._limit:
             self.sent = list(range(len(request.tools)))
             return request.body
-        query = " ".join(self._queries)
+        query = " ".join(search.query for search in self.searches)
         best = likeliest(self._program, query, request.tools, self._plan.held, self._limit - len(sent))
         self.sent = [*sent, *best]
         return request.with_tools(sent, None, best)

@@ -4,14 +4,13 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, NamedTuple
 
-from nlt_dspy.conversation.turns import Turn, turns_of_request
+from nlt_dspy.conversation.turns import turns_of_request
 from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.dialects.anthropic import signs_thinking, warn_of_signing
 from nlt_dspy.gateway.plan import Plan, plan_for
-from nlt_dspy.gateway.search_tool import SEARCH_ROUNDS, find, likeliest, query_in, search_name
+from nlt_dspy.gateway.search_tool import find
 from nlt_dspy.program.program import Program
 from nlt_dspy.selector import Selector
 from nlt_dspy.tools.offered import offered
@@ -74,7 +73,7 @@ class StepPlanner:
         return Step(self.selector.program, tools, Plan([], list(range(len(tools)))))
 
     def _step(self, asked: ModelCall) -> Step:
-        program, tools, searching = self.selector.program, asked.tools, search_name(asked.tools)
+        program, tools = self.selector.program, asked.tools
         if not asked.deferred and signs_thinking(asked.model):
             warn_of_signing(asked.model)
             return Step(program, tools, Plan.whole(tools))
@@ -89,7 +88,7 @@ class StepPlanner:
         plan = plan_for(
             program,
             tools,
-            turns and _without_searches(turns, searching),
+            turns,
             top=self.top,
             tool_choice=asked.tool_choice,
             cache_price=self.cache_price,
@@ -102,23 +101,4 @@ class StepPlanner:
         # A tool that was found keeps its place once it is called, so that the provider's cache holds.
         sent = [place for place in plan.sent if place not in added] + added if plan.held else plan.sent
         held = [place for place in plan.held if place not in added]
-        if held and len(queries := _latest_searches(turns or [], searching)) > SEARCH_ROUNDS:
-            room = limit - len(sent)
-            sent += held if len(held) <= room else likeliest(program, " ".join(queries), tools, held, room)
-            held = []
         return Step(program, tools, Plan(sent, held, plan.searchable))
-
-
-def _without_searches(turns: list[Turn], name: str) -> list[Turn]:
-    """The conversation as a gateway would see it."""
-    return [turn for turn in turns if turn.tool != name and not _only_searches(turn, name)]
-
-
-def _latest_searches(turns: list[Turn], name: str) -> list[str]:
-    """A query for each round since the user last spoke, or the model last called another tool."""
-    steps = (turn for turn in reversed(turns) if turn.role == "user" or turn.calls)
-    return [query_in(turn.calls[0].arguments) for turn in takewhile(lambda turn: _only_searches(turn, name), steps)]
-
-
-def _only_searches(turn: Turn, name: str) -> bool:
-    return bool(turn.calls) and all(call.name == name for call in turn.calls)

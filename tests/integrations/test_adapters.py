@@ -21,7 +21,7 @@ from support.server import ChatServer, Fault, Say
 
 import nlt_dspy as nlt
 from nlt_dspy.gateway.plan import TOOL_LIMIT
-from nlt_dspy.gateway.search_tool import SEARCH_ROUNDS
+from nlt_dspy.gateway.search_tool import FOUND
 from nlt_dspy.integrations.langchain import SelectorMiddleware
 from nlt_dspy.integrations.pydantic_ai import SelectorCapability
 from nlt_dspy.program.plans import PlanRule
@@ -102,12 +102,10 @@ def test_a_tool_that_was_held_back_is_found_and_called_and_the_list_then_holds_s
 
 @each_framework
 @pytest.mark.parametrize("size", [30, TOOL_LIMIT + 30])
-def test_after_the_last_round_of_searches_all_the_tools_that_fit_are_sent(run, selector, size):
-    with ChatServer([*[search("stock on a shelf")] * (SEARCH_ROUNDS + 1), "Done."]) as server:
+def test_each_search_brings_other_tools(run, selector, size):
+    with ChatServer([*[search("stock on a shelf")] * 3, "Done."]) as server:
         run(server, catalog(size), selector, top=1)
-    *searching, last = sent(server)
-    assert all("find_tools" in names for names in searching) and "find_tools" not in last
-    assert len(set(last)) == len(last) == min(size, TOOL_LIMIT)
+    assert [len(set(names)) for names in sent(server)] == [2 + FOUND * searches for searches in range(4)]
 
 
 @each_framework

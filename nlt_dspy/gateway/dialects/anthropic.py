@@ -11,8 +11,8 @@ from typing import Any
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
 from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens
-from nlt_dspy.gateway.dialects.base import Completion, Dialect, without
+from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens, turn_tokens
+from nlt_dspy.gateway.dialects.base import Completion, Dialect, compact, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
 
 SEARCH_TOOL = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
@@ -310,8 +310,8 @@ class TokenCountDialect(AnthropicDialect):
     generates = False
 
     def write_reply(self, completion: Completion) -> Json:
-        said = sum(len(turn.content) + sum(len(str(call)) for call in turn.calls) for turn in self.turns)
-        return {"input_tokens": 1 + (said + len(self.system) + len(self.tools_text)) // CHARS_A_TOKEN}
+        fixed = (len(self.system) + len(compact(self.tools))) / CHARS_A_TOKEN
+        return {"input_tokens": 1 + int(fixed + sum(map(turn_tokens, self.turns)))}
 
 
 def _searches_in(part: Json) -> int:

@@ -7,7 +7,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -39,7 +39,6 @@ _FAILURES: dict[type[Exception], tuple[int, str | None]] = {
 _FILE_CHARS = 4000
 _ENCODED = re.compile(rf'([",][A-Za-z0-9+/]{{{_FILE_CHARS}}})[A-Za-z0-9+/=]*')
 _MARK = "cache_control"
-_CACHED_BYTES = 1_000_000
 _MOST_STOPS = 100
 
 
@@ -85,15 +84,11 @@ class Dialect(ABC):
     amended = False  # Whether `body` must go on in place of what the client sent, even with all its tools.
 
     def __init__(self, data: bytes) -> None:
-        """An agent sends the same large list of tools with each request, so that is decoded only once."""
         try:
-            fields = _fields(data)
-            tools = bytes(fields.pop("tools", b"null"))
-            listed, self.tools_text = (_cached_tools if len(tools) < _CACHED_BYTES else _decoded)(tools)
-            self.body = {key: json.loads(bytes(value)) for key, value in fields.items()}
+            self.body = _decoded(data)
+            self.body["tools"] = self.body.get("tools") or []
         except (ValueError, RecursionError, AttributeError):
             raise InputError("The body is no JSON object. Send a request in this route's form.") from None
-        self.body["tools"] = listed or []
         self.model, self.tool_choice = self.body.get("model") or "nlt", self.body.get("tool_choice")
         self.streamed, self.parallel = bool(self.body.get("stream")), self.body.get("parallel_tool_calls") is not False
 
@@ -222,16 +217,9 @@ class Dialect(ABC):
 
     def blocks(self, body: Json) -> list[str]:
         """A body's prompt, in the order in which a provider caches it. Deferred tools are no part of that."""
-        tools = body["tools"] or body.get("functions") or []
-        loaded = self.tools_text if body is self.body and body["tools"] else compact(_loaded(tools))
-        messages = self.continued(body, [])[self.messages_key]
-        instructions = _billed(body.get("instructions") or body.get("system") or "")
-        return [str(self.model), loaded, instructions, *(self._billed.get(id(m)) or _billed(m) for m in messages)]
-
-    @cached_property
-    def _billed(self) -> dict[int, str]:
-        """By each message's identity, since all the bodies for one request share them."""
-        return {id(message): _billed(message) for message in self.messages} if isinstance(self.messages, list) else {}
+        tools, messages = body["tools"] or body.get("functions") or [], self.continued(body, [])[self.messages_key]
+        instructions = body.get("instructions") or body.get("system") or ""
+        return [str(self.model), compact(_loaded(tools)), _billed(instructions), *map(_billed, messages)]
 
     def read_usage(self, replies: list[Json]) -> list[Tokens]:
         """The input that the upstream reports for each pass of its model, in a reply's body or a stream's events."""
@@ -329,16 +317,8 @@ def compact(value: Any) -> str:
         return json.dumps(value, separators=(",", ":"))
 
 
-def _fields(data: bytes) -> Json:
-    """Each field's JSON text."""
+def _decoded(data: bytes) -> Json:
     try:
-        return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        return msgspec.json.decode(data)
     except msgspec.DecodeError:  # It refuses half of a surrogate pair, which JavaScript sends when it cuts a text.
-        return {key: json.dumps(value).encode() for key, value in json.loads(data).items()}
-
-
-def _decoded(tools: bytes) -> tuple[Any, str]:
-    return (listed := json.loads(tools)), compact(listed)
-
-
-_cached_tools = lru_cache(16)(_decoded)
+        return json.loads(data)
