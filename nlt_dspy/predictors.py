@@ -166,7 +166,6 @@ class ToolPredictor(Predictor):
         self._declared = selection_signature(
             program.task, (), learned.instructions or default_instructions(program.task)
         )
-        self.nearest = learned.nearest
         self.gate = GatePredictor(self._gate_adapter, self.current_lm) if program.task.style.gate else None
         if self.gate:
             self.gate.restore(program.steps.get("gate", Learned()))
@@ -175,7 +174,7 @@ class ToolPredictor(Predictor):
     def program(self) -> Program:
         # Optimizers change these in place too, so a setter would not notice.
         signatures = [self._signature or self._declared, *([self.gate.signature] if self.gate else [])]
-        now = [self.nearest, *((signature, signature.instructions) for signature in signatures), *self._demos]
+        now = [*((signature, signature.instructions) for signature in signatures), *self._demos]
         if now != self._seen:
             self._program, self._seen = self._with_edits(self._program, signatures[0]), now
         return self._program
@@ -245,8 +244,8 @@ class ToolPredictor(Predictor):
         return list(self.learned.demos)
 
     def demos_for(self, message: str) -> list[Demo]:
-        program, demos = self.program, self.shown
-        if not self.nearest or not demos:
+        program, demos, nearest = self.program, self.shown, self.learned.nearest
+        if not nearest or not demos:
             return demos
         encoder = open_encoder(program.task.screen.embedder)
         if program.fitted_for:
@@ -254,11 +253,11 @@ class ToolPredictor(Predictor):
         pool = _embedded(encoder, tuple(demo.message for demo in demos))
         order = np.argsort(-(pool @ encoder.embed([message[:_SEARCHED_CHARS]])[0]), kind="stable")
         # A message is never its own demo, so scores on training rows stay unbiased. The nearest goes last.
-        found, key = [demos[index] for index in order[: self.nearest + 2]], Demo(message=message).key
-        return [demo for demo in found if demo.but(history=()).key != key][: self.nearest][::-1]
+        found, key = [demos[index] for index in order[: nearest + 2]], Demo(message=message).key
+        return [demo for demo in found if demo.but(history=()).key != key][:nearest][::-1]
 
     async def ademos_for(self, message: str) -> list[Demo]:
-        return await off_loop(lambda: self.demos_for(message)) if self.nearest else self.shown
+        return await off_loop(lambda: self.demos_for(message)) if self.learned.nearest else self.shown
 
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         task, message = self._program.scored_task, message_of(example)
@@ -280,7 +279,7 @@ class ToolPredictor(Predictor):
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any] | None = None) -> NltAdapter:
         task, fitted = styled_for(self.task, lm), self.program.fitted_for
         logprobs = not fitted or fitted.basis in (None, "probabilities")
-        return ADAPTERS[task.style.kind](task, logprobs, keeps_demos=not self.nearest)
+        return ADAPTERS[task.style.kind](task, logprobs, keeps_demos=not self.learned.nearest)
 
     def messages(
         self, conversation: Conversation, tools: Sequence[Tool], demos: list[Demo], lm: dspy.BaseLM | None = None
@@ -319,7 +318,8 @@ class ToolPredictor(Predictor):
     def _with_edits(self, program: Program, signature: Any) -> Program:
         """The same object if nothing has changed, since its screen is kept with it."""
         demos = tuple(self._as_demos(self._demos))
-        steps = {"select": Learned(instructions=self._instructions_of(signature), demos=demos, nearest=self.nearest)}
+        before = program.steps.get("select", Learned())
+        steps = {"select": before.but(instructions=self._instructions_of(signature), demos=demos)}
         if self.gate:
             steps["gate"] = self.gate.learned
         if program.steps | steps != program.steps:
@@ -340,7 +340,7 @@ class ToolPredictor(Predictor):
         return {name: text for name, text in descriptions(signature).items() if name not in of_tools}
 
     def _gate_adapter(self, tools: Sequence[Tool] | None = None) -> NltAdapter:
-        return Gate(self.task, tools or self.task.tools, keeps_demos=not self.nearest)
+        return Gate(self.task, tools or self.task.tools, keeps_demos=not self.learned.nearest)
 
 
 def _labels(example: Mapping[str, Any]) -> list[str]:

@@ -34,16 +34,9 @@ class Ask(StyleAdapter):
     """A server gets a request for each tool. The in-process model scores all the questions after one prompt."""
 
     uses_logprobs = True
-    _branches = False
-
-    async def acall(
-        self, lm: Any, lm_kwargs: Fields, signature: Any, demos: list[Demo], inputs: Fields
-    ) -> list[Fields]:
-        self._branches = self.is_scored(lm)
-        return await super().acall(lm, lm_kwargs, signature, demos, inputs)
 
     def tools_a_request(self, lm: dspy.BaseLM) -> int | None:
-        return None if self.is_scored(lm) else 1
+        return None if self.is_scored else 1
 
     def listed_tools(self, signature: Any) -> Sequence[Tool]:
         return self.task.tools if len(self.task.tools) <= _LISTED_WHOLE else super().listed_tools(signature)
@@ -57,13 +50,13 @@ class Ask(StyleAdapter):
     def prompt(self, instructions: str, demos: Sequence[Demo]) -> Prompt:
         examples = [pair for number, demo in enumerate(demos) for pair in self._shown(demo, number)]
         written = f"{_question(self.names[0], self.conversation)} {_NO_REASONS}"
-        return chat(self.system(instructions), examples, f"{self.asked}\n\n{'' if self._branches else written}")
+        return chat(self.system(instructions), examples, f"{self.asked}\n\n{'' if self.is_scored else written}")
 
     def needed_tokens(self) -> int:
         return ONE_WORD_TOKENS
 
     def plan(self) -> ReplyPlan:
-        if not self._branches:
+        if not self.is_scored:
             return super().plan()
         questions = [Question(stem="", options=[["No"], ["Yes"]]) for _ in self.names]
         return {"questions": questions, "endings": [_question(name, self.conversation) for name in self.names]}

@@ -39,11 +39,12 @@ class StyleAdapter(NltAdapter):
     """Asks about the tools that have a field in the signature. A style writes `form`, `example` and `read`."""
 
     uses_logprobs = False
+    is_scored = False  # The in-process model gives each option's probability, and writes no verdict.
+    part: list[str] | None = None  # The tools of this request, where one call takes several.
 
     def __init__(self, task: Task, logprobs: bool = True, keeps_demos: bool = True) -> None:
         super().__init__()
         self.task, self.style, self.logprobs, self.keeps_demos = task, task.style, logprobs, keeps_demos
-        self.part: list[str] | None = None  # The tools of this request, where one call takes several.
 
     def form(self) -> str:
         """The part of the prompt that says how to answer."""
@@ -84,12 +85,13 @@ class StyleAdapter(NltAdapter):
         self, lm: Any, lm_kwargs: Fields, signature: Any, demos: list[Demo], inputs: Fields
     ) -> list[Fields]:
         async def ask_about(part: list[str]) -> Fields:
-            adapter = copy.copy(self)
+            adapter = copy.copy(call)
             adapter.part = part
             return (await NltAdapter.acall(adapter, lm, lm_kwargs, signature, demos, inputs))[0]
 
-        names = self.names_in(signature)
-        size = self.tools_a_request(lm) or len(names)
+        call, names = copy.copy(self), self.names_in(signature)
+        call.is_scored = capabilities(lm).follows_plans and not self.style.generate
+        size = call.tools_a_request(lm) or len(names)
         first, *others = (names[start : start + size] for start in range(0, len(names), size))
         # The first goes alone, so that the others find their prefix cached, and know what the server refuses.
         fields = dict(await ask_about(first))
@@ -168,12 +170,8 @@ class StyleAdapter(NltAdapter):
 
     def prepare(self, lm: dspy.BaseLM, request: Request) -> Request:
         request = super().prepare(lm, request)
-        wanted = self.uses_logprobs and self.logprobs and not self.is_scored(lm)
+        wanted = self.uses_logprobs and self.logprobs and not self.is_scored
         return with_config(request, logprobs=TOP_LOGPROBS) if wanted else request
-
-    def is_scored(self, lm: dspy.BaseLM) -> bool:
-        """Whether the in-process model gives each option's probability, and writes no verdict."""
-        return capabilities(lm).follows_plans and not self.style.generate
 
     def tokens_after_timeout(self) -> int | None:
         # A reply that is cut off is no outage, so it would keep the screen from standing in.
