@@ -160,11 +160,11 @@ def test_a_weak_lm_is_combined_with_the_screen():
 
 
 @pytest.mark.parametrize(
-    ("known", "cap", "said"),
-    [(TRAIN + TEST, None, []), ([], None, ["that"]), (TRAIN, None, ["on"]), (TRAIN, 250, ["on"])],
-    ids=["all", "none", "training rows", "under a cap"],
+    ("known", "said"),
+    [(TRAIN + TEST, []), ([], ["that"])],
+    ids=["all", "none"],
 )
-def test_a_model_that_adds_nothing_is_pointed_out_once(known, cap, said, capsys):
+def test_a_model_that_adds_nothing_is_pointed_out_once(known, said, capsys):
     labels, names = {row["message"]: row["tools"] for row in known}, [tool.name for tool in nlt.load(SHOP).tools]
 
     def partly(request):
@@ -172,7 +172,7 @@ def test_a_model_that_adds_nothing_is_pointed_out_once(known, cap, said, capsys)
         return grid_reply({name: 0.95 if name in needed else 0.05 for name in names})
 
     selector = shop(scripted_lm(partly), screen="on")
-    lab.compile(selector, TRAIN[:120], test=TEST, optimizer="none", max_calls=cap, track=False)
+    lab.compile(selector, TRAIN[:120], test=TEST, optimizer="none", track=False)
     told = " ".join("".join(capsys.readouterr()).split())
     assert re.findall(r"adds nothing to the screen (\w+)", told) == said
     assert told.count("--model none") == len(said)
@@ -197,5 +197,6 @@ def test_a_shortlist_keeps_the_prompt_short_and_its_start_the_same():
         "recall": 0,
         "f1": 0,
         "support": 1,
+        "calls": 0,
         "threshold": 0,
     }

@@ -26,7 +26,6 @@ class Fitted(NamedTuple):
     table: DecisionTable
     notes: list[str]
     left_to_screen: frozenset[str] = frozenset()  # The ids of the rows that the screen would answer alone.
-    lm_adds_nothing: bool = False
 
 
 def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
@@ -63,7 +62,7 @@ def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | No
         useless = held_out_note(fitted.table, alone.table)
         fitted = _with_cascade(fitted, alone, screen.doubtful)
         if useless:
-            fitted = fitted._replace(notes=[*fitted.notes, useless], lm_adds_nothing=True)
+            fitted = fitted._replace(notes=[*fitted.notes, useless])
     needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
     if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted

@@ -113,10 +113,8 @@ def _selection_step_cost(
     for optimizer in (OPTIMIZERS.get(name, USERS_OWN) for name in recipe.optimizer_names):
         selections += optimizer.candidates * judged + tier.scaled(optimizer.passes) * checks
         proposals += tier.scaled(optimizer.proposals)
-        if optimizer.reflects and can_reflect(lm, teacher):
+        if optimizer.reflects and (can_reflect(lm, teacher) or optimizer is not OPTIMIZERS["auto"]):
             selections += min(tier.read, len(splits.teach)) + tier.gepa_calls(min(checks, len(splits.teach) // 2))
             proposals += tier.gepa_rounds
-        elif optimizer.reflects:
-            selections += checks + judged
     total = selection_cost(program, rows, lm) * sizes.validation + selection_cost(program, rows, lm, demos) * selections
     return total + one_call(price_of(teacher or lm), *_PROPOSAL_TOKENS) * proposals

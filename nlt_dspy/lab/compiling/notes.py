@@ -4,9 +4,6 @@ import difflib
 
 from nlt_dspy.lab.data.scores import DecisionTable
 from nlt_dspy.lab.fitting.comparison import wins
-from nlt_dspy.lab.measuring.evaluation import SCREEN
-from nlt_dspy.lab.measuring.outcome import paired_difference
-from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.measuring.scorer import f1_gains
 from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.program.program import Learned, Program
@@ -79,12 +76,3 @@ def too_few_note(with_lm: DecisionTable, alone: DecisionTable, screen_answers: b
         f"{with_lm.micro_f1:.2f}, and the screen's is {alone.micro_f1:.2f}. Sharing the work out takes {FEWEST_ROWS}"
     )
     return f"{figures}, so the {'screen' if screen_answers else 'language model'} answers."
-
-
-def tested_notes(run: Run) -> list[str]:
-    """A gain on held-out training rows may not last. This is only advice, so the test rows still choose nothing."""
-    alone = next((line for line in run.others if line.name == SCREEN), None)
-    paired = alone and paired_difference(run.table, alone.table)
-    if not paired or len(run.outcomes) < FEWEST_ROWS or paired["micro_f1"]["difference"] > 0:
-        return []
-    return [f"The language model adds nothing to the screen on the test rows. {_WITHOUT_IT}"]

@@ -7,7 +7,7 @@ from nlt_dspy.lab.compiling.calibrate import Fitted, calibrate
 from nlt_dspy.lab.compiling.figures import evaluate, out_of_fold
 from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.language import with_fitting_embedder
-from nlt_dspy.lab.compiling.notes import changes, tested_notes
+from nlt_dspy.lab.compiling.notes import changes
 from nlt_dspy.lab.compiling.screening import ScreenFitter
 from nlt_dspy.lab.compiling.search import Searched, search_prompt
 from nlt_dspy.lab.compiling.stamp import provenance, stamp, without_test_rows
@@ -85,7 +85,7 @@ def _stages(inputs: Inputs, supervisor: Supervisor) -> Compiled:
             searched = search_prompt(program, earlier, screens.rows_for_lm(screen), screen, inputs, supervisor)
             program = searched.winner.program
         fitted = calibrate(program, searched.scored if searched else None, screen, seed)
-        held_out = out_of_fold(fitted, searched, screen, seed)
+        held_out = out_of_fold(fitted, searched)
         program = stamp(_for_production(fitted, screen, screens, inputs.train), searched, inputs)
 
     program = tune_later_steps(program, inputs, supervisor)
@@ -124,8 +124,6 @@ def _result(
     meter, notes = supervisor.meter, supervisor.notes
     if fitted:
         notes += [*fitted.notes, *demand_notes(program.task, fitted.table.of_user)]
-    if run and not (fitted and fitted.lm_adds_nothing):
-        notes += tested_notes(run)
     if meter.resumed.calls:
         notes.append(f"Resumed: {meter.resumed.calls:.0f} finished calls were not paid for again.")
     notes = list(dict.fromkeys([*notes, *(run.notes if run else ())]))

@@ -1,14 +1,13 @@
 """The second stage: running the optimizers, and choosing a winner by a paired test that allows for how many ran."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.lab.compiling.calibrate import calibrate
 from nlt_dspy.lab.compiling.inputs import Inputs
-from nlt_dspy.lab.data.splits import apart_from, folds
-from nlt_dspy.lab.fitting.comparison import Gains, wins
+from nlt_dspy.lab.data.splits import apart_from
+from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.scorer import Scored, Scorer
 from nlt_dspy.lab.optimizers.auto import RUN
@@ -20,15 +19,13 @@ from nlt_dspy.lab.spending.meter import CapReached
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 
-_FOLDS, _PROBE_ROWS = 5, 3
+_PROBE_ROWS = 3
 
 
 class Searched(NamedTuple):
     search: PromptSearch
     winner: Candidate
     scored: Scored  # The winner's scores for rows that it did not learn from.
-    # Each fold's own winner where that is another, with its scores and the fold's rows, for unbiased figures.
-    fold_winners: Sequence[tuple[Candidate, Scored, list[Row]]]
 
     def with_rows(self, rows: list[Row]) -> "Searched":
         """With the winner's scores for these rows too, as far as the caps allow."""
@@ -51,10 +48,8 @@ def search_prompt(
         _propose(search, earlier, screen)
     else:
         supervisor.notes.append("There are too few rows to hold any out, so the prompt is unchanged.")
-    winner, by_fold = _select(search)
-    scored = _calibration_scores(search, winner)
-    others = [(c, search.scorer.known(c.program, search.calibration_rows(c)), fold) for c, fold in by_fold]
-    return Searched(search, winner, scored, others)
+    winner = _select(search)
+    return Searched(search, winner, _calibration_scores(search, winner))
 
 
 def _sized_search(
@@ -128,12 +123,12 @@ def _offer_previous(search: PromptSearch, previous: Program) -> None:
         search.supervisor.notes.append(f"Added or reworded, so fitted afresh: {', '.join(stale)}. {fate}.")
 
 
-def _select(search: PromptSearch) -> tuple[Candidate, list[tuple[Candidate, list[Row]]]]:
-    """The winner, and the folds that another would have won. It compares on rows that both sides have answered."""
+def _select(search: PromptSearch) -> Candidate:
+    """Calls no model: it compares on rows that both sides have answered."""
     incumbent, scorer, notes = search.incumbent, search.scorer, search.supervisor.notes
     challengers = [tried for tried in search.tried[1:] if tried.candidate is not incumbent]
     if not challengers:
-        return incumbent, []
+        return incumbent
     rows = search.tried[0].scored.table.rows
     pairs = [_paired(scorer, tried.candidate, incumbent, rows) for tried in challengers]
     passed = wins([ours.gains_over(theirs) for ours, theirs in pairs], rows)
@@ -146,18 +141,11 @@ def _select(search: PromptSearch) -> tuple[Candidate, list[tuple[Candidate, list
     allowing = f"allowing for the {len(challengers)} tried" if len(challengers) > 1 else "in a paired test"
     if not finalists:
         notes.append(f"Nothing beat {rival} by more than chance, {allowing}, so it is kept.")
-        return incumbent, []
-    gains = [_gains(scorer, finalist, finalists[0], rows) for finalist in finalists]
+        return incumbent
+    best = max(finalists, key=lambda one: sum(Scored.gains_over(*_paired(scorer, one, finalists[0], rows)).values()))
 
-    def best_on(judged: list[Row]) -> Candidate:
-        totals = [sum(gain.get(row.id, 0) for row in judged) for gain in gains]
-        return finalists[totals.index(max(totals))]
-
-    best, fold = best_on(rows), folds(rows, _FOLDS, search.recipe.seed)
-    parts = [[row for row, part in zip(rows, fold, strict=True) if part == number] for number in range(_FOLDS)]
-    fold_winners = [(other, part) for part in parts if (other := best_on(apart_from(rows, part))) is not best]
     notes.append(f"Kept: {best.name}. It beat {rival} by more than chance, {allowing}.")
-    return best, fold_winners
+    return best
 
 
 def _calibration_scores(search: PromptSearch, winner: Candidate) -> Scored:
@@ -185,8 +173,3 @@ def _paired(scorer: Scorer, first: Candidate, second: Candidate, rows: list[Row]
     rows = apart_from(rows, [*first.used, *second.used])
     rows = scorer.known(first.program, scorer.known(second.program, rows).table.rows).table.rows
     return scorer.known(first.program, rows), scorer.known(second.program, rows)
-
-
-def _gains(scorer: Scorer, candidate: Candidate, reference: Candidate, rows: list[Row]) -> Gains:
-    ours, theirs = _paired(scorer, candidate, reference, rows)
-    return ours.gains_over(theirs)

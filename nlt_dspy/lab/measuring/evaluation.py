@@ -1,8 +1,8 @@
 """Evaluating a selector or an agent."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -45,24 +45,22 @@ def measure(
 ) -> Run:
     """With `compare`, the program's parts answer the same rows too. `narrowing` takes a second pass of the screen."""
     program, lm, meter = program_of(module), selector_of(module).get_lm(), Meter()
-    runner = Runner(lm and meter.wrap(lm), threads_for(lm, threads, timed=True), own_module(module))
+    others = other_lines(program, lm is not None) if compare else {}
     with Progress(shown) as progress, outages_as_errors():
         meter.after_call = progress.step
-        progress.expect(2 * len(rows) if compare else len(rows))
-        run = all_lines(runner, program, other_lines(program, lm is not None) if compare else {}, rows, progress)
+        run = Evaluator(lm, meter, threads, progress, own_module(module)).evaluate(
+            program, rows, others, True, cache_price
+        )
     assert run is not None  # Only a cap leaves no run.
     seen = {demo.key for learned in program.steps.values() for demo in learned.demos} & {row.key for row in rows}
     notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] if seen else []
     if program.provenance.get("fitted_on") == digest(sorted(row.key for row in rows)):
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
-    run = run.but(bill=simulated_bill(program, rows, cache_price))
     if program.screen:
         counts = dict(zip(program.screen.tools, program.screen.rows, strict=True))
         training_rows = {name: counts.get(scored, 0) for name, scored in program.scored_names.items()}
         run = run.but(narrowing=narrowing_figures(program, rows) if narrowing else {}, training_rows=training_rows)
-    return run.but(
-        settings=described(program, lm.model if lm else NO_MODEL, rows), notes=(*run.notes, *notes, *run.demand_notes)
-    )
+    return run.but(notes=(*run.notes, *notes))
 
 
 def asks_for_narrowing(task: Task) -> bool:
@@ -70,35 +68,70 @@ def asks_for_narrowing(task: Task) -> bool:
     return task.narrow_recall != Task.model_fields["narrow_recall"].default
 
 
-def described(program: Program, model: str, rows: Sequence[Row]) -> dict[str, Any]:
-    task = program.task
-    style = {f"style.{key}": value for key, value in task.style.model_dump().items()}
-    return {"task": task.name, "model": model, "tools": len(task.tools), "test_hash": digest(rows), **style}
+def rows_by_tool(task: Task, rows: Sequence[Row]) -> dict[str, int]:
+    counts = Counter(name for row in rows for name in row.tools)
+    return {name: counts[name] for name in task.names}
 
 
-@dataclass(frozen=True)
-class Runner:
-    lm: Any  # None for the screen alone.
-    threads: int
-    module: dspy.Module | None = None  # A user's own module, which answers on the main line.
+class Evaluator:
+    """Runs a program on labelled rows, for an eval, a compile's test and a sweep's trial."""
 
-    def run(self, name: str, program: Program, rows: Sequence[Row], arguments: bool = False) -> Run | None:
+    def __init__(
+        self,
+        lm: dspy.BaseLM | None,
+        meter: Meter,
+        threads: int | None,
+        progress: Progress,
+        module: dspy.Module | None = None,
+    ) -> None:
+        """`module` is a user's own, which answers on the main line."""
+        self._lm, self._threads = lm and meter.wrap(lm), threads_for(lm, threads, timed=True)
+        self._progress, self._module = progress, module
+
+    def evaluate(
+        self,
+        program: Program,
+        rows: Sequence[Row],
+        others: dict[str, Program],
+        arguments: bool,
+        cache_price: float | None = None,
+    ) -> Run | None:
         """Rows that a cap stopped are left out, and if that is all of them there is no run."""
-        lm = None if name == SCREEN else self.lm
+        self._progress.expect(len(rows) * (1 + len(others)))
+        name = main_line(program, self._lm is not None)
+        if not rows or (run := self._line(name, program, rows, arguments, self._module)) is None:
+            return None
+        lines = (self._line(other, variant, rows) for other, variant in others.items())
+        return run.but(
+            others=tuple(line for line in lines if line and len(line.outcomes) == len(rows)),
+            bill=None if cache_price is None else simulated_bill(program, rows, cache_price),
+            settings=self.settings(program, rows),
+        )
+
+    def settings(self, program: Program, rows: Sequence[Row]) -> dict[str, Any]:
+        task, model = program.task, self._lm.model if self._lm else NO_MODEL
+        style = {f"style.{key}": value for key, value in task.style.model_dump().items()}
+        return {"task": task.name, "model": model, "tools": len(task.tools), "test_hash": digest(rows), **style}
+
+    def _line(
+        self, name: str, program: Program, rows: Sequence[Row], arguments: bool = False, module: Any = None
+    ) -> Run | None:
+        self._progress.stage(f"Testing: {name}")
+        lm = None if name == SCREEN else self._lm
         # An outage must stop a measurement, not hand it to the screen.
-        task = program.task.but(screen=program.task.screen.but(fallback=False))
-        selector = Selector(program.but(task=task), lm=lm or NO_MODEL)
+        program = program.but(task=program.task.but(screen=program.task.screen.but(fallback=False)))
+        selector = Selector(program, lm=lm or NO_MODEL)
         select: Callable[..., Selection] = selector
-        if self.module is not None and name == main_line(program, self.lm is not None):
-            module = self.module.deepcopy()
+        if module is not None:
+            module = module.deepcopy()
             selector, select = selector_of(module), partial(select_with, module)
-            selector.adopt(program.but(task=task))
+            selector.adopt(program)
             selector.set_lm(lm)
         agent = Agent(selector) if arguments and lm else None
         warm_up(selector)  # Loading is no part of a message's latency.
         pairs = list(zip(rows, Outcome.unanswered(rows), strict=True))
-        found = each(lambda pair: _outcome(select, agent, *pair), pairs, self.threads if lm else 1)
-        if not (outcomes := tuple(filter(None, found))):
+        found = each(lambda pair: _outcome(select, agent, *pair), pairs, self._threads if lm else 1)
+        if not (outcomes := list(filter(None, found))):
             return None
         notes = origin_notes(rows)
         if len(outcomes) < len(rows):
@@ -106,19 +139,14 @@ class Runner:
         if any(outcome.basis == "verdict" and outcome.source == "lm" for outcome in outcomes):
             notes.append(BARE_VERDICTS)
         # An older program may lack a tool that the rows need, and then misses it.
-        lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in task.by_name}
-        return Run(
-            name=name,
-            thresholds=selector.thresholds | lacking,
-            outcomes=outcomes,
-            demands=tuple(task.demands),
-            undescribed=undescribed(program),
-            notes=tuple(notes),
-        )
+        lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in program.task.by_name}
+        return run_of(name, program, selector.thresholds | lacking, outcomes, notes)
 
 
-def undescribed(program: Program) -> tuple[str, ...]:
-    return tuple(tool.name for tool in program.task.tools if not tool.description.strip())
+def run_of(name: str, program: Program, thresholds: dict[str, float], outcomes: list[Outcome], notes: list[str]) -> Run:
+    blank = tuple(tool.name for tool in program.task.tools if not tool.description.strip())
+    run = Run(name=name, thresholds=thresholds, outcomes=outcomes, demands=program.task.demands, undescribed=blank)
+    return run.but(notes=(*notes, *run.demand_notes))
 
 
 def main_line(program: Program, has_lm: bool) -> str:
@@ -191,27 +219,6 @@ def _arguments(agent: Agent, row: Row, selection: Selection | ReplyError) -> Arg
 
     checked, usage, seconds = attempt(fill, row)
     return (failed if isinstance(checked, ReplyError) else checked).but(usage=usage, seconds=seconds)
-
-
-def all_lines(
-    runner: Runner,
-    program: Program,
-    others: dict[str, Program],
-    rows: Sequence[Row],
-    progress: Progress,
-    arguments: bool = True,
-) -> Run | None:
-    name = main_line(program, runner.lm is not None)
-    progress.stage(f"Testing: {name}")
-    if (run := runner.run(name, program, rows, arguments)) is None:
-        return None
-    lines = []
-    for other, variant in others.items():
-        progress.stage(f"Testing: {other}")
-        # A line that a cap cut short is not comparable.
-        if (line := runner.run(other, variant, rows)) and len(line.outcomes) == len(rows):
-            lines.append(line)
-    return run.but(others=tuple(lines))
 
 
 def narrowing_figures(program: Program, rows: Sequence[Row]) -> dict[str, float]:

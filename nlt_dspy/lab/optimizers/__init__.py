@@ -53,7 +53,7 @@ class Optimizer(NamedTuple):
     candidates: int = 1  # Each is scored on the validation rows.
     passes: int = 0  # Over the tier's checks.
     proposals: int = 0  # Requests for a new text.
-    reflects: bool = False  # It runs GEPA's search, if some model can write for it.
+    reflects: bool = False  # It runs GEPA's search.
 
 
 OPTIMIZERS = {

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from nlt_dspy.errors import ModelError
-from nlt_dspy.lab.optimizers import demos, dspy_optimizers, phrases, reflection
+from nlt_dspy.lab.optimizers import demos, dspy_optimizers, reflection
 from nlt_dspy.lab.optimizers.candidates import PromptSearch
 from nlt_dspy.lm.capabilities import capabilities
 
@@ -25,17 +25,11 @@ def auto(search: PromptSearch) -> None:
         steps.append(partial(_restyled, "a confidence scale", kind="grid", scale="five_point"))
     steps += [demos.labeled, _other_list] if may_restyle else [demos.labeled]
     steps += [partial(demos.labeled, draw=1), _knn_if_possible]
-    steps.append(reflection.gepa if search.supervisor.reflects else phrases.add_phrases)
+    if search.supervisor.reflects:
+        steps.append(reflection.gepa)
     for step in steps:
         if not search.perfect:
             step(search)
-
-
-def describe(search: PromptSearch) -> None:
-    if search.supervisor.reflects:
-        reflection.gepa(search, instructions=False)
-    else:
-        phrases.add_phrases(search)
 
 
 def none(search: PromptSearch) -> None:
@@ -66,7 +60,7 @@ RUN: dict[str, Callable[[PromptSearch], None]] = {
     "bootstrap": dspy_optimizers.bootstrap,
     "random-search": dspy_optimizers.random_search,
     "knn": demos.knn,
-    "describe": describe,
+    "describe": partial(reflection.gepa, instructions=False),
     "copro": dspy_optimizers.copro,
     "mipro": dspy_optimizers.mipro,
     "simba": dspy_optimizers.simba,

@@ -155,11 +155,11 @@ class PromptSearch:
             raise CapReached(None)
         return size
 
-    def read_for_mistakes(self, most: int) -> Scored:
+    def read_for_mistakes(self) -> Scored:
         """The leader's scores for rows that may be learned from. Under a cap, most of the room is left for the rest."""
         learned = self.leader.program.steps["select"]
         rows = apart_from(self.splits.teach, () if learned.nearest else learned.demos) or self.splits.teach
-        rows = [row for row in rows if row.id not in self.left_to_screen][: self.affordable(most, 3)]
+        rows = [row for row in rows if row.id not in self.left_to_screen][: self.affordable(self.sizes.tier.read, 3)]
         self.supervisor.progress.stage("Looking for mistakes")
         return self.scorer.ask(self.leader.program, rows)
 

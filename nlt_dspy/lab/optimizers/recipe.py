@@ -77,11 +77,6 @@ class Sizes:
     compare: bool  # Whether the untuned selector is tested too.
     tier: Tier
 
-    @property
-    def confused_tools(self) -> int:
-        """The most whose descriptions are worked on."""
-        return 2 * self.tier.candidates
-
     @classmethod
     def of(cls, task: Task, rows: int, test: int, recipe: Recipe, slow: bool, compare: bool) -> "Sizes":
         """A `slow` model is asked about fewer rows."""

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import gepa as gepa_library
 
+from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.splits import sample
-from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.lab.optimizers import BATCH_ROWS
 from nlt_dspy.lab.optimizers.candidates import PromptSearch, reworded
 from nlt_dspy.lab.optimizers.confusions import Answer, answers_in, batches_for, confusions_in, in_turn
 from nlt_dspy.lab.optimizers.metric import credit
 from nlt_dspy.lab.optimizers.teacher import Teacher
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 
@@ -25,7 +26,9 @@ _TRIES = 3  # For each round's rows and texts.
 def gepa(search: PromptSearch, instructions: bool = True) -> None:
     """Without `instructions`, only descriptions change."""
     name = "gepa" if instructions else "describe"
-    reflection = _Reflection(search, search.read_for_mistakes(search.sizes.tier.read), instructions)
+    if not capabilities(search.supervisor.proposer).writes:
+        raise InputError(f"{name} needs a model that writes text. Name one with --teacher.")
+    reflection = _Reflection(search, instructions)
     if not reflection.rounds:
         search.supervisor.notes.append(f"{name} found no mistake to learn from.")
     elif (program := search.supervisor.run(name, reflection.run)) == search.leader.program:
@@ -42,8 +45,9 @@ class _Round(NamedTuple):
 class _Reflection:
     """GEPA's adapter, batch sampler and choice of texts. Each round is about one confused tool."""
 
-    def __init__(self, search: PromptSearch, read: Scored, instructions: bool) -> None:
+    def __init__(self, search: PromptSearch, instructions: bool) -> None:
         self._search, self._start, self._teacher = search, search.leader.program, Teacher(search.supervisor.proposer)
+        read = search.read_for_mistakes()
         self._calibration = read.answered.decided.calibration if read.answered.table.rows else None
         answers = answers_in(read, self._calibration)
         self._checks, self._weights = _checks(
@@ -51,7 +55,7 @@ class _Reflection:
         )
         answers = [answer for answer in answers if answer.row.id not in self._weights]
         self._rows = [answer.row for answer in answers]
-        confusions = confusions_in(answers)[: search.sizes.confused_tools]
+        confusions = confusions_in(answers)[: 2 * search.sizes.tier.candidates]
         self._tools = [confusion.tool for confusion in confusions]
         self.rounds: list[_Round] = []
         batches = ([(tool, rows) for rows in batches_for(tool, self._rows, BATCH_ROWS)] for tool in confusions)

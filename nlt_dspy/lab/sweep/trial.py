@@ -1,7 +1,6 @@
 """One trial of a sweep, and the folder that stores the results."""
 
 import json
-from collections import Counter
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,9 +15,8 @@ from nlt_dspy.lab.compiling.estimate import Estimate, arguments_cost, selection_
 from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.data.splits import covering
-from nlt_dspy.lab.measuring.evaluation import Runner, described, main_line
+from nlt_dspy.lab.measuring.evaluation import Evaluator, rows_by_tool
 from nlt_dspy.lab.measuring.run import RUN_FILE, Run, read_run
-from nlt_dspy.lab.measuring.workers import threads_for
 from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.optimizers.recipe import RETRY_MARGIN, Recipe
 from nlt_dspy.lab.progress import Progress
@@ -125,10 +123,9 @@ class Trial(Frozen):
         runs = [self._answers(program, lm, meter, self.test, arguments=True) for _ in range(self.repeats)]
         outcomes = tuple(row.but(repeat=number) for number, run in enumerate(runs) for row in run.outcomes)
         settings["validation_tokens"] = validation.metrics["input_tokens"] + validation.metrics["output_tokens"]
-        settings = described(program, self.model, self.test) | settings | {"data_hash": digest(self.train)}
-        counts = Counter(name for row in self.train for name in row.tools)
+        settings = runs[0].settings | settings | {"data_hash": digest(self.train)}
         run = runs[0].but(
-            training_rows={name: counts[name] for name in self.task.names},
+            training_rows=rows_by_tool(self.task, self.train),
             outcomes=outcomes,
             settings=settings,
             validation=validation.micro_f1,
@@ -140,8 +137,7 @@ class Trial(Frozen):
         self, program: Program, lm: dspy.BaseLM | None, meter: Meter, rows: tuple[Row, ...], arguments: bool
     ) -> Run:
         meter.journal.clear()  # So that each repeat reaches the model.
-        runner = Runner(lm and meter.wrap(lm), threads_for(lm, self.threads, timed=True))
-        run = runner.run(main_line(program, lm is not None), program, rows, arguments)
+        run = Evaluator(lm, meter, self.threads, Progress(False)).evaluate(program, rows, {}, arguments)
         if run is None or len(run.outcomes) < len(rows):  # Its figures could not be set beside the other trials'.
             raise InputError("A cap was reached before the validation and the test were done. Raise it.")
         return run

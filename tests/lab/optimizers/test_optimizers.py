@@ -38,20 +38,21 @@ def test_the_teacher_bootstraps():
     assert all(prompt_of(request).startswith("You choose tools") for request in teacher.engine.requests)
 
 
-def small_model():
-    """As the one in this process, which cannot write a prompt."""
-    lm = world.model()
-    lm.engine.declared_capabilities = {"slow": True}
-    return lm
+@pytest.mark.parametrize("slow", [False, True])
+def test_by_default_a_model_is_its_own_teacher_unless_it_is_a_small_one(slow):
+    lm = scripted_lm(told_only)
+    lm.engine.declared_capabilities = {"slow": slow}
+    tuned = lab.compile(world.selector(lm), world.rows(40), keep_style=True, track=False, progress=False)
+    assert (tuned.program.steps["select"].instructions == world.HINT) != slow
 
 
 def test_describe_changes_only_the_confused_description():
     tools = [
         {"name": name, "description": text, "parameters": {"type": "object"}} for name, text in world.TOOLS.items()
     ]
-    tuned = compiled(world.selector(small_model(), tools=tools), optimizer="describe")
+    tuned = compiled(world.selector(tools=tools), optimizer="describe")
     prompt = tuned.messages("Hi")[0]["content"]
-    assert "- Refund: getting money back; also dosh" in prompt
+    assert f"- Refund: {world.HINT}" in prompt
     assert "- Parcel: where a delivery is\n" in prompt
     assert tuned.tools == nlt.read_tools(tools)
 
@@ -66,7 +67,7 @@ def test_later_optimizers_build_on_new_descriptions_only_after_a_clear_lead(monk
             return student
 
     monkeypatch.setattr("nlt_dspy.lab.optimizers.candidates.lead", lambda gains, rows: lead)
-    compiled(world.selector(small_model()), optimizer=["describe", Looking()])
+    compiled(world.selector(), optimizer=["describe", Looking()])
     assert [bool(descriptions) for descriptions in seen] == [built_on]
 
 
@@ -277,9 +278,9 @@ def test_the_metric_takes_a_prediction_with_no_scores():
 
 @pytest.mark.model
 def test_where_the_screen_answers_most_rows_gepa_reads_only_the_others():
-    def asked_with(screen):
+    def needs_a_teacher(screen):
         lm = world.model()
-        lab.compile(world.selector(lm, screen=screen), world.rows(150), optimizer="gepa", track=False, progress=False)
-        return len({asked(request) for request in lm.engine.requests if request.system})
+        lab.compile(world.selector(lm, screen=screen), world.rows(100), optimizer="gepa", track=False, progress=False)
+        return any(request.system is None for request in lm.engine.requests)
 
-    assert asked_with("on") < 120 < asked_with("off")
+    assert (needs_a_teacher("on"), needs_a_teacher("off")) == (False, True)  # The screen learns the slang itself.

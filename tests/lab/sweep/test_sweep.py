@@ -37,7 +37,7 @@ def write(path="sweep.yaml", **keys):
 
 
 def plan(api_base=None, **keys):
-    return plan_trials(read_sweep(file := write(**keys), None), file, api_base)
+    return plan_trials(read_sweep(file := write(**{"models": ["x/a"]} | keys), None), file, api_base)
 
 
 def keys_of(**keys):
