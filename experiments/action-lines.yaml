@@ -8,6 +8,7 @@ styles:
   ask: {kind: ask}
   json: {kind: json}
   native: {kind: native}
+models: [local]
 optimizers: [fixed-demos]
 demos: 4
 calls_only: true

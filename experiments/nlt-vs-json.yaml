@@ -10,6 +10,7 @@ styles:
   ask: {kind: ask}
   json: {kind: json}
   native: {kind: native}
+models: [local]
 optimizers: [untuned, fixed-demos]  # Both, since demos help some styles and harm others.
 test_rows: 24
 validation_rows: 2

@@ -2,6 +2,7 @@
 name: optimizers
 tasks: [../datasets/music-club]
 styles: [names]
+models: [local]
 optimizers: [none, labeled, knn]
 sizes: [20, 60]
 screen: off

@@ -3,6 +3,7 @@ name: teachers
 tasks: [../datasets/music-club]
 teacher: local/HuggingFaceTB/SmolLM3-3B
 styles: [names]
+models: [local]
 optimizers: [none, labeled, gepa, mipro]
 sizes: [60]
 screen: off

@@ -10,6 +10,7 @@ styles:
   full: {kind: json, listing: full}
   ask: {kind: ask}
   native: {kind: native}
+models: [local]
 optimizers: [fixed-demos]
 demos: 4
 calls_only: true

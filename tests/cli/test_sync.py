@@ -188,8 +188,6 @@ def test_the_user_can_name_a_rename_or_deny_one(started):
 
 def test_compiling_again_keeps_what_was_learned_under_the_old_name():
     def reply(body):
-        if len(body["messages"]) == 1:  # It is asked as its own teacher.
-            return world.served(body)
         *earlier, message = (str(turn["content"]) for turn in body["messages"])
         if "Repay" not in str(body):
             return world.served(body)

@@ -151,6 +151,8 @@ def plan_trials(
     for place in sweep.tasks:
         folder = path.parent / place
         original = open_program(folder).task
+        if sweep.styles and not (sweep.models or original.model):
+            raise InputError(f"{path}: styles need a language model. Name one under `models`, such as local.")
         worded = {wording: _worded(folder, original, wording) for wording in sweep.wordings}
         data = _data(sweep, folder, original, read)
         # Two tasks of one name must not share a leaderboard.

@@ -349,3 +349,8 @@ def test_a_cap_that_the_test_alone_would_pass_is_refused_before_any_call(server)
     write(repeats=20, max_calls=60)
     ran = sweep(*at(server))
     assert (ran.code, server.requests) == (2, []) and "validation and test alone take about 124 calls" in ran.err
+
+
+def test_styles_with_no_language_model_are_refused():
+    write(styles=["grid", "json"], screen="on")
+    assert "styles need a language model" in sweep().err
