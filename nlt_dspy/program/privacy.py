@@ -17,7 +17,8 @@ from nlt_dspy.tools.tool import Call, Tool, name_key
 _LONG_NUMBER_DIGITS = 4  # A shorter number is a count or an amount, which is often given in words.
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 _TIME = r"\d\d?(?::\d\d){1,2}(?:\.\d+)? ?(?:[ap]m|z|[-+]\d\d:?\d\d)?|\d\d? ?[ap]m"
-_DATE = r"(?:19|20)\d\d(?:[-/.]\d\d?){0,2}|\d\d?[-/.]\d\d?[-/.](?:19|20)?\d\d"
+# A year alone may as well be an order's number, and 20-31-12 a bank's.
+_DATE = r"(?:19|20)\d\d[-/.][01]?\d(?:[-/.][0-3]?\d)?|[0-3]?\d[-/.][0-3]?\d[-/.](?:19|20)\d\d"
 _DATE_OR_TIME = re.compile(rf"(?:{_DATE})(?:[t ](?:{_TIME}))?|{_TIME}", re.I)
 
 

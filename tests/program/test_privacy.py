@@ -54,6 +54,12 @@ def test_a_value_that_only_a_demo_holds_is_missing(value, style):
     assert (call.status, call.arguments) == ("missing", {})
 
 
+@pytest.mark.parametrize("value", [2041, "1987", "2024-77", "20-31-12"])
+def test_a_number_that_only_resembles_a_date_is_identifying(value):
+    assert [call.status for call in agent(demo({"to": value}), {"to": value})("Send it").calls] == ["missing"]
+    assert not demos_from([demo({"to": value})], [SEND])
+
+
 @pytest.mark.parametrize(
     "written",
     [{"to": "ALICE.MOREAU@example.org"}, {"to": "me", "note": f"Copy to {EMAIL}."}, {"to": {EMAIL: 1}}, {"to": "Lyon"}],
