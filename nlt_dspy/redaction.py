@@ -91,7 +91,7 @@ def redacted(value: T, contacts: bool = False) -> T:
         text = re.sub(longest_first, lambda match: stand_ins[match[0]], text) if stand_ins else text
         return _without_cards(text, cards)
 
-    return _with_texts(value, replaced)
+    return with_texts(value, replaced)
 
 
 def _ending(secret: str) -> str:
@@ -104,17 +104,18 @@ def _as_pattern(secret: str) -> str:
     return re.escape(secret) if len(secret) > _TELLING_CHARS else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
 
 
-def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """JSON-like data with each text changed. Keys and whole numbers count as text."""
     if isinstance(value, str):
         return change(value)
     if type(value) is int:
         return value if (text := change(str(value))) == str(value) else int(text)
     if type(value) is float and value.is_integer():  # As a spreadsheet may give a long number.
-        return float(_with_texts(int(value), change))
+        return float(with_texts(int(value), change))
     if isinstance(value, Mapping):
-        return {_with_texts(key, change): _with_texts(item, change) for key, item in value.items()}
+        return {with_texts(key, change): with_texts(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_with_texts(item, change) for item in value)
+        return type(value)(with_texts(item, change) for item in value)
     return value
 
 

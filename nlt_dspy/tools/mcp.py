@@ -16,11 +16,10 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError, ToolError
 from nlt_dspy.extras import require
 from nlt_dspy.tools.mcp_config import ServerConfig, read_servers
-from nlt_dspy.tools.mcp_secrets import Secrets
 from nlt_dspy.tools.tool import Tool
 
 PROXY_TOOLS = ("find_tools", "call_tool", "call_read_only_tool")
-_SCHEMA_NOTES = ("default", "description", "title", "example", "examples")
+_SCHEMA_RULES = ("type", "enum", "const", "pattern", "format", "required", "$ref", "$schema")
 
 
 @contextmanager
@@ -43,7 +42,7 @@ def mcp_tools(
             raise InputError(f"MCP server {config.name!r}: {connection.problem}. Check that it starts and speaks MCP.")
         yield [
             as_tool(item, item.name, config).but(server="", function=partial(_call, portal, connection, item.name))
-            for item in connection.lists.tools
+            for item in connection.lists["tools"]
         ]
 
 
@@ -57,7 +56,7 @@ def tools_of_servers(path: Path) -> list[Tool]:
             raise InputError(
                 f'{path}: no tools came from {"; nor from ".join(down)}. Mend it, or add "disabled": true.'
             )
-        listed = [(server.config, item) for server in connections for item in server.lists.tools]
+        listed = [(server.config, item) for server in connections for item in server.lists["tools"]]
     names = public_names([(config.name, item.name) for config, item in listed], PROXY_TOOLS)
     return [as_tool(item, name, config) for name, (config, item) in zip(names, listed, strict=True)]
 
@@ -85,28 +84,12 @@ def as_tool(item: Any, name: str, config: ServerConfig) -> Tool:
     read_only = bool(item.annotations and item.annotations.read_only_hint)
     description = config.secrets.hide(item.description or item.title or "")
     fields = {"name": name, "description": description, "read_only": read_only, "server": config.name}
+    parameters = config.secrets.hide(item.input_schema, _SCHEMA_RULES)  # A server may give its key as a default.
     try:
-        return Tool.parse(
-            fields | {"parameters": _without_secrets(item.input_schema, config.secrets)}, f"MCP server {config.name!r}"
-        )
+        return Tool.parse(fields | {"parameters": parameters}, f"MCP server {config.name!r}")
     except InputError as error:
         warnings.warn(config.secrets.hide(f"{error} Its arguments are left for the server to check."), stacklevel=2)
     return Tool.parse(fields | {"parameters": {"type": "object", "additionalProperties": True}}, f"MCP tool {name!r}")
-
-
-def _without_secrets(schema: Any, secrets: Secrets) -> Any:
-    """A server may give its key as a parameter's default. What arguments are checked against is left as it is."""
-    if isinstance(schema, list):
-        return [_without_secrets(part, secrets) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    hidden = {}
-    for key, part in schema.items():
-        if key == "properties" and isinstance(part, dict):  # A parameter may itself be named "title".
-            hidden[key] = {name: _without_secrets(parameter, secrets) for name, parameter in part.items()}
-        else:
-            hidden[key] = secrets.hide(part) if key in _SCHEMA_NOTES else _without_secrets(part, secrets)
-    return hidden
 
 
 def _config(server: str | Sequence[str], settings: dict[str, Any]) -> ServerConfig:

@@ -1,27 +1,31 @@
 """The file in which an MCP client lists its servers."""
 
+import json
 import os
 import re
 import shlex
 import tomllib
 import warnings
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from io import StringIO
+from os.path import expanduser, realpath
 from pathlib import Path
-from typing import Any
+from shutil import which
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic.alias_generators import to_camel
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.extras import require
 from nlt_dspy.files import read_json, read_text
+from nlt_dspy.redaction import with_texts
 from nlt_dspy.tools.mcp_secrets import Secrets, secrets_in
-from nlt_dspy.tools.tool import name_key
+from nlt_dspy.tools.tool import NameIndex, name_key
 
 _CONFIG_BYTES = 50_000_000
 _LISTS_SERVERS = re.compile(r"""\b(mcp_?servers|servers)["']?\s*:\s*\{|\bmcp_servers\b""", re.I)
@@ -32,45 +36,66 @@ _ALIKE = 0.75  # As difflib counts it: one or two slips in a name.
 
 _LEAVING_OUT = ("disabledTools", "excludeTools")
 _KEEPING_ONLY = ("includeTools", "enabledTools", "tools")
-_SWITCHES = ("disabled", "enabled", *_LEAVING_OUT, *_KEEPING_ONLY)
-_KEYS = (
-    *("command", "args", "env", "envFile", "cwd", "url", "serverUrl", "httpUrl", "headers", "type", "transport"),
-    *("timeout", "pinnedTools", "oauth", *_SWITCHES),
-    *("http_headers", "env_http_headers", "bearer_token_env_var", "env_vars", "tool_timeout_sec"),  # Codex's.
-)
-# These only tell a client how to show a server, how long to wait for its start, or when to ask its user.
+_TOOL_LISTS = (*_LEAVING_OUT, *_KEEPING_ONLY, "pinnedTools")
+_SWITCHES = ("disabled", "enabled", *_TOOL_LISTS)
+_ADDRESS = ("command", "args", "cwd", "url", "serverUrl", "httpUrl", "oauth")
+# These only tell a client how to show a server, how to schedule it, or when to ask its user.
 _CLIENTS_OWN = (
     *("autoApprove", "alwaysAllow", "description", "name", "trust", "gallery", "version", "dev", "source", "required"),
-    *("startup_timeout_sec", "startup_timeout_ms", "default_tools_approval_mode"),
+    *("startup_timeout_sec", "startup_timeout_ms", "default_tools_approval_mode", "supports_parallel_tool_calls"),
 )
+_Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 
 
-class OAuthClient(BaseModel):
+class _Model(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, coerce_numbers_to_str=True, defer_build=True, alias_generator=to_camel, populate_by_name=True
+    )
+
+
+class _Entry(_Model):
+    """Those keys of an entry that are used up in reading it. The last five are Codex's."""
+
+    disabled: bool = False
+    enabled: bool = True
+    type: str = ""
+    transport: str = ""
+    timeout: float = limits.SILENCE_SECONDS
+    env: dict[str, Any] = Field(default={})
+    env_file: str = ""
+    headers: dict[str, str] = Field(default={})
+    http_headers: dict[str, str] = Field(default={})
+    env_vars: list[str] = Field(default=[])
+    env_http_headers: dict[str, str] = Field(default={})
+    bearer_token_env_var: str = ""
+    tool_timeout_sec: float = 0
+
+
+_KEYS = (*_ADDRESS, *_TOOL_LISTS, *map(to_camel, _Entry.__annotations__))
+
+
+class OAuthClient(_Model):
     """For a server that lets no client register itself."""
 
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
-
-    client_id: str = Field(default="", validation_alias="clientid")
-    client_secret: str = Field(default="", repr=False, validation_alias="clientsecret")
+    client_id: str = ""
+    client_secret: str = Field(default="", repr=False)
     issuer: str = ""
-    callback_port: int = Field(default=0, ge=0, le=65535, validation_alias="callbackport")
+    callback_port: int = Field(default=0, ge=0, le=65535)
     scopes: list[str] | None = None
 
 
-class ServerConfig(BaseModel):
+class ServerConfig(_Model):
     """How to reach one server. With a `problem`, it cannot be started."""
-
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
     name: str
     file: str = "FILE"  # The one that lists it, for messages.
-    command: str = ""
+    command: _Trimmed = ""
     args: list[str] = Field(default=[], repr=False)
     env: dict[str, str] = Field(default={}, repr=False)
     cwd: str | None = None
-    url: str = Field(default="", repr=False, validation_alias=AliasChoices("url", "serverurl", "httpurl"))
-    headers: dict[str, str] = Field(default={}, repr=False, validation_alias=AliasChoices("headers", "httpheaders"))
-    oauth: OAuthClient | None = None
+    url: _Trimmed = Field(default="", repr=False, validation_alias=AliasChoices("serverUrl", "httpUrl"))
+    headers: dict[str, str] = Field(default={}, repr=False)
+    oauth: OAuthClient = OAuthClient()
     transport: str = ""  # "http" or "sse". Without one, a URL is tried with both.
     timeout: float = Field(default=limits.SILENCE_SECONDS, gt=0)
     tool_lists: dict[str, list[str]] = Field(default={})  # By key, such as disabledTools. A name may have a `*`.
@@ -83,7 +108,7 @@ class ServerConfig(BaseModel):
         for key, patterns in self.tool_lists.items():
             named = set()
             for pattern in patterns:
-                fitting = [tool for tool in tools if fnmatchcase(tool, pattern)]
+                fitting = [tool for tool in tools if _fits(tool, pattern)]
                 if not fitting:
                     advice = suggest(pattern, tools)
                     if key in _LEAVING_OUT and (fitting := _alike(pattern, tools)):
@@ -97,14 +122,16 @@ class ServerConfig(BaseModel):
         return kept, notes
 
     def pins(self, tool: str) -> bool:
-        return any(fnmatchcase(tool, pattern) for pattern in self.tool_lists.get("pinnedTools", ()))
+        return any(_fits(tool, pattern) for pattern in self.tool_lists.get("pinnedTools", ()))
 
     @cached_property
     def secrets(self) -> Secrets:
-        settings = [*self.env.items(), *self.headers.items()]
-        if self.oauth:
-            settings.append(("secret", self.oauth.client_secret))
+        settings = [*self.env.items(), *self.headers.items(), ("secret", self.oauth.client_secret)]
         return Secrets(secrets_in(self.url, self.args, settings, self.variables))
+
+
+def _fits(tool: str, pattern: str) -> bool:
+    return fnmatchcase(tool.casefold(), pattern.casefold())
 
 
 def without_secrets(text: str, servers: Iterable[ServerConfig]) -> str:
@@ -153,159 +180,120 @@ def _entries(data: Any) -> dict[str, Any]:
 
 
 def _server(name: str, entry: Any, path: Path) -> ServerConfig | None:
-    """None if it is switched off, or is the proxy for this very file. No error shows a value, which may be secret."""
-    where = f"{path}, server {name!r}"
-    if not isinstance(entry, Mapping):
-        raise InputError(f'{where}: expected {{"command": ...}} or {{"url": ...}}.')
-    given = _by_key(entry)
+    """None if it is switched off, or is the proxy for this very file.
+
+    An entry that is not understood keeps its server off. The problem shows no value, which may be secret.
+    """
     try:
-        if _switch(given, "disabled", False) or not _switch(given, "enabled", True):
-            return None
-        _check_keys(entry, where)
-    except InputError as error:
-        return ServerConfig(name=name, problem=str(error))
-    kind = name_key(str(given.get("type") or given.get("transport", "")))
-    try:
-        fields = _fields(given) | {"name": name, "file": str(path), "transport": _TRANSPORTS.get(kind, "")}
-        server = ServerConfig.model_validate(fields)
+        return _read_entry(name, entry, path)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"] if part != "tool_lists")
-        raise InputError(f"{where}, {key}: {first['msg']}. Correct it.") from None
-    if server.timeout >= _MILLISECONDS_FROM and "tooltimeoutsec" not in given:
-        server = server.model_copy(update={"timeout": server.timeout / 1000})
+        fault = f"its key {key!r} is wrong ({first['msg']})"
+    except (InputError, ValueError) as error:
+        fault = str(error).rstrip(".")
+    return ServerConfig(name=name, problem=f"it stays off, since {fault}")
+
+
+def _read_entry(name: str, entry: Any, path: Path) -> ServerConfig | None:
+    if not isinstance(entry, Mapping):
+        raise InputError('its entry is not {"command": ...} or {"url": ...}')
+    known = NameIndex([*_KEYS, *_CLIENTS_OWN])
+    given = {known.get(key) or key: value for key, value in entry.items() if value is not None}
+    settings = _Entry.model_validate(given)
+    if settings.disabled or not settings.enabled:
+        return None
+    _check_keys(entry, known, f"{path}, server {name!r}")
+    if (kind := name_key(settings.type or settings.transport)) not in _TRANSPORTS:
+        raise InputError(f"its type {kind!r} is none of stdio, http and sse")
+    timeout = settings.timeout / 1000 if settings.timeout >= _MILLISECONDS_FROM else settings.timeout
+    lists = {key: given[key] for key in _TOOL_LISTS if key in given and not _only_says_when_to_ask(given[key])}
+    address = {key: given[key] for key in _ADDRESS if key in given}
+    if isinstance(address.get("oauth"), bool):  # Some clients switch it on or off there.
+        del address["oauth"]
+    variables = _Variables(path)
+    server = ServerConfig(
+        name=name,
+        file=str(path),
+        transport=_TRANSPORTS[kind],
+        timeout=settings.tool_timeout_sec or timeout,
+        tool_lists=lists,
+        env=variables.define(settings),
+        headers=variables.headers(settings),
+        **with_texts(address, variables.expand),
+        variables=variables.used,
+    )
     if bool(server.command) == bool(server.url):
-        raise InputError(f'{where}: give either a "command" or a "url".')
-    try:
-        if kind not in _TRANSPORTS:
-            raise InputError(f"its type {kind!r} is none of stdio, http and sse")
-        server = _filled_in(_with_codex_variables(server, given), given.get("envfile"), path)
-    except InputError as error:
-        return server.model_copy(update={"problem": str(error)})
-    is_proxy = "mcp" in server.args and str(path.resolve()) in map(_resolved, server.args)
+        raise InputError('it needs either a "command" or a "url"')
+    if " " in server.command and not server.args and not which(expanduser(server.command)):  # noqa: PTH111
+        command, *args = shlex.split(server.command, posix=os.name == "posix")  # Cursor takes a whole line.
+        server = server.model_copy(update={"command": command, "args": args})
+    is_proxy = "mcp" in server.args and realpath(path) in (realpath(expanduser(arg)) for arg in server.args)  # noqa: PTH111
     return None if is_proxy else server
 
 
-def _by_key(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {name_key(key): value for key, value in entry.items() if value is not None}
-
-
-def _switch(given: Mapping[str, Any], key: str, default: bool) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(given.get(key, default))
-    except ValidationError:
-        raise InputError(f"it stays off until its {key!r} is true or false") from None
-
-
-def _check_keys(entry: Mapping[str, Any], where: str) -> None:
+def _check_keys(entry: Mapping[str, Any], known: NameIndex, where: str) -> None:
     """A key that may be meant to switch something off keeps the server off. Any other gets a warning."""
-    known = set(map(name_key, [*_KEYS, *_CLIENTS_OWN]))
-    keys = Counter(map(name_key, entry))
-    for key in entry:
-        if keys[name_key(key)] > 1:
-            raise InputError(f"it stays off, since it has the key {key!r} in two spellings. Keep one")
-        if name_key(key) in known:
+    for key, value in entry.items():
+        if list(map(name_key, entry)).count(name_key(key)) > 1:
+            raise InputError(f"it has the key {key!r} in two spellings. Keep one")
+        if known.get(key):
             continue
         advice = suggest(key, _KEYS)
-        if _alike(key, _SWITCHES) or name_key(key).endswith("tools"):
-            raise InputError(f"it stays off, since its key {key!r} is not understood. {advice or 'Remove it'}")
+        if isinstance(value, bool | list) or _alike(key, _SWITCHES) or name_key(key).endswith("tools"):
+            raise InputError(f"its key {key!r} is not understood. {advice or 'Remove it'}")
         warnings.warn(f"{where}: the key {key!r} is not used. {advice}".strip(), stacklevel=2)
 
 
 def _alike(name: str, known: Collection[str]) -> list[str]:
-    near = get_close_matches(name_key(name), list(map(name_key, known)), cutoff=_ALIKE)
-    return [other for other in known if name_key(other) in near]
+    return [other for other in known if get_close_matches(name_key(name), [name_key(other)], cutoff=_ALIKE)]
 
 
-def _fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The entry in the form that ServerConfig reads."""
-    fields = {key: given[key] for key in map(name_key, _KEYS) if key in given}
-    lists = {
-        key: given[name_key(key)] for key in (*_LEAVING_OUT, *_KEEPING_ONLY, "pinnedTools") if name_key(key) in given
-    }
-    if isinstance(by_tool := lists.get("tools"), Mapping) and all(map(_only_says_when_to_ask, by_tool.values())):
-        del lists["tools"]
-    if isinstance(env := given.get("env"), Mapping):
-        env = {name: value for name, value in env.items() if value is not None}
-        fields["env"] = {name: str(value).lower() if isinstance(value, bool) else value for name, value in env.items()}
-    if isinstance(given.get("oauth"), Mapping):
-        fields["oauth"] = _by_key(given["oauth"])
-    else:  # Some clients switch it on or off there.
-        fields.pop("oauth", None)
-    if "tooltimeoutsec" in given:
-        fields["timeout"] = given["tooltimeoutsec"]
-    return fields | {"tool_lists": lists}
+def _only_says_when_to_ask(tools: Any) -> bool:
+    """Codex keeps such settings by tool, where other clients list names."""
+    return isinstance(tools, Mapping) and all(
+        isinstance(settings, Mapping) and settings.keys() == {"approval_mode"} for settings in tools.values()
+    )
 
 
-def _only_says_when_to_ask(settings: Any) -> bool:
-    """Codex keeps such settings under `tools`, where other clients list names."""
-    return isinstance(settings, Mapping) and not settings.keys() & _SWITCHES
+class _Variables:
+    """What `${NAME}` stands for in one entry. Codex names variables instead, and passes over those that are not set."""
 
+    def __init__(self, path: Path) -> None:
+        folder = path.resolve().parent
+        self._workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
+        self._values = {"workspaceFolder": str(self._workspace), "workspaceFolderBasename": self._workspace.name}
+        self._values |= {"userHome": str(Path.home()), "pathSeparator": os.sep, "/": os.sep, **os.environ}
+        self.used: dict[str, str] = {}
 
-def _with_codex_variables(server: ServerConfig, given: Mapping[str, Any]) -> ServerConfig:
-    """Codex names variables where other clients write ${NAME}, and passes over those that are not set."""
-    try:
-        names = TypeAdapter(list[str]).validate_python(given.get("envvars", []))
-        by_header = TypeAdapter(dict[str, str]).validate_python(given.get("envhttpheaders", {}))
-    except ValidationError:
-        raise InputError("its env_vars and env_http_headers must hold the names of variables") from None
-    env = {name: f"${{{name}}}" for name in names if name in os.environ}
-    headers = {header: f"${{{name}}}" for header, name in by_header.items() if os.environ.get(name)}
-    if token := given.get("bearertokenenvvar"):
-        headers["Authorization"] = f"Bearer ${{{token}}}"
-    return server.model_copy(update={"env": env | server.env, "headers": server.headers | headers})
+    def expand(self, text: str) -> str:
+        return _VARIABLE.sub(lambda match: self._value(*match.groups()), text)
 
+    def define(self, entry: _Entry) -> dict[str, str]:
+        """The server's environment, which the rest of its entry may use too."""
+        env = _read_env(self._workspace / Path(self.expand(entry.env_file)).expanduser()) if entry.env_file else {}
+        self._values |= env
+        env |= {name: os.environ[name] for name in entry.env_vars if name in os.environ}
+        for name, value in entry.env.items():
+            if value is not None:
+                env[name] = self.expand(value if isinstance(value, str) else json.dumps(value, default=str))
+        self._values |= env
+        return env
 
-def _resolved(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path.replace("\0", "")))  # noqa: PTH111  Path raises on "~nobody".
+    def headers(self, entry: _Entry) -> dict[str, str]:
+        found = {key: self.expand(value) for key, value in (entry.http_headers | entry.headers).items()}
+        found |= {key: self._value("env", name) for key, name in entry.env_http_headers.items() if os.environ.get(name)}
+        if entry.bearer_token_env_var:
+            found["Authorization"] = f"Bearer {self._value('env', entry.bearer_token_env_var)}"
+        return {key: value.strip() for key, value in found.items()}
 
-
-def _filled_in(server: ServerConfig, env_file: Any, path: Path) -> ServerConfig:
-    folder = path.resolve().parent
-    workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
-    variables = {"workspaceFolder": str(workspace), "workspaceFolderBasename": workspace.name, "/": os.sep}
-    variables |= {"userHome": str(Path.home()), "pathSeparator": os.sep, **os.environ}
-    used: dict[str, str] = {}
-
-    def value_of(match: re.Match[str]) -> str:
-        kind, name, default = match.groups()
+    def _value(self, kind: str | None, name: str, default: str | None = None) -> str:
         if kind == "input":  # VS Code would ask its user, and here nobody can be asked.
             name = re.sub(r"\W", "_", name).upper()
-        if name not in variables and default is None:
+        if name not in self._values and default is None:
             raise InputError(f"it needs the environment variable {name}, which is not set")
-        used[name] = variables.get(name) or default or ""
-        return used[name]
-
-    def expand(text: str) -> str:
-        return _VARIABLE.sub(value_of, text)
-
-    env = _read_env(workspace / Path(expand(str(env_file))).expanduser()) if env_file else {}
-    variables |= env
-    env |= {key: expand(value) for key, value in server.env.items()}
-    variables |= env
-    command, args = expand(server.command).strip(), [expand(arg) for arg in server.args]
-    if " " in command and not args and not os.path.exists(_resolved(command)):  # noqa: PTH110  Cursor takes a whole line.
-        command, *args = _split(command)
-    filled: dict[str, Any] = {
-        "command": _resolved(command) if command.startswith("~") else command,
-        "args": args,
-        "env": env,
-        "cwd": server.cwd and _resolved(expand(server.cwd)),
-        "url": expand(server.url).strip(),
-        "headers": {key: expand(value).strip() for key, value in server.headers.items()},
-        "variables": used,
-    }
-    if oauth := server.oauth:
-        client = {"client_id": expand(oauth.client_id), "client_secret": expand(oauth.client_secret)}
-        filled["oauth"] = oauth.model_copy(update=client)
-    return server.model_copy(update=filled)
-
-
-def _split(command: str) -> list[str]:
-    try:
-        return shlex.split(command, posix=os.name == "posix") or [command]
-    except ValueError:
-        raise InputError("its command has a quote that is not closed") from None
+        self.used[name] = self._values.get(name) or default or ""
+        return self.used[name]
 
 
 def _read_env(path: Path) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 import httpx2
@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from nlt_dspy import limits
 from nlt_dspy.errors import ToolError
 from nlt_dspy.tools.mcp_config import ServerConfig
-from nlt_dspy.tools.mcp_lists import ListReader, Lists
+from nlt_dspy.tools.mcp_lists import NO_LISTS, ListReader
 from nlt_dspy.tools.mcp_oauth import how_to_sign_in
 from nlt_dspy.tools.mcp_transports import Transports
 
@@ -38,17 +38,9 @@ class ServerDownError(ToolError):
     """A request did not reach its server, or got no usable answer."""
 
 
-class Peer(Protocol):
-    """The client for which a request is made."""
-
-    async def report_progress(self, *report: Any) -> None: ...
-
-    async def ask(self, request: Any) -> Any: ...
-
-
 @dataclass(eq=False)
 class _Call:
-    peer: Peer | None
+    peer: Any  # The client for which it is made, with `report_progress` and `ask`. None if there is none.
     began: float
     limit: anyio.CancelScope
 
@@ -59,9 +51,9 @@ _CALL: ContextVar[_Call | None] = ContextVar("nlt_mcp_call", default=None)
 class Connection:
     """`lists` and `instructions` are the last that the server gave, and stay while it is down."""
 
-    def __init__(self, config: ServerConfig, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, config: ServerConfig, on_change: Callable[["Connection"], None] = lambda _: None) -> None:
         self.config, self.name, self._on_change = config, config.name, on_change
-        self.lists, self.instructions, self._reader = Lists(), "", ListReader(config)
+        self.lists, self.instructions, self._reader = NO_LISTS, "", ListReader(config)
         self.client: Any = None
         self.problem = config.problem or "it is still starting"
         self.tried = anyio.Event()  # Set once the first start has worked or failed.
@@ -84,9 +76,9 @@ class Connection:
                 pause = 1
             await self._sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-        self.tried.set()
+        self._announce(self.problem)
 
-    async def request(self, send: Send, peer: Peer | None = None) -> Any:
+    async def request(self, send: Send, peer: Any = None) -> Any:
         """Each report of progress renews the time limit."""
         try:
             return await self._request(send, peer)
@@ -94,7 +86,7 @@ class Connection:
             self.client = None
             return await self._request(send, peer)
 
-    async def _request(self, send: Send, peer: Peer | None) -> Any:
+    async def _request(self, send: Send, peer: Any) -> Any:
         client, timeout = await self._connected(), self.config.timeout
         call = _Call(peer, anyio.current_time(), anyio.move_on_after(timeout))
 
@@ -193,7 +185,7 @@ class Connection:
         self.problem = problem
         if problem != self._announced:  # A server may fail in the same way each minute.
             self._announced = problem
-            self._on_change()
+            self._on_change(self)
         self.tried.set()
         self._attempt.set()
         self._attempt = anyio.Event()
@@ -213,7 +205,7 @@ class Connection:
         )
         with anyio.fail_after(_START_SECONDS) as limit:
             async with client, anyio.create_task_group() as group:
-                await group.start(self._listen, client)
+                group.start_soon(self._listen, client)
                 self.lists = await self._reader.read(client, self.lists)
                 self.instructions = self.config.secrets.hide(client.instructions or "").strip()
                 self.client, self._suspect_since, limit.deadline = client, math.inf, math.inf
@@ -231,16 +223,15 @@ class Connection:
             with anyio.move_on_after(min(_CHECK_SECONDS, self.config.timeout)) as limit:
                 if self.client and (lists := await self._reader.read(client, self.lists)) != self.lists:
                     self.lists = lists
-                    self._on_change()
+                    self._on_change(self)
             # Some servers answer nothing else during a call. A retry of one that was given up on is no such excuse.
             if not limit.cancelled_caught:
                 self._suspect_since = math.inf
             elif not any(call.began < self._suspect_since for call in self._calls):
                 raise TimeoutError
 
-    async def _listen(self, client: Any, task_status: Any) -> None:
+    async def _listen(self, client: Any) -> None:
         """Newer servers announce changes only to those who ask. Older ones refuse the request."""
-        task_status.started()
         changes = {f"{kind}_list_changed": True for kind in ("tools", "prompts", "resources")}
         with suppress(Exception):
             async with client.listen(**changes) as events:

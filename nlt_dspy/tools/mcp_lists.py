@@ -1,7 +1,8 @@
 """Reading what an MCP server offers, so that one bad entry costs no other."""
 
 import logging
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import anyio
 from mcp import types
@@ -14,84 +15,68 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 from nlt_dspy.tools.mcp_config import ServerConfig
 
+Lists = dict[str, list[Any]]
+NO_LISTS: Lists = {"tools": [], "prompts": [], "resources": [], "resource_templates": []}
 _SIDE_LIST_SECONDS = 10
-_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
 _log = logging.getLogger(__name__)
-
-
-class Lists(NamedTuple):
-    tools: tuple[Any, ...] = ()
-    prompts: tuple[Any, ...] = ()
-    resources: tuple[Any, ...] = ()
-    resource_templates: tuple[Any, ...] = ()
 
 
 class ListReader:
     """For one server. It is listed each minute, and each fault is logged once."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self._config, self._logged = config, set[str]()
+        self._config = config
+        self._warn = cache(lambda fault: _log.warning("The server %r: %s", config.name, config.secrets.hide(fault)))
 
     async def read(self, client: Any, before: Lists) -> Lists:
-        able, lists = client.server_capabilities, {}
+        able, lists = client.server_capabilities, dict(before)
         if able.tools or not (able.prompts or able.resources):
-            lists["tools"] = self._offered(await _all_pages(client, "tools"))
-        for kind, is_offered in zip(Lists._fields[1:], (able.prompts, able.resources, able.resources), strict=True):
+            tools = {tool.name: tool for tool in await _all_pages(client, "tools")}
+            switched_on, notes = self._config.offered(tools)
+            for note in notes:
+                self._warn(note)
+            lists["tools"] = [tool for name, tool in tools.items() if name in switched_on and self._can_run(tool)]
+        side_lists = {"prompts": able.prompts, "resources": able.resources, "resource_templates": able.resources}
+        for kind, is_offered in side_lists.items():
             try:
                 with anyio.fail_after(_SIDE_LIST_SECONDS):
-                    lists[kind] = await _all_pages(client, kind) if is_offered else ()
+                    lists[kind] = await _all_pages(client, kind) if is_offered else []
             except (MCPError, TimeoutError, ValueError) as error:  # That must not cost the server its tools.
                 if getattr(error, "code", None) != types.METHOD_NOT_FOUND:
-                    reason = str(error).partition("\n")[0] or "no answer"
-                    self._warn(f"it did not list its {kind} ({reason}).")
-                lists[kind] = getattr(before, kind)
-        return Lists(**lists)
+                    self._warn(f"it did not list its {kind} ({(str(error) or 'no answer').splitlines()[0]}).")
+        return lists
 
     async def mend_tools(self, message: Any, call_next: Any) -> Any:
         """A middleware for the SDK's client, which would refuse the whole list for one tool."""
         result = await call_next(message)
-        if message.method == "tools/list" and isinstance(result.get("tools"), list) and not _are_valid(result["tools"]):
-            return result | {"tools": list(filter(None, map(self._mended, result["tools"])))}
+        if message.method == "tools/list" and isinstance(result.get("tools"), list):
+            tools = (tool if _is_valid(tool) else self._mended(tool) for tool in result["tools"])
+            return result | {"tools": list(filter(None, tools))}
         return result
 
     def _mended(self, tool: Any) -> Any:
         """With as much of its definition as every client accepts."""
-        if _are_valid([tool]):
-            return tool
         tool = tool if isinstance(tool, dict) else {}
         lean = {key: value for key, value in tool.items() if key != "outputSchema" and value is not None}
-        schema = lean["inputSchema"] if isinstance(lean.get("inputSchema"), dict) else {}
-        bare = {"name": tool.get("name"), "description": str(lean.get("description", ""))}
-        for mended in (lean | {"inputSchema": {"type": "object"} | schema}, lean | {"inputSchema": _ANY_ARGUMENTS}):
-            if _are_valid([mended]):
-                self._warn(f"the tool {bare['name']!r} has a schema that MCP does not allow, so part of it is dropped.")
+        for schema in (lean.get("inputSchema"), {"additionalProperties": True}):
+            if isinstance(schema, dict) and _is_valid(mended := lean | {"inputSchema": {"type": "object"} | schema}):
+                self._warn(f"the tool {tool['name']!r} has a schema that MCP does not allow, so part of it is dropped.")
                 return mended
-        self._warn(f"the tool {bare['name']!r:.200} is not offered, since its definition is not valid.")
+        self._warn(f"the tool {tool.get('name')!r:.200} is not offered, since its definition is not valid.")
         return None
 
-    def _offered(self, tools: tuple[Any, ...]) -> tuple[Any, ...]:
-        by_name = {tool.name: tool for tool in tools}
-        switched_on, notes = self._config.offered(by_name)
-        for note in notes:
-            self._warn(note)
-        offered = []
-        for name, tool in by_name.items():
-            if name not in switched_on or _is_for_its_app(tool):
-                continue
-            if tool.execution and tool.execution.task_support == "required":
-                self._warn(f"the tool {name!r} is not offered, since it runs only as an MCP task.")
-            else:
-                offered.append(tool)
-        return tuple(offered)
-
-    def _warn(self, fault: str) -> None:
-        if fault not in self._logged:
-            self._logged.add(fault)
-            _log.warning("The server %r: %s", self._config.name, self._config.secrets.hide(fault))
+    def _can_run(self, tool: Any) -> bool:
+        if tool.execution and tool.execution.task_support == "required":
+            self._warn(f"the tool {tool.name!r} is not offered, since it runs only as an MCP task.")
+            return False
+        match tool.meta:
+            case {"ui": {"visibility": list(audience)}}:  # A server may keep some tools for its own app's buttons.
+                return "model" in audience
+        return True
 
 
-async def _all_pages(client: Any, kind: str) -> tuple[Any, ...]:
+async def _all_pages(client: Any, kind: str) -> list[Any]:
     """An empty cursor is a cursor. But some servers end a list with one, and then begin again, or refuse it."""
     items, cursor = dict[str, Any](), None
     for _ in range(limits.TOOLS):
@@ -99,27 +84,21 @@ async def _all_pages(client: Any, kind: str) -> tuple[Any, ...]:
             page = await getattr(client, f"list_{kind}")(cursor=cursor)
         except MCPError as error:
             if cursor == "" and type(error) is MCPError:
-                return tuple(items.values())
+                return list(items.values())
             raise
         known = len(items)
         items |= {item.model_dump_json(): item for item in getattr(page, kind)}
         limits.at_most(len(items), limits.TOOLS, f"number of {kind}", "Split the catalog")
         if page.next_cursor is None or (cursor == "" and len(items) == known):
-            return tuple(items.values())
+            return list(items.values())
         cursor = page.next_cursor
     raise InputError("its listing never ends")
 
 
-def _are_valid(tools: list[Any]) -> bool:
+def _is_valid(tool: Any) -> bool:
     """By the rules of the older protocols, which are the stricter, since the proxy's client may speak one."""
     try:
-        validate_server_result("tools/list", LATEST_HANDSHAKE_VERSION, {"tools": tools})
+        validate_server_result("tools/list", LATEST_HANDSHAKE_VERSION, {"tools": [tool]})
     except ValidationError:
         return False
     return True
-
-
-def _is_for_its_app(tool: Any) -> bool:
-    """A server may keep some tools for its own app's buttons."""
-    ui = (tool.meta or {}).get("ui")
-    return isinstance(ui, dict) and isinstance(ui.get("visibility"), list) and "model" not in ui["visibility"]

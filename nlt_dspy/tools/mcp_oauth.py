@@ -9,7 +9,7 @@ from mcp.client import oauth
 from typer import get_app_dir
 
 from nlt_dspy.errors import InputError, NltError
-from nlt_dspy.tools.mcp_config import OAuthClient, ServerConfig
+from nlt_dspy.tools.mcp_config import ServerConfig
 
 _PROBE_SECONDS = 20
 
@@ -60,7 +60,7 @@ async def _challenge(config: ServerConfig) -> Any:
 
 async def _issuer(config: ServerConfig, where: str) -> str:
     """That of a client which the user registered. The server alone may not say who is sent that client's secret."""
-    client = config.oauth or OAuthClient()
+    client = config.oauth
     if client.issuer or not client.client_id:
         return client.issuer
     issuer = (await _auth(config).discover()).authorization_server.issuer
@@ -70,7 +70,7 @@ async def _issuer(config: ServerConfig, where: str) -> str:
 
 
 def _auth(config: ServerConfig, issuer: str = "") -> Any:
-    client, settings = config.oauth or OAuthClient(), dict[str, Any]()
+    client, settings = config.oauth, dict[str, Any]()
     if client.client_id and issuer:
         settings["client"] = oauth.RegisteredClient(
             issuer=client.issuer or issuer, client_id=client.client_id, client_secret=client.client_secret or None

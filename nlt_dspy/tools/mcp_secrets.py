@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,17 +26,17 @@ class Secrets:
         self.add(secrets)
 
     def add(self, secrets: Iterable[str]) -> None:
-        forms = {form for secret in secrets if len(secret) >= _SHORTEST_SECRET for form in _forms(secret.strip())}
-        forms = {form for form in forms if len(form) >= _SHORTEST_SECRET}
+        forms = {form for secret in secrets for form in _forms(secret.strip()) if len(form) >= _SHORTEST_SECRET}
         self._forms = sorted({*self._forms, *forms}, key=len, reverse=True)  # One may hold another.
 
-    def hide(self, value: T) -> T:
-        """Text, or JSON data but for its `type` tags."""
+    def hide(self, value: T, spared: Collection[str] = ("type",)) -> T:
+        """Text, or JSON data but for what stands under the `spared` keys. One that holds an object is not spared."""
         hidden: Any = value
         if isinstance(value, dict):
-            hidden = {key: item if key == "type" else self.hide(item) for key, item in value.items()}
+            kept = {key: item for key, item in value.items() if key in spared and not isinstance(item, dict)}
+            hidden = {key: self.hide(item, spared) for key, item in value.items()} | kept
         elif isinstance(value, list):
-            hidden = list(map(self.hide, value))
+            hidden = [self.hide(item, spared) for item in value]
         elif isinstance(value, str):
             for form in self._forms:
                 hidden = hidden.replace(form, "[hidden]")

@@ -5,6 +5,8 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from os.path import expanduser
+from pathlib import Path
 from typing import Any
 
 import httpx2
@@ -42,10 +44,11 @@ class Transports:
 
     @asynccontextmanager
     async def _stdio(self) -> AsyncIterator[Any]:
-        config, line = self._config, [self._config.command, *self._config.args]
+        config, line = self._config, [expanduser(self._config.command), *self._config.args]  # noqa: PTH111
         if os.name == "posix" and all(name.isidentifier() for name in config.env):  # A shell drops other names.
             line = ["/bin/sh", "-c", _WATCHED, "sh", *line]
-        parameters = StdioServerParameters(command=line[0], args=line[1:], env=config.env, cwd=config.cwd)
+        folder = config.cwd and Path(config.cwd).expanduser()
+        parameters = StdioServerParameters(command=line[0], args=line[1:], env=config.env, cwd=folder or None)
         reading, writing = os.pipe()
         threading.Thread(target=self._pass_on_stderr, args=(reading,), daemon=True).start()
         with os.fdopen(writing, "w") as stderr:

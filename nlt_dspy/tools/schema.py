@@ -52,7 +52,7 @@ def modernized(schema: Any) -> Any:
     return found
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=limits.TOOLS)
 def _validator(text: str) -> Any:
     import jsonschema
     from referencing import Registry

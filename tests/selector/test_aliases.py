@@ -105,7 +105,7 @@ def test_a_screen_scores_narrows_and_finds_a_renamed_tool_as_before():
 
 @pytest.mark.parametrize("listed", ["Refund", "Repay"])
 def test_the_mcp_proxy_takes_a_call_under_either_name(listed):
-    lists = SimpleNamespace(tools=[types.Tool(name=listed, input_schema={"type": "object"})])
+    lists = {"tools": [types.Tool(name=listed, input_schema={"type": "object"})]}
     server = SimpleNamespace(name="shop", lists=lists, config=ServerConfig(name="shop", command="unused"))
-    catalog = McpCatalog([server], Program(task=task()), {})
+    catalog = McpCatalog([server], Program(task=task()))
     assert catalog.entry("Refund").listed_name == catalog.entry("Repay").listed_name == listed

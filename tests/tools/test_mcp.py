@@ -1,5 +1,7 @@
 import asyncio
+import json
 import sys
+from pathlib import Path
 
 import pytest
 from mcp import types
@@ -9,6 +11,7 @@ from support.mcp_in_process import served
 from support.scripted import scripted_lm
 
 import nlt_dspy as nlt
+from nlt_dspy.tools.mcp import tools_of_servers
 
 SERVER = [sys.executable, str(ROOT / "tests" / "support" / "paged_server.py")]
 
@@ -41,6 +44,13 @@ def test_an_error_inside_the_block_comes_out_as_it_is():
 def test_a_command_that_is_no_server_is_refused(command):
     with pytest.raises(nlt.InputError, match="speaks MCP"), nlt.mcp_tools(command):
         pass
+
+
+def test_a_command_in_the_home_folder_keeps_its_virtual_environment(monkeypatch):
+    monkeypatch.setenv("HOME", sys.prefix)
+    command = f"~/{Path(sys.executable).relative_to(sys.prefix)}"
+    Path("servers.json").write_text(json.dumps({"mcpServers": {"maths": {"command": command, "args": SERVER[1:]}}}))
+    assert len(tools_of_servers(Path("servers.json"))) == 5
 
 
 def test_headers_are_sent_and_resources_and_structured_content_are_read():

@@ -114,6 +114,9 @@ def test_a_switch_is_read_however_it_is_spelt(switch):
         {"disbled": True},
         {"disabledTool": ["rm"]},
         {"blockedTools": ["rm"]},
+        {"isActive": False},
+        {"deny": ["rm"]},
+        {"tools": {"rm": {"disable": True}}},
         {"disabledTools": ["rm"], "disabled_tools": []},
     ],
 )
@@ -127,6 +130,7 @@ def test_a_switch_that_is_not_understood_keeps_its_server_off_and_is_named(switc
     [
         ({"disabledTools": ["list"], "excludeTools": ["delete_file"]}, {"delete_row"}, None),
         ({"excludeTools": ["delete_*"]}, {"list"}, None),
+        ({"excludeTools": ["DEL*"]}, {"list"}, None),
         ({"includeTools": ["list", "delete_row"], "enabledTools": ["list"]}, {"list"}, None),
         ({"excludeTools": ["DeleteFiel"]}, {"list", "delete_row"}, "DeleteFiel"),
         ({"disabledTools": ["gone"]}, {"list", "delete_file", "delete_row"}, "gone"),
@@ -146,19 +150,27 @@ def test_a_mistyped_key_is_named():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [
-        ({}, "lists no server"),
-        ({"a": "hunter2"}, "server 'a': expected"),
-        ({"a": {"args": ["hunter2"]}}, 'either a "command" or a "url"'),
-        ({"a": {"command": "a", "disabledTools": "hunter2"}}, "server 'a', disabledTools"),
-        ({"a": {"command": "a", "env": "KEY=hunter2"}}, "server 'a', env"),
-        ('{"mcpServers": {"a": {"command": "hunter2"\n"args": []}}}', "line 2"),
-    ],
+    [({}, "lists no server"), ('{"mcpServers": {"a": {"command": "hunter2"\n"args": []}}}', "line 2")],
 )
-def test_a_fault_is_named_without_its_value(text, cause):
+def test_a_fault_of_the_file_is_named_without_its_value(text, cause):
     with pytest.raises(InputError, match=cause) as raised:
         read(text)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("hunter2", "its entry is not"),
+        ({"args": ["hunter2"]}, 'either a "command" or a "url"'),
+        ({"command": "a", "disabledTools": "hunter2"}, "'disabledTools' is wrong"),
+        ({"command": "a", "env": "KEY=hunter2"}, "'env' is wrong"),
+        ({"command": "a 'hunter2"}, "closing quotation"),
+    ],
+)
+def test_a_fault_of_one_entry_stops_only_its_server_and_is_named_without_its_value(entry, cause):
+    first, second = read({"a": entry, "b": {"command": "b"}})
+    assert cause in first.problem and "hunter2" not in first.problem and not second.problem
 
 
 @pytest.mark.parametrize(

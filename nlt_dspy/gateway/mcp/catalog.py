@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
-
 from nlt_dspy import limits
 from nlt_dspy.errors import InvalidCallError, suggest
 from nlt_dspy.gateway.plan import TOOL_LIMIT
@@ -20,15 +18,15 @@ class ProxiedTool(NamedTuple):
     tool: Tool  # In its server's words.
     shown: Any  # MCP's definition, with the public name and any tuned description.
     is_core: bool
+    other_names: set[str]  # A client may leave out or add its server, or use a former name.
 
 
 class McpCatalog:
     """A server that is down keeps its entries, so that no other tool's name changes."""
 
-    def __init__(self, connections: Sequence[Connection], program: Program, checked: LRUCache[Any, Tool]) -> None:
-        """`checked` keeps tools from one catalog to the next, since checking a schema is slow."""
-        self._connections, self._task = connections, program.scored_task
-        listed = [(server, item) for server in connections for item in server.lists.tools]
+    def __init__(self, connections: Sequence[Connection], program: Program) -> None:
+        self._connections = connections
+        listed = [(server, item) for server in connections for item in server.lists["tools"]]
         limits.at_most(len(listed), limits.TOOLS, "Number of tools", "Switch some servers off.")
         # A name that the program knows as shared stays so while the other server is away.
         shared = [item.name for server, item in listed if with_server(server.name, item.name) in program.task.by_name]
@@ -36,13 +34,14 @@ class McpCatalog:
         known, core = program.scored_task.match(names), _core(program)
         self.entries: dict[str, ProxiedTool] = {}
         for name, (connection, item) in zip(names, listed, strict=True):
-            if (key := (connection.name, name, item.model_dump_json())) not in checked:
-                checked[key] = as_tool(item, name, connection.config)
-            tool, learned = checked[key], known.get(name, "")
+            tool, learned = as_tool(item, name, connection.config), known.get(name, "")
             description = _description(tool, learned, program)
             shown = item.model_copy(update={"name": name, "description": description, "execution": None})
             is_core = learned in core or connection.config.pins(item.name)
-            self.entries[name] = ProxiedTool(connection, item.name, tool, shown, is_core)
+            others = {item.name, with_server(connection.name, item.name)}
+            if learned and (before := program.scored_task.by_name[learned]).aliases:
+                others.update(before.all_names)
+            self.entries[name] = ProxiedTool(connection, item.name, tool, shown, is_core, others)
 
     @property
     def available(self) -> list[ProxiedTool]:
@@ -56,25 +55,13 @@ class McpCatalog:
     def entry(self, name: str) -> ProxiedTool:
         if name in self.entries:
             return self.entries[name]
-        meant = [
-            e for e in self.entries.values() if name in (e.listed_name, with_server(e.connection.name, e.listed_name))
-        ]
+        meant = [entry for entry in self.entries.values() if name in entry.other_names]
         if len(meant) == 1:
             return meant[0]
-        if not meant and (renamed := self._renamed(name)):
-            return renamed
         if meant:
             raise InvalidCallError(f"Several servers have {name!r}. Name one: {', '.join(e.tool.name for e in meant)}.")
         advice = suggest(name, self.entries) or "Search for one with find_tools."
         raise InvalidCallError(" ".join([f"There is no tool {name[: limits.NAME_CHARS]!r}.", advice, *self.outages]))
-
-    def _renamed(self, name: str) -> ProxiedTool | None:
-        """A client may call a tool by its former name, or by its new one before its server does."""
-        for listed, known in self._task.match(self.entries).items():
-            tool = self._task.by_name[known]
-            if tool.aliases and name in tool.all_names:
-                return self.entries[listed]
-        return None
 
 
 def _core(program: Program) -> set[str]:

@@ -22,31 +22,9 @@ ALL_ABILITIES = types.ClientCapabilities.model_validate(
 )
 _KEPT_SESSIONS = 100
 _WAITING_CALLS = 1000
-_NOTIFY_SECONDS = 1
 _QUESTION = "question"
 _NO_ANSWER = types.ErrorData(code=types.INVALID_REQUEST, message="The client gave no valid answer.")
-_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError)
-
-
-class Sessions:
-    """Clients of the older protocols. They keep a session, so they can be told and asked things outside any call."""
-
-    def __init__(self) -> None:
-        self._sessions = deque[Any](maxlen=_KEPT_SESSIONS)
-
-    def add(self, session: Any) -> None:
-        self._sessions.append(session)
-
-    async def ask(self, request: Any) -> Any:
-        """The newest client answers."""
-        return await _ask(self._sessions[-1], request) if self._sessions else _unable(request)
-
-    async def announce_changes(self) -> None:
-        for session in list(self._sessions):
-            with anyio.move_on_after(_NOTIFY_SECONDS), suppress(*_GONE):
-                await session.send_tool_list_changed()
-                await session.send_prompt_list_changed()
-                await session.send_resource_list_changed()
+GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 class Relay:
@@ -58,6 +36,11 @@ class Relay:
 
     def __init__(self) -> None:
         self._waiting: TTLCache[str, _Caller] = TTLCache(_WAITING_CALLS, limits.SILENCE_SECONDS)
+        self.sessions = deque[Any](maxlen=_KEPT_SESSIONS)  # Only the older protocols have them.
+
+    async def ask(self, request: Any) -> Any:
+        """Outside any call, the newest client answers."""
+        return await _ask(self.sessions[-1], request) if self.sessions else _unable(request)
 
     async def request(self, context: Any, connection: Connection, send: Send) -> Any:
         if state := (context.params or {}).get("requestState"):
@@ -127,7 +110,7 @@ async def _ask(session: Any, request: Any, metadata: Any = None) -> Any:
         return await session.send_request(request, _answer_type(request), metadata=metadata)
     except MCPError as error:
         return error.error
-    except (ValidationError, *_GONE):
+    except (ValidationError, *GONE):
         return _NO_ANSWER
 
 

@@ -52,10 +52,10 @@ class PromptsAndResources:
         )
 
     async def _joined(self, kind: str) -> list[Any]:
-        return [item for server in await self._connections() if server.client for item in getattr(server.lists, kind)]
+        return [item for server in await self._connections() if server.client for item in server.lists[kind]]
 
     async def _prompts(self) -> dict[str, tuple[Connection, Any]]:
-        listed = [(server, prompt) for server in await self._connections() for prompt in server.lists.prompts]
+        listed = [(server, prompt) for server in await self._connections() for prompt in server.lists["prompts"]]
         return dict(zip(public_names([(server.name, prompt.name) for server, prompt in listed]), listed, strict=True))
 
     async def _prompt(self, name: str) -> tuple[Connection, Any]:
@@ -66,15 +66,9 @@ class PromptsAndResources:
     async def _holders(self, uri: str) -> list[Connection]:
         """A URI stays as it is, since results link to it. One that no list holds may be any server's."""
         connections = await self._connections()
-        holders = (
-            [server for server in connections if any(item.uri == uri for item in server.lists.resources)]
-            or [
-                server
-                for server in connections
-                if any(_fits(uri, t.uri_template) for t in server.lists.resource_templates)
-            ]
-            or [server for server in connections if server.client and server.client.server_capabilities.resources]
-        )
+        holders = [server for server in connections if any(item.uri == uri for item in server.lists["resources"])]
+        holders = holders or [server for server in connections if _has_template_for(uri, server)]
+        holders = holders or [s for s in connections if s.client and s.client.server_capabilities.resources]
         if not holders:
             raise MCPError(types.INVALID_PARAMS, f"No server has the resource {uri[:200]!r}.")
         return holders
@@ -91,7 +85,9 @@ class PromptsAndResources:
         raise errors[0]
 
 
-def _fits(uri: str, template: str) -> bool:
-    with suppress(ValueError):
-        return uri == template or UriTemplate.parse(template).match(uri) is not None
+def _has_template_for(uri: str, server: Connection) -> bool:
+    for item in server.lists["resource_templates"]:
+        with suppress(ValueError):
+            if uri == item.uri_template or UriTemplate.parse(item.uri_template).match(uri) is not None:
+                return True
     return False

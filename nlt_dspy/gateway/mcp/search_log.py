@@ -16,7 +16,7 @@ _OPEN_SECONDS = 600  # How long after a search a call may still answer it.
 _REMEMBERED_CALLS = 1024
 
 
-@dataclass
+@dataclass(eq=False)
 class _OpenSearch:
     client: str
     query: str
@@ -30,7 +30,8 @@ class SearchLog:
 
     def __init__(self, log: ChatLog) -> None:
         self._log, self._open = log, list[_OpenSearch]()
-        self._latest: dict[str, _OpenSearch] = {}  # For each client, its last search if no call has come since.
+        # For each client, its last search if no call has come since.
+        self._latest: TTLCache[str, _OpenSearch] = TTLCache(_OPEN_SEARCHES, _OPEN_SECONDS)
         # The tools that each client has run lately.
         self._in_use: TTLCache[tuple[str, str], bool] = TTLCache(_REMEMBERED_CALLS, _OPEN_SECONDS)
 
@@ -42,15 +43,14 @@ class SearchLog:
     def called(self, client: str, name: str, is_core: bool) -> None:
         """A model may search for several things before it calls, so a call answers the last search that found it."""
         self._close_old()
-        latest = self._latest.get(client)
+        latest = self._latest.pop(client, None)
         finders = [search for search in self._open if search.client == client and name in search.found]
         needed_no_search = is_core or (client, name) in self._in_use
         self._in_use[client, name] = True
         if finders:
             self._write(finders[-1], name)
-        elif latest and not needed_no_search:  # The search missed it.
+        elif latest and latest in self._open and not needed_no_search:  # The search missed it.
             self._write(latest, name)
-        self._latest.pop(client, None)
 
     def close(self) -> None:
         while self._open:
@@ -63,9 +63,7 @@ class SearchLog:
             self._write(self._open[0], None)
 
     def _write(self, search: _OpenSearch, name: str | None) -> None:
-        self._open = [other for other in self._open if other is not search]
-        if self._latest.get(search.client) is search:
-            del self._latest[search.client]
+        self._open.remove(search)
         answer = [Turn("assistant", "", (Call(name, {}),), ("call_1",))] if name else []
         tools, searches = [_definition(tool) for tool in search.tools], [ToolSearch(search.query, search.found)]
         # Every tool counts as offered: a query asks for one tool, and any can be run whether or not it was found.

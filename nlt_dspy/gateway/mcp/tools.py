@@ -36,16 +36,6 @@ _FIND_PARAMETERS = {
     },
     "required": ["query"],
 }
-_FIND_RESULT = {
-    "type": "object",
-    "properties": {
-        "tools": {"type": "array", "items": {"type": "object"}},
-        "note": {"type": "string"},
-        "instructions": {"type": "object"},
-        "unavailable": {"type": "array", "items": {"type": "string"}},
-    },
-    "required": ["tools"],
-}
 _CALL_PARAMETERS = {
     "type": "object",
     "properties": {
@@ -124,7 +114,9 @@ class ProxyTools:
 
     async def _run(self, context: Any, entry: ProxiedTool, arguments: dict[str, Any]) -> Any:
         schema = entry.tool.parameters
-        arguments = _checked(entry.tool.name, arguments, schema if "properties" in schema else _open_ended(schema))
+        if "properties" not in schema:  # Where a schema names no parameter, an unknown one cannot be a slip.
+            schema = {"additionalProperties": True} | schema
+        arguments = _checked(entry.tool.name, arguments, schema)
         if self._log:
             self._log.called(_client_of(context), entry.tool.name, entry.is_core)
         result = await self._relay.request(
@@ -148,7 +140,6 @@ class ProxyTools:
                 "search before you say that you cannot do something. Returns the best fits first, with their schemas. "
                 f"For the rest of a description that ends in{CUT}, search for that tool's name.",
                 input_schema=_FIND_PARAMETERS,
-                output_schema=_FIND_RESULT,
                 annotations=types.ToolAnnotations(read_only_hint=True, open_world_hint=False),
             ),
             types.Tool(
@@ -172,11 +163,6 @@ def _checked(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> di
     except InvalidCallError as error:
         fix = f"It was not run. Call it again with arguments that fit {_json(schema)}"
         raise InvalidCallError(f"{error}. {fix}") from None
-
-
-def _open_ended(schema: dict[str, Any]) -> dict[str, Any]:
-    """Where a schema names no parameter, an unknown one cannot be a slip."""
-    return {"additionalProperties": True} | schema
 
 
 def _client_of(context: Any) -> str:

@@ -11,13 +11,12 @@ from nlt_dspy.gateway.mcp.catalog import McpCatalog
 from nlt_dspy.gateway.mcp.search_log import SearchLog
 from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.tools.mcp_config import ServerConfig
-from nlt_dspy.tools.mcp_lists import Lists
 
 
 def catalog(program, *tools):
     items = tuple(types.Tool(input_schema={"type": "object"}, **tool) for tool in tools)
-    connection = SimpleNamespace(name="shop", config=ServerConfig(name="shop"), lists=Lists(items))
-    return McpCatalog([connection], program, {}).entries
+    connection = SimpleNamespace(name="shop", config=ServerConfig(name="shop"), lists={"tools": items})
+    return McpCatalog([connection], program).entries
 
 
 def program_of(tools, **learned):
