@@ -1,7 +1,6 @@
 """nlt mcp"""
 
 import os
-import socket
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -12,7 +11,8 @@ from typer import Argument, Option
 import nlt_dspy as nlt
 from nlt_dspy.cli import options
 from nlt_dspy.cli.output import tell
-from nlt_dspy.errors import InputError, NltError, suggest
+from nlt_dspy.cli.serve import listen
+from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.extras import require
 
 if TYPE_CHECKING:
@@ -62,7 +62,8 @@ def mcp(
         selector = _selector(program)
     log = SearchLog(ChatLog(LineLog(chat_log.expanduser(), "--chat-log"))) if chat_log else None
     token = "" if port is None else given_token() or stored_token(tell)
-    listener = None if port is None else _listen(port)
+    if listener := None if port is None else listen(_HOST, port):
+        tell(f"Serving MCP on http://{_HOST}:{listener.getsockname()[1]}/mcp")
     with redirect_stderr(UnblockedStderr()):
         log_to_stderr(servers)
         return anyio.run(serve, lambda: McpProxy(servers, selector, log), listener, token)
@@ -96,13 +97,3 @@ def _selector(program: str | None) -> "nlt.Selector":
         return nlt.load(str(Path(program).expanduser()) if program.startswith("~/") else program, "none")
     blank = nlt.Selector(["any"]).program
     return nlt.Selector(blank.but(task=blank.task.but(tools=())), lm="none")
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((_HOST, port))
-    except OSError as error:
-        raise NltError(f"Cannot listen on {_HOST}:{port} ({error.strerror}). Choose another --port.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips this on a socket that it is given.
-    tell(f"Serving MCP on http://{_HOST}:{listener.getsockname()[1]}/mcp")
-    return listener

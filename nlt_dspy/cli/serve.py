@@ -120,19 +120,24 @@ def serve(
     if trace:
         options.trace_to_mlflow(service.served.selector)
     app = make_app(service)
+    listener = listen(host, port)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, then raises the signal again.
+    name = f"[{host}]" if listener.family == socket.AF_INET6 else host
+    tell(f"Serving {program or 'the gateway'} on http://{name}:{listener.getsockname()[1]}")
+    if watcher:
+        watcher.start(service)
+    config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
+    uvicorn.Server(config).run([listener])
+
+
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise NltError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips this on a socket that it is given.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, then raises the signal again.
-    name = f"[{host}]" if family == socket.AF_INET6 else host
-    tell(f"Serving {program or 'the gateway'} on http://{name}:{listener.getsockname()[1]}")
-    if watcher:
-        watcher.start(service)
-    config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
-    uvicorn.Server(config).run([listener])
+    return listener
 
 
 def _without_tools(model: options.Model, has_upstream: bool) -> "nlt.Selector":

@@ -43,6 +43,7 @@ _ADDRESS = ("command", "args", "cwd", "url", "serverUrl", "httpUrl", "oauth")
 _CLIENTS_OWN = (
     *("autoApprove", "alwaysAllow", "description", "name", "trust", "gallery", "version", "dev", "source", "required"),
     *("startup_timeout_sec", "startup_timeout_ms", "default_tools_approval_mode", "supports_parallel_tool_calls"),
+    *("alwaysLoad", "watchPaths"),
 )
 _Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 
@@ -54,7 +55,7 @@ class _Model(BaseModel):
 
 
 class _Entry(_Model):
-    """Those keys of an entry that are used up in reading it. The last five are Codex's."""
+    """Those keys of an entry that are used up in reading it."""
 
     disabled: bool = False
     enabled: bool = True
@@ -71,7 +72,17 @@ class _Entry(_Model):
     tool_timeout_sec: float = 0
 
 
-_KEYS = (*_ADDRESS, *_TOOL_LISTS, *map(to_camel, _Entry.__annotations__))
+_KEYS = ("scopes", *_ADDRESS, *_TOOL_LISTS, *map(to_camel, _Entry.__annotations__))
+
+
+class _ServerLists(_Model):
+    """Claude Code and Gemini CLI also switch servers in lists beside them."""
+
+    excluded: list[str] = Field(default=[], validation_alias="disabledMcpServers")
+    allowed: list[str] = Field(default=["*"])
+
+    def allow(self, server: str) -> bool:
+        return any(_fits(server, name) for name in self.allowed) and not any(_fits(server, n) for n in self.excluded)
 
 
 class OAuthClient(_Model):
@@ -130,8 +141,8 @@ class ServerConfig(_Model):
         return Secrets(secrets_in(self.url, self.args, settings, self.variables))
 
 
-def _fits(tool: str, pattern: str) -> bool:
-    return fnmatchcase(tool.casefold(), pattern.casefold())
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(name.casefold(), pattern.casefold())
 
 
 def without_secrets(text: str, servers: Iterable[ServerConfig]) -> str:
@@ -151,7 +162,12 @@ def lists_servers(path: Path) -> bool:
 
 def read_servers(path: Path) -> list[ServerConfig]:
     """The servers that are switched on, from a file of Claude, Cursor, VS Code, Codex or the like."""
-    entries = _entries(_parsed(path))
+    data = _parsed(path)
+    try:
+        lists = [_ServerLists.model_validate(part) for part in _parts(data)]
+    except ValidationError as error:
+        raise InputError(f"{path}: {error.errors()[0]['loc'][0]} must be a list of servers' names.") from None
+    entries = {name: entry for name, entry in _entries(data).items() if all(part.allow(name) for part in lists)}
     servers = [server for name, entry in entries.items() if (server := _server(name, entry, path))]
     if not servers:
         form = '{"mcpServers": {"NAME": {"command": "...", "args": []}}}'
@@ -168,15 +184,23 @@ def _parsed(path: Path) -> Any:
         raise InputError(f"{path}: not valid TOML ({error}). Correct it there.") from None
 
 
-def _entries(data: Any) -> dict[str, Any]:
+def _parts(data: Any) -> list[Mapping[str, Any]]:
+    """VS Code's settings hold servers under `mcp`, and Claude Code's hold further ones for each project."""
     if not isinstance(data, Mapping):
-        return {}
-    keys = {name_key(key): value for key, value in data.items() if isinstance(value, Mapping)}
-    listed = keys.get("mcpservers") or keys.get("servers") or {}
-    # VS Code's settings hold servers under `mcp`, and Claude Code's hold further ones for each project.
-    nested = _entries(keys.get("mcp")) | _entries(keys.get("projects", {}).get(str(Path.cwd())))
-    bare = {name: entry for name, entry in data.items() if isinstance(entry, Mapping) and {"command", "url"} & {*entry}}
-    return {**listed, **nested} or bare
+        return []
+    projects = data["projects"] if isinstance(data.get("projects"), Mapping) else {}
+    return [data, *_parts(data.get("mcp")), *_parts(projects.get(str(Path.cwd())))]
+
+
+def _entries(data: Any) -> dict[str, Any]:
+    listed, bare = {}, {}
+    for part in _parts(data):
+        for key, value in part.items():
+            if isinstance(value, Mapping) and name_key(key) in ("mcpservers", "servers"):
+                listed.update(value)
+            elif isinstance(value, Mapping) and value.keys() & {"command", "url"}:
+                bare[key] = value
+    return listed or bare
 
 
 def _server(name: str, entry: Any, path: Path) -> ServerConfig | None:
@@ -209,8 +233,8 @@ def _read_entry(name: str, entry: Any, path: Path) -> ServerConfig | None:
     timeout = settings.timeout / 1000 if settings.timeout >= _MILLISECONDS_FROM else settings.timeout
     lists = {key: given[key] for key in _TOOL_LISTS if key in given and not _only_says_when_to_ask(given[key])}
     address = {key: given[key] for key in _ADDRESS if key in given}
-    if isinstance(address.get("oauth"), bool):  # Some clients switch it on or off there.
-        del address["oauth"]
+    if not isinstance(address.get("oauth"), Mapping):  # Some clients switch it on or off there.
+        address["oauth"] = {"scopes": given.get("scopes")}  # Codex has them beside the url.
     variables = _Variables(path)
     server = ServerConfig(
         name=name,

@@ -45,6 +45,15 @@ def test_servers_that_are_off_and_the_proxy_itself_are_left_out():
     assert [server.name for server in read(off | proxy | {"c": {"command": "c", "disabled": False}})] == ["c"]
 
 
+def test_lists_beside_the_servers_switch_them_too():
+    servers = {"mcpServers": {name: {"command": name} for name in "abc"}}
+    claude = servers | {"projects": {str(Path.cwd()): {"disabledMcpServers": ["a", "c"]}}}
+    gemini = servers | {"mcp": {"allowed": ["a", "b"], "excluded": ["a"]}}
+    assert [server.name for file in (claude, gemini) for server in read(json.dumps(file))] == ["b", "b"]
+    with pytest.raises(InputError, match="excluded must be a list"):
+        read(json.dumps(servers | {"mcp": {"excluded": "a"}}))
+
+
 def test_variables_are_filled_in(monkeypatch):
     monkeypatch.setenv("MY_KEY", "abc")
     Path(".env").write_text("FROM_FILE='x y'\n")
@@ -87,6 +96,7 @@ def test_codexs_file_is_read(monkeypatch):
         [mcp_servers.web]
         url = "http://127.0.0.1/mcp"
         bearer_token_env_var = "MY_KEY"
+        scopes = ["read"]
         http_headers = { X-Team = "red" }
         env_http_headers = { X-Key = "MY_KEY", X-Other = "UNSET" }
         [mcp_servers.off]
@@ -96,7 +106,7 @@ def test_codexs_file_is_read(monkeypatch):
     notes, web = read(text, "config.toml")
     assert (notes.env, notes.timeout, notes.offered(["ls", "rm", "mv"])[0]) == ({"MY_KEY": "hunter2"}, 1800, {"ls"})
     assert web.headers == {"X-Team": "red", "X-Key": "hunter2", "Authorization": "Bearer hunter2"}
-    assert lists_servers(Path("config.toml"))
+    assert web.oauth.scopes == ["read"] and lists_servers(Path("config.toml"))
     with pytest.raises(InputError, match=r"config\.toml: not valid TOML.*line 1"):
         read("[mcp_servers.notes\n", "config.toml")
 
