@@ -193,7 +193,7 @@ def _parts(data: Any) -> list[Mapping[str, Any]]:
 
 
 def _entries(data: Any) -> dict[str, Any]:
-    listed, bare = {}, {}
+    listed, bare = dict[str, Any](), dict[str, Any]()
     for part in _parts(data):
         for key, value in part.items():
             if isinstance(value, Mapping) and name_key(key) in ("mcpservers", "servers"):

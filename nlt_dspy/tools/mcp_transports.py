@@ -94,6 +94,6 @@ class Transports:
             if status == 400 and in_session and b"session" in (await response.aread()).lower():
                 response.status_code = 404  # What the specification says for a lost session, and the SDK knows.
 
-        hooks = {"request": [note_token], "response": [read_refusal]}
+        hooks: dict[str, list[Any]] = {"request": [note_token], "response": [read_refusal]}
         timeout = httpx2.Timeout(_CONNECT_SECONDS, read=None)
         return httpx2.AsyncClient(headers=config.headers, auth=auth, timeout=timeout, event_hooks=hooks)
