@@ -39,6 +39,7 @@ def compile(
     program: Module,
     data: Any,
     *,
+    test: Any = None,
     teacher: str | dspy.BaseLM | None = None,
     metric: Metric | None = None,
     resume: str | Path | None = None,
@@ -59,12 +60,12 @@ def compile(
     `max_calls`, `max_tokens`, `max_cost` (dollars) and `max_time` (seconds).
     """
     if isinstance(program, Responder):
-        if settings.pop("test", None) is not None or resume:
+        if test is not None or resume:
             raise InputError(
                 "A Responder alone is compiled without test= and resume=. Leave them out, or give an Agent."
             )
         return _compile_responder(program, data, Recipe.parse(settings, "compile"), teacher, metric, track, progress)
-    inputs = _inputs(program, data, teacher, metric, **settings)
+    inputs = _inputs(program, data, teacher, metric, test, **settings)
     inputs.estimate()  # Refuses a cap that is too small.
     check_api_base(inputs.teacher, inputs.program.task)
     kept = Path(resume, f"{inputs.key}.sqlite") if resume and inputs.lm else None
