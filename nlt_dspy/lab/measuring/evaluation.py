@@ -145,7 +145,8 @@ class Evaluator:
 
 def run_of(name: str, program: Program, thresholds: dict[str, float], outcomes: list[Outcome], notes: list[str]) -> Run:
     blank = tuple(tool.name for tool in program.task.tools if not tool.description.strip())
-    run = Run(name=name, thresholds=thresholds, outcomes=outcomes, demands=program.task.demands, undescribed=blank)
+    demands = tuple(program.task.demands)
+    run = Run(name=name, thresholds=thresholds, outcomes=tuple(outcomes), demands=demands, undescribed=blank)
     return run.but(notes=(*notes, *run.demand_notes))
 
 

@@ -25,7 +25,7 @@ def with_demos(program: Program, rows: Sequence[Row], nearest: int | None = None
 def untuned(program: Program) -> Program:
     """The task with its default prompt written out, and what was learned for the steps after the selection."""
     later = {name: learned for name, learned in program.steps.items() if name not in ("select", "gate")}
-    return with_demos(Program(task=program.task, steps=later), ())
+    return with_demos(Program(task=program.task).but(steps=later), ())
 
 
 def labeled(search: PromptSearch, kind: str | None = None, draw: int = 0) -> None:

@@ -149,9 +149,9 @@ def _log_model(client: mlflow.MlflowClient, experiment: str, run: str, program: 
 def _dataset(use: str, rows: Sequence[Row]) -> DatasetInput:
     """Its files, size and hash. The rows themselves stay where they are."""
     files = storable(", ".join(dict.fromkeys(filter(None, (file_in(row.place) for row in rows)))))
-    kind, source = ("local", {"uri": files[:2000]}) if files else ("code", {"tags": {}})
+    kind, source = ("local", json.dumps({"uri": files[:2000]})) if files else ("code", '{"tags": {}}')
     profile = json.dumps({"num_rows": len(rows)})
-    dataset = Dataset(f"{use}: {files}"[:400] if files else use, digest(rows), kind, json.dumps(source), None, profile)
+    dataset = Dataset(f"{use}: {files}"[:400] if files else use, digest(rows), kind, source, None, profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", use)])
 
 

@@ -354,3 +354,14 @@ def test_a_cap_that_the_test_alone_would_pass_is_refused_before_any_call(server)
 def test_styles_with_no_language_model_are_refused():
     write(styles=["grid", "json"], screen="on")
     assert "styles need a language model" in sweep().err
+
+
+def test_the_estimate_counts_the_calls_that_fill_in_arguments_and_advice_counts_training_rows(server):
+    takes_id = {"description": "a delivery", "parameters": {"type": "object", "properties": {"id": {"type": "string"}}}}
+    folder = world.task_folder(tools=world.TOOLS | {"Parcel": takes_id})
+    rows = [{"message": f"parcel {number}", "calls": [{"name": "Parcel"}]} for number in range(6)]
+    (folder / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write()
+    assert sweep("--dry-run", *at(server)).json["calls"] == CALLS_A_TRIAL + 6
+    assert counts(sweep(*at(server))) == [1, 0, 0]
+    assert "Under 10 training rows: Parcel<" in Path("out/report.html").read_text()
