@@ -20,8 +20,16 @@ from nlt_dspy.errors import InputError
 
 OWNER_ONLY = 0o600
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16")
-_CODE_PAGES = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259)))
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_LATIN_PAGES = ("cp1250", "cp1252", "cp1254", "cp1257", "cp1258")
+_OTHER_PAGES = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", "cp1251", "cp1253", "cp1255", "cp1256")
+_OTHER_WORD = re.compile(rb"[\x80-\xff]{3}")  # Other scripts have whole words outside ASCII. Italian "è" is no "и".
+# Set by hand. On a few letters a page may lead by chance, so the commonest has a start, which shrinks with more.
+_HEAD_START = 0.04
+_LEAST_SCORE = 0.001
 _COMMENTED_CHARS = 200_000  # The parser for JSON with comments is slow.
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+_NOT_PLAIN_JSON = re.compile(r"/[/*]|,\s*+[\]}]")
 _CUT_AT_HASH = re.compile(r" +#[^\s#].{0,20}")
 _SURELY_UTF8 = re.compile(rb"[\xc2\xc3\xe2-\xf4]|[\x80-\xff]{4}")  # "ß…" in Windows-1252 is valid UTF-8 by chance.
 _TORN_LETTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}$", re.M)  # No whole line of JSON ends in one.
@@ -39,30 +47,31 @@ def read_bytes(path: Path, limit: int = limits.FILE_BYTES) -> bytes:
 def decode(data: bytes, where: str) -> str:
     import chardet
 
-    known = (*_UNICODE, *_CODE_PAGES)
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=known, compat_names=False)
-    encoding = found["encoding"] or "utf-8"  # It names none for text that holds control characters.
+    # The detector weighs only the start of what it is given, and plain lines say nothing of a code page.
+    lines = {number: line for number, line in enumerate(data.splitlines(), 1) if not line.isascii()}
+    sample = data if data.startswith(_UTF16_MARKS) else b"\n".join(lines.values())
+    known = (*_UNICODE, *_LATIN_PAGES, *(_OTHER_PAGES if _OTHER_WORD.search(sample) else ()))
+    letters = 1 + len(sample.translate(None, bytes(range(128))))
+    found = chardet.detect_all(sample, True, max_bytes=len(sample) + 1, include_encodings=known, compat_names=False)
+    starts = {"cp1252": _HEAD_START / letters**0.5}
+    # It names no encoding for text that holds control characters.
+    scores = {guess["encoding"] or "utf-8": guess["confidence"] + starts.get(guess["encoding"], 0) for guess in found}
+    encoding = max(scores, key=scores.__getitem__)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = None
-    if encoding not in _UNICODE or text is None:
-        _refuse_mixed(data, where)
-    if text is None or "\0" in text:
+    if encoding not in _UNICODE or text is None:  # A code page would garble any lines that are UTF-8.
+        others = {number for number, line in lines.items() if line.decode("utf-8", "ignore").encode() != line}
+        if others and any(_SURELY_UTF8.search(line) for number, line in lines.items() if number not in others):
+            raise InputError(
+                f"{where}, line {min(others)}: this line is not UTF-8, and others are. Retype it, and save as UTF-8."
+            )
+    if text is None or "\0" in text or scores[encoding] < _LEAST_SCORE:
         raise InputError(f"{where}: this is not text in UTF-8, UTF-16 or a code page of Windows. Save it as UTF-8.")
-    if encoding not in (*_UNICODE, "cp1252") and not text.isascii():  # A few letters may fit several code pages.
+    if encoding not in _UNICODE:  # A few letters may fit several code pages.
         warnings.warn(f"{where}: read as {encoding}. If its letters come out wrong, save it as UTF-8.", stacklevel=2)
     return text
-
-
-def _refuse_mixed(data: bytes, where: str) -> None:
-    """A code page would garble the lines that are UTF-8."""
-    lines = {number: line for number, line in enumerate(data.splitlines(), 1) if not line.isascii()}
-    others = {number for number, line in lines.items() if line.decode("utf-8", "ignore").encode() != line}
-    if others and any(_SURELY_UTF8.search(line) for number, line in lines.items() if number not in others):
-        raise InputError(
-            f"{where}, line {min(others)}: this line is not UTF-8, and others are. Retype it, and save as UTF-8."
-        )
 
 
 def read_text(path: Path, limit: int = limits.FILE_BYTES) -> str:
@@ -93,21 +102,12 @@ def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: Path, limit: int = limits.FILE_BYTES) -> Any:
     """A file that a person may have typed, so it may hold comments and trailing commas."""
-    return parse_json(read_text(path, limit), str(path), _loads_with_comments)
+    text = read_text(path, limit)
+    if len(text) <= _COMMENTED_CHARS and _NOT_PLAIN_JSON.search(_STRING.sub('""', text)):
+        import json5
 
-
-def _loads_with_comments(text: str, **options: Any) -> Any:
-    try:
-        return json.loads(text, **options)
-    except json.JSONDecodeError as error:
-        rest = text[error.pos :]
-        is_cut_short = error.msg.startswith("Unterminated") or not any(mark in rest for mark in "]}/")
-        holds_several = error.msg == "Extra data" and not rest.startswith("/")
-        if is_cut_short or holds_several or len(text) > _COMMENTED_CHARS:
-            raise
-    import json5
-
-    return json5.loads(text, **options)
+        return parse_json(text, str(path), json5.loads)
+    return parse_json(text, str(path))
 
 
 class _Loader(yaml.SafeLoader):
@@ -166,8 +166,9 @@ for _tag, _pattern in {
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
 
 
-def read_yaml(path: Path) -> Any:
-    text = read_text(path, limits.YAML_BYTES)
+def read_yaml(path: Path, text: str | None = None) -> Any:
+    """`text` stands in for what the file holds."""
+    text = read_text(path, limits.YAML_BYTES) if text is None else text
     try:
         return _Loader(text, str(path)).get_single_data()
     except yaml.MarkedYAMLError as error:

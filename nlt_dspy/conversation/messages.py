@@ -25,6 +25,7 @@ ROLE_KEYS = ("role", "from", "type", "kind")
 CONTENT_KEYS = ("parts", "content", "value", "text")
 CALL_LISTS = ("tool_calls", "toolCalls", "toolInvocations", "function_call", "invalid_tool_calls")
 _OUTPUT_KEYS = ("content", "output", "result", "response", "value", "text", "parts")
+_BESIDE_CONTENT = {*CALL_LISTS, "additional_kwargs", "refusal"}
 _TYPE_KEYS = ("type", "part_kind", "kind")
 _ROLES = {
     "user": "user|human|request",
@@ -51,6 +52,8 @@ _TYPES: dict[Kind, str] = {
     r"|servertoolcallresponse|thought(?:signature)?",
 }
 _NO_FIELDS: Fields = {}
+# Of a picture or a file, it writes the type and not the bytes.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=lambda x: str(getattr(x, "media_type", x)))
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.S)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -73,22 +76,22 @@ class Message(NamedTuple):
 
 def read_message(given: Any) -> Message:
     fields = _unwrapped(given)
-    named = _role_name(fields)
-    role, kind = _ROLE_OF.get(named, ""), _kind_of(named)
-    key = next((key for key in CONTENT_KEYS if fields.get(key) not in (None, "", [])), "content")
+    named, role, kind = _role_and_kind(str(first_of(fields, ROLE_KEYS))[:60])
+    key = next(filter(fields.get, CONTENT_KEYS), "content")
     content = fields.get(key)
     if kind == "call" and key in fields and not first_of(fields, NAME_KEYS):  # ShareGPT's are JSON text.
         calls = _THINKING.sub("", content) if isinstance(content, str) else content
         return Message("assistant", list(calls_in(calls, f".{key}")))
     if role in ("user", "assistant"):
-        return Message(role, _with_listed_calls(list(_parts(content, f".{key}")), fields), fields)
+        parts = _parts(content, f".{key}")
+        return Message(role, parts if _BESIDE_CONTENT.isdisjoint(fields) else _with_listed_calls(parts, fields), fields)
     if role == "tool":
         wrapped = _parts(content, f".{key}") if isinstance(content, list) else ()
         return Message(role, [part for part in wrapped if part.kind == "result"] or [_result(fields, "")])
     if kind == "call":
         return Message("assistant", list(calls_in(fields, "", named)))
     if not role and kind != "unknown" and "role" not in fields:
-        return Message("assistant", list(_parts(fields, "")))
+        return Message("assistant", _parts(fields, ""))
     return Message(role, [], fields)
 
 
@@ -96,13 +99,14 @@ def is_message(item: Any) -> bool:
     fields = _unwrapped(item)
     if "role" in fields or {"from", "value"} <= fields.keys():
         return True
-    named = _role_name(fields)
-    return _kind_of(named) in ("call", "result") or (named in _ROLE_OF and any(key in fields for key in CONTENT_KEYS))
+    _, role, kind = _role_and_kind(str(first_of(fields, ROLE_KEYS))[:60])
+    return kind in ("call", "result") or bool(role and fields.keys() & CONTENT_KEYS)
 
 
 def calls_in(given: Any, path: str, type_name: str = "") -> Iterator[Part]:
     """Of one call or a list of them, each with its result if it holds that too. A call's name may be missing."""
-    for call in map(_fields, given if isinstance(given := decoded(given), list) else [given]):
+    given = given if isinstance(given, (dict, list)) else decoded(given)
+    for call in map(_fields, given if isinstance(given, list) else [given]):
         name, arguments = name_and_arguments(call)
         named = encodable(name) if isinstance(name, str) and name.strip() else ""
         yield Part("call", path, call, type_name, call=Call(named, _arguments(arguments)), id=_id(call))
@@ -113,7 +117,7 @@ def calls_in(given: Any, path: str, type_name: str = "") -> Iterator[Part]:
 def name_and_arguments(call: Fields) -> tuple[Any, Any]:
     """As they were written, and unchecked."""
     for wrapper in ("function", "custom", "toolInvocation"):
-        if inner := _fields(call.get(wrapper)):
+        if wrapper in call and (inner := _fields(call[wrapper])):
             return name_and_arguments(inner)
     return first_of(call, (*NAME_KEYS, "function")), first_of(call, ARGUMENT_KEYS)
 
@@ -163,8 +167,11 @@ def _unwrapped(message: Any) -> Fields:
     return fields
 
 
-def _role_name(message: Fields) -> str:
-    return name_key(str(first_of(message, ROLE_KEYS))[:60]).removesuffix("chunk").removesuffix("message")
+@lru_cache(maxsize=256)
+def _role_and_kind(written: str) -> tuple[str, str, Kind]:
+    """After the name itself, in its plain form."""
+    named = name_key(written).removesuffix("chunk").removesuffix("message")
+    return named, _ROLE_OF.get(named, ""), _kind_of(named)
 
 
 @lru_cache(maxsize=256)
@@ -172,16 +179,14 @@ def _kind_of(type_name: str) -> Kind:
     return next((kind for kind, names in _TYPES.items() if re.fullmatch(names, name_key(type_name))), "unknown")
 
 
-def _parts(content: Any, path: str, depth: int = 0) -> Iterator[Part]:
+def _parts(content: Any, path: str, depth: int = 0) -> list[Part]:
+    if isinstance(content, (str, int, float)):
+        return [Part("text", path, _NO_FIELDS, "", str(content))] if content != "" else []
     if depth > limits.NESTING:
-        yield Part("unknown", path)
-    elif isinstance(content, (str, int, float)):
-        yield Part("text", path, text=str(content))
-    elif isinstance(content, (list, tuple)):
-        for index, item in enumerate(content):
-            yield from _parts(item, f"{path}[{index}]", depth + 1)
-    elif content is not None:
-        yield from _typed_parts(_fields(content), path, depth)
+        return [Part("unknown", path)]
+    if isinstance(content, (list, tuple)):
+        return [part for index, item in enumerate(content) for part in _parts(item, f"{path}[{index}]", depth + 1)]
+    return [] if content is None else list(_typed_parts(_fields(content), path, depth))
 
 
 def _typed_parts(part: Fields, path: str, depth: int) -> Iterator[Part]:
@@ -211,11 +216,12 @@ def _typed_parts(part: Fields, path: str, depth: int) -> Iterator[Part]:
 
 def _with_listed_calls(parts: list[Part], message: Fields) -> list[Part]:
     """LangChain keeps a call in up to three places. The first list has its arguments, and the parts have its order."""
-    holders = (message, _fields(message.get("additional_kwargs")))
-    found = [(holder[key], f".{key}") for holder in holders for key in CALL_LISTS if holder.get(key)]
-    if not found:
-        return parts or list(_parts(message.get("refusal"), ".refusal"))
-    listed = list(calls_in(*found[0]))
+    holder = message if any(map(message.get, CALL_LISTS)) else _fields(message.get("additional_kwargs"))
+    if not (key := next(filter(holder.get, CALL_LISTS), None)):
+        return parts or _parts(message.get("refusal"), ".refusal")
+    listed = list(calls_in(holder[key], f".{key}"))
+    if not parts:
+        return listed
     unplaced = {(part.kind, part.id): part for part in listed if part.id}
     placed = [unplaced.pop((part.kind, part.id), part) for part in parts if part.id or part.kind != "call"]
     return placed + [part for part in listed if not part.id or (part.kind, part.id) in unplaced]
@@ -235,20 +241,16 @@ def _result(fields: Fields, path: str, type_name: str = "") -> Part:
 
 def _arguments(written: Any) -> dict[str, Any]:
     """Arguments that cannot be read are left out: the call was still made."""
-    with suppress(ValueError, TypeError, RecursionError):
-        arguments = json.loads(written) if isinstance(written, str) else written
-        if not _is_plain(written):
-            arguments = None if limits.too_deep(arguments) else json.loads(_json(arguments))
-        if isinstance(arguments, dict):
-            return arguments
-    return {}
-
-
-def _is_plain(text: Any) -> bool:
-    """Whether this is JSON that can neither nest too deep nor hold half of a surrogate pair. Both are slow to check."""
-    if not isinstance(text, str):
-        return False
-    return text.isascii() and "\\u" not in text and text.count("{") + text.count("[") < limits.NESTING
+    try:
+        text = written if isinstance(written, str) else _json(written)
+        arguments = json.loads(text)
+        if text.count("{") + text.count("[") > limits.NESTING and limits.too_deep(arguments):
+            return {}
+        if "\\u" in text or not text.isascii():  # It may hold half of a surrogate pair.
+            arguments = json.loads(_json(arguments))
+    except (ValueError, TypeError, RecursionError):
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
 
 
 def _id(fields: Fields) -> str:
@@ -256,7 +258,4 @@ def _id(fields: Fields) -> str:
 
 
 def _json(value: Any) -> str:
-    def as_text(item: Any) -> str:
-        return str(getattr(item, "media_type", item))  # Of a picture or a file, not its bytes.
-
-    return encodable(json.dumps(value, ensure_ascii=False, default=as_text, skipkeys=True))
+    return encodable(_ENCODER.encode(value))

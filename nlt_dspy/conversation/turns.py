@@ -15,6 +15,7 @@ Role = Literal["user", "assistant", "tool"]
 ATTACHMENT = "[attachment]"  # Stands for a user turn that has no text.
 _RELAYED = "\n[sent with this result] "
 _HEARD_RESULT_CHARS = 20_000
+_COMPACTED = ("content", "provider_details")
 
 
 class Turn(NamedTuple):
@@ -44,15 +45,14 @@ def read_turns(history: Any) -> tuple[Turn, ...]:
 def turns_in(messages: Sequence[Any], where: str) -> Iterator[Turn]:
     """With each result named after its call. A user turn that only relays a result's picture, or a harness's notes on
     it, is joined to that result."""
-    names, turns, relayed = dict[str, str](), list[Turn](), dict[int, list[str]]()
+    called, turns, relayed = dict[str, Call](), list[Turn](), dict[int, list[str]]()
     for number, message in enumerate(messages, 1):
-        if not isinstance(message, Turn | Message):
-            message = _checked(read_message(message), where, number)
-        for turn, attached in [(message, False)] if isinstance(message, Turn) else _turns_of(message):
+        for turn, attached in [(message, False)] if isinstance(message, Turn) else _turns_of(message, where, number):
             if turn.calls:
-                names |= {key: call.name for key, call in zip(turn.ids, turn.calls, strict=False)}
+                called.update(zip(turn.ids, turn.calls, strict=False))
             if turn.role == "tool":
-                turns.append(turn if turn.tool else turn._replace(tool=names.get(turn.ids[0], "")))
+                call = None if turn.tool else called.get(turn.ids[0])
+                turns.append(Turn("tool", turn.content, (), turn.ids, call.name) if call else turn)
             elif not turns or not _relays(turn, attached, turns[-1]):
                 turns.append(turn)
             elif text := turn.content.removeprefix(ATTACHMENT).strip():
@@ -96,23 +96,22 @@ def turns_of_request(messages: Any) -> list[Turn]:
     if not isinstance(messages, list | tuple):
         raise InputError("messages: should be a list of messages.")
     kept = []
-    for number, given in enumerate(messages, 1):
-        type_name = (given.get("role") or given.get("type", "item_reference")) if isinstance(given, Mapping) else None
-        if type_name == "item_reference":
-            raise InputError("input: it refers to an item that is stored elsewhere. Send the whole conversation.")
+    for given in messages:
         message = read_message(given)
-        if type_name == "compaction" or any(map(_is_compaction, message.parts)):
-            raise InputError("messages: a compaction stands for turns that are not here. Send the whole conversation.")
-        if message.role or type_name is None:
-            # The provider calls its MCP servers itself, and their tools are none of the request's.
-            parts = [part for part in _checked(message, "messages", number).parts if not part.type.startswith("mcp")]
-            kept.append(Message(message.role, parts))
+        if not message.role and isinstance(given, Mapping):
+            if (given.get("role") or given.get("type", "item_reference")) == "item_reference":
+                raise InputError("input: it refers to an item that is stored elsewhere. Send the whole conversation.")
+            message = Message("system", [])
+        for part in message.parts[:]:
+            # Anthropic's compaction has no content if it failed, and then replaces nothing.
+            if part.type == "compaction" and (part.fields is given or any(map(part.fields.get, _COMPACTED))):
+                raise InputError(
+                    "messages: a compaction stands for turns that are not here. Send the whole conversation."
+                )
+            if part.type.startswith("mcp"):  # The provider calls these itself, and they are none of the request's.
+                message.parts.remove(part)
+        kept.append(message)
     return list(turns_in(kept, "messages"))
-
-
-def _is_compaction(part: Part) -> bool:
-    """Anthropic's has no content if it failed, and then replaces nothing."""
-    return part.type == "compaction" and bool(part.fields.get("content") or part.fields.get("provider_details"))
 
 
 def holds_attachment(messages: Any) -> bool:
@@ -149,27 +148,36 @@ def _from_fields(entry: Mapping[str, Any]) -> list[Any]:
     return [{"role": "user", "content": texts[0]}, *({"role": "assistant", "content": text} for text in texts[1:][-1:])]
 
 
-def _checked(message: Message, where: str, number: int) -> Message:
-    """Providers add types of part all the time, and those are passed over. Content with no type is a mistake."""
-    if not message.role or any(part.kind == "unknown" and not part.type for part in message.parts):
+def _turns_of(given: Any, where: str, number: int) -> list[tuple[Turn, bool]]:
+    """Each with whether it came with a picture or a file. An assistant's parts share a turn until a result comes
+    between them, and a user's words follow the results that they came with."""
+    role, parts, _ = given if isinstance(given, Message) else read_message(given)
+    found, run, is_known = list[tuple[Turn, bool]](), list[Part](), bool(role)
+    for part in parts:
+        if part.kind == "result":
+            if run and role != "user":
+                found, run = found + _said(role, run), []
+            found.append((Turn("tool", encodable(part.text), (), (part.id,), part.call.name), False))
+        else:
+            run.append(part)
+            is_known &= part.kind != "unknown" or bool(part.type)  # Providers add types all the time.
+    if not is_known:
         raise InputError(f'{where}, turn {number}: write it as {{"role": "user" or "assistant", "content": TEXT}}.')
-    return message
+    return found + _said(role, run) if run else found
 
 
-def _turns_of(message: Message) -> Iterator[tuple[Turn, bool]]:
-    """Each with whether it came with a picture or a file. Parts share a turn until a result comes between them."""
-    role: Role = "user" if message.role == "user" else "assistant"
-    # A user's words follow the results that they came with.
-    parts = sorted(message.parts, key=lambda part: part.kind != "result") if role == "user" else message.parts
-    for are_results, group in groupby(parts, lambda part: part.kind == "result"):
-        run = list(group)
-        if are_results:
-            yield from ((Turn("tool", encodable(part.text), (), (part.id,), part.call.name), False) for part in run)
-            continue
-        text = encodable("\n".join(part.text for part in run if part.kind == "text"))
-        made = [part for part in run if part.kind == "call" and part.call.name]
-        attached = role == "user" and any(part.kind == "attachment" for part in run)
-        if attached and not heard(text).strip():
-            text = f"{ATTACHMENT}\n{text}".strip()
-        if text.strip() or made:
-            yield Turn(role, text, tuple(part.call for part in made), tuple(part.id for part in made)), attached
+def _said(role: str, parts: list[Part]) -> list[tuple[Turn, bool]]:
+    texts, calls, ids, attached = [], [], [], False
+    for part in parts:
+        if part.kind == "text":
+            texts.append(part.text)
+        elif part.kind == "call" and part.call.name:
+            calls.append(part.call)
+            ids.append(part.id)
+        elif part.kind == "attachment":
+            attached = role == "user"
+    text = encodable("\n".join(texts))
+    if attached and not heard(text).strip():
+        text = f"{ATTACHMENT}\n{text}".strip()
+    turn = Turn("user" if role == "user" else "assistant", text, tuple(calls), tuple(ids))
+    return [(turn, attached)] if calls or text.strip() else []

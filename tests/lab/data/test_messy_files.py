@@ -80,9 +80,23 @@ def test_a_code_page_of_windows_is_read_as_typed(name, language):
         assert read(FILES / name) == read("clean.csv", (FILES / name).read_text(language))
 
 
-def test_a_letter_far_down_a_file_decides_its_encoding():
-    text = "message,tools\n" + f"{'Where is it? ' * 100},A\n" * 200 + "Où est mon café ?,B"
-    assert read("a.csv", text.encode("cp1252"))[-1] == ("Où est mon café ?", ["B"])
+@pytest.mark.parametrize(
+    "message", ["mañana", "È già arrivato?", "Perché è così?", "naïve", "Lunedì è festa", "Mâcon, île, où"]
+)
+def test_a_few_letters_of_windows_1252_are_not_taken_for_another_page(message):
+    with pytest.warns(UserWarning, match="cp1252"):
+        assert read("a.csv", f"message;tools\n{message};Refund\n".encode("cp1252")) == [(message, ["Refund"])]
+
+
+@pytest.mark.parametrize(
+    ("message", "page"),
+    [("Привет", "cp1251"), ("Kde je můj balíček? Děkuji", "cp1250"), ("Où est le café ?", "cp1252")],
+)
+@pytest.mark.parametrize("english", [0, 3000])
+def test_one_line_in_a_code_page_is_read_as_typed_however_far_down(message, page, english):
+    text = "message;tools\n" + "Where is my order?;Status\n" * english + f"{message};Refund\n"
+    with pytest.warns(UserWarning, match=page):
+        assert read("a.csv", text.encode(page))[-1] == (message, ["Refund"])
 
 
 def test_a_workbooks_empty_label_cell_needs_no_tool():
