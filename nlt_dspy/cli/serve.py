@@ -81,6 +81,8 @@ def serve(
         raise InputError("--shadow and --chat-log watch another server's calls. Name it with --upstream.")
     if not program and (not (upstream or model.model) or tools or fallback):
         raise InputError("Name a program. Only a gateway, with --upstream or --model, runs without one.")
+    if answer_model and not tools:
+        raise InputError("--answer-model writes the answers of /ask, which needs --tools. Add that, or leave it out.")
     key = os.environ.get("NLT_UPSTREAM_KEY", "").strip()
     behind = Upstream(upstream, key, upstream_timeout) if upstream else None
     warn_if_exposed(upstream or "", "NLT_UPSTREAM_KEY")

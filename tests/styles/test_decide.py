@@ -108,6 +108,7 @@ def test_the_command_takes_the_second_model(monkeypatch):
         monkeypatch.setenv("HOSTED_VLLM_API_BASE", server.url)
         flags = "--tools", "tools.py", *at(server, SYSTEM_ONE), "--answer-model", "hosted_vllm/writer", "--json"
         assert command("ask", world.task_folder(), "my parcel", *flags).json["text"] == "It is in Leeds."
+    assert "needs --tools" in command("serve", "desk", "--answer-model", "hosted_vllm/writer").err
 
 
 @pytest.mark.parametrize("style", [{"thinking": "brief"}, {"gate": True}])
