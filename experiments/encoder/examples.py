@@ -1,0 +1,178 @@
+"""Training examples: rows as they were written, joined in pairs, put into frames, padded, and mistyped."""
+
+import random
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from experiments.encoder.catalogs import HERE, About, Catalog, Line, lines_of, turns_of
+from nlt_dspy.conversation.turns import Turn
+from nlt_dspy.screen.features import in_words
+
+# The stances that a row's kind allows for a tool that it mentions, in the order of `nlt_dspy.screen.heads.STANCES`.
+_ASKED, _QUESTIONED, _REFUSED, _NOT_NOW = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 1, 1)
+_STANCES = {"about": _QUESTIONED, "state": _QUESTIONED, "refusal": _REFUSED, "mention": _NOT_NOW, "dialogue": _NOT_NOW}
+_UNWANTED = (0, 1, 1, 1)
+_JOINS = (". ", ". ", " and ", " and ", ", and ", ", also ", ". Also, ", ", then ", " ", ", ", " plus ", "; ", " + ")
+_SHORTHAND = {"you": "u", "please": "pls", "to": "2", "are": "r", "thanks": "thx", "your": "ur", "what": "wat"}
+
+
+class Example(NamedTuple):
+    parts: list[tuple[str, bool | None]]  # Each with whether it is the person's own point, if that is known.
+    stances: dict[About, tuple[int, ...]]
+    line: Line
+    plain: str = ""  # The person's own point, with no slips. The stock embedder's vector for it is an anchor.
+    leans: float = 0.0  # On the earlier turns.
+    assent: float | None = None
+    foreign: bool = False
+
+
+class Composer:
+    def __init__(self, chance: random.Random) -> None:
+        self._chance = chance
+        self._padding = {path.stem: lines_of(path) for path in (HERE / "padding").glob("*.txt")}
+        self._frames: dict[str, list[str]] = defaultdict(list)
+        for line in self._padding.pop("frames"):
+            kind, _, frame = line.partition(" | ")
+            self._frames[kind].append(frame)
+        self._verbs, self._tags = set(self._frames["verbs"][0].split()), self._frames["tags"][0].split()
+
+    def example(self, line: Line, catalog: Catalog) -> Example:
+        """The row, or at times something else that is made from its catalog."""
+        draw, example = self._chance.random(), _as_written(line)
+        if line.history:
+            return self._mistyped(example)
+        if draw < 0.05:
+            return self._mistyped(self._reply(catalog) or example)
+        if draw < 0.07:
+            return self._idle(catalog)
+        if draw < 0.14:
+            example = self._framed(catalog) or example
+        if self._chance.random() < 0.13:
+            example = self._joined(example, _as_written(self._chance.choice(catalog.lines)))
+        if self._chance.random() < 0.08:
+            example = example._replace(line=example.line._replace(history=self._earlier(catalog)))
+        return self._padded(self._mistyped(example))
+
+    def _pad(self, kind: str) -> str:
+        return self._chance.choice(self._padding[kind]).replace("\\n", "\n")
+
+    def _action(self, tool: About) -> str:
+        """What the tool does, as a command, if its name or description is one."""
+        verb, *rest = in_words(tool.name).lower().split()
+        named = " ".join([verb, self._chance.choice(["my", "the", "the", "a", "this"]), *rest]) if rest else ""
+        described = re.split(r"[.,;:(]", tool.description.lower())[0]
+        described = re.sub(r"^(\w+)s\b", r"\1", re.sub(r"the (user|customer|member)'s", "my", described))
+        actions = [text for text in (named, described) if text.partition(" ")[0] in self._verbs and len(text) < 70]
+        return self._chance.choice(actions) if actions else ""
+
+    def _framed(self, catalog: Catalog) -> Example | None:
+        kind = self._chance.choice(["plain", "plain", "refusal", "refusal", "refusal", "mention", "about"])
+        frame, line = self._chance.choice(self._frames[kind]), self._chance.choice(catalog.lines)
+        if len(line.asked) != 1 or line.history or line.mentioned or not (action := self._action(line.asked[0])):
+            return None
+        if kind == "about" and not line.asked[0].changes:
+            return None
+        text = frame.format(do=action, request=line.message.rstrip(".?!"))
+        return _as_written(Line(kind, text, line.asked) if kind == "plain" else Line(kind, text, (), line.asked))
+
+    def _reply(self, catalog: Catalog) -> Example | None:
+        """A yes or a no to an offer."""
+        tool, agrees = self._chance.choice(catalog.tools), self._chance.random() < 0.5
+        if not (action := self._action(tool)):
+            return None
+        history = self._earlier(catalog) if self._chance.random() < 0.3 else ()
+        if openings := [line for line in catalog.lines if tool in line.asked + line.mentioned and not line.history]:
+            history += turns_of("U", self._chance.choice(openings).message) * (self._chance.random() < 0.5)
+        history += turns_of("A", self._chance.choice(self._frames["offer"]).format(do=action))
+        text = self._pad("accept" if agrees else "decline")
+        line = Line("dialogue", text, (tool,) * agrees, (tool,) * (not agrees), history)
+        reply = _as_written(line)._replace(leans=1.0, assent=float(agrees))
+        if self._chance.random() < 0.25:
+            return self._joined(reply, _as_written(self._chance.choice(catalog.lines)))
+        return reply
+
+    def _idle(self, catalog: Catalog) -> Example:
+        """Text that asks for nothing, or that is not English."""
+        kind = self._chance.choice(["smalltalk", "smalltalk", "foreign", "foreign", "background", "notes", "accept"])
+        if kind == "foreign":
+            line = Line("aside", self._pad(kind), unsure=tuple(catalog.tools))
+            return _as_written(line)._replace(foreign=True, plain="")
+        if kind in ("background", "notes"):
+            return Example([(self._pad(kind), False)], {}, Line("aside", ""))
+        history = self._earlier(catalog, offers=False) if kind == "smalltalk" and self._chance.random() < 0.5 else ()
+        return _as_written(Line("aside", self._pad(kind), history=history))
+
+    def _earlier(self, catalog: Catalog, offers: bool = True) -> tuple[Turn, ...]:
+        """An exchange that is over, or an offer that the message passes by."""
+        line = self._chance.choice(catalog.lines)
+        action = self._action(line.asked[0]) if line.asked else ""
+        if offers and action and self._chance.random() < 0.25:
+            return turns_of("A", self._chance.choice(self._frames["offer"]).format(do=action))
+        calls = turns_of("C", line.asked[0].name) if line.asked and self._chance.random() < 0.6 else ()
+        answer = self._chance.choice(self._frames["answer"]).format(do=action or "do that")
+        return (*turns_of("U", line.message), *calls, *turns_of("A", answer))
+
+    def _joined(self, first: Example, second: Example) -> Example:
+        shared = first.stances.keys() & second.stances.keys()
+        if shared or second.line.history or not second.line.asked or second.line.mentioned or "long" in second.line:
+            return first
+        join = self._chance.choice(_JOINS)
+        text = f"{first.line.message.rstrip('.?!')}{join}{second.line.message}"
+        line = first.line._replace(message=text, due=None)
+        return first._replace(
+            parts=[(text, first.parts[0][1])],
+            stances=first.stances | second.stances,
+            line=line,
+            plain=text,
+            leans=first.leans * 0.7,
+        )
+
+    def _padded(self, example: Example) -> Example:
+        draw, parts, either = self._chance.random(), example.parts, self._chance.choice([1, -1])
+
+        def pad(kind: str, most: int = 1) -> list[tuple[str, bool | None]]:
+            return [(self._pad(kind), False) for _ in range(self._chance.randint(most > 1, most) if most > 1 else 1)]
+
+        if draw < 0.05:
+            parts = [(self._pad("openers"), None), *parts]
+        elif draw < 0.10:
+            parts = (pad("background", 2) + parts + pad("background") * (draw < 0.065))[::either]
+        elif draw < 0.125:
+            parts = parts + pad("signatures")
+        elif draw < 0.135:
+            parts = [*pad("signatures"), (self._pad("openers"), None), *parts]
+        elif draw < 0.15:
+            parts = parts + pad("threads")
+        elif draw < 0.185:
+            parts = (parts + pad("notes"))[::either]
+        elif draw < 0.21:
+            tag = self._chance.choice(self._tags)
+            tagged = [(f"<{tag}>", None), *parts, (f"</{tag}>", None)]
+            beside = self._chance.choice([[], pad("notes"), pad("handovers")])
+            parts = tagged + beside if either > 0 else beside + tagged
+        elif draw < 0.22:
+            parts = pad("handovers") + parts
+        return example._replace(parts=parts)
+
+    def _mistyped(self, example: Example) -> Example:
+        (text, own), draw = example.parts[0], self._chance.random
+        if draw() < 0.15:
+            text = re.sub(r"['’.,;?!]", "", text)
+        if draw() < 0.04:
+            text = " ".join(_SHORTHAND.get(word, word) for word in text.split())
+        if draw() < 0.10:
+            text = re.sub(r"[a-z]{4,}", lambda word: self._slip(word[0]) if draw() < 0.25 else word[0], text)
+        return example._replace(parts=[(text, own)])
+
+    def _slip(self, word: str) -> str:
+        at = self._chance.randrange(1, len(word) - 1)
+        pair = self._chance.choice([word[at + 1], word[at + 1] + word[at], word[at] + word[at : at + 2]])
+        return word[:at] + pair + word[at + 2 :]
+
+
+def _as_written(line: Line) -> Example:
+    stances = dict.fromkeys(line.mentioned, _STANCES.get(line.kind, _UNWANTED)) | dict.fromkeys(line.asked, _ASKED)
+    own = None if line.kind == "long" else True
+    follows = line.kind == "dialogue" and bool(line.history)
+    return Example([(line.message, own)], stances, line, line.message, 0.85 * follows, None if follows else 0.5)
