@@ -9,7 +9,7 @@ from experiments.encoder.catalogs import HERE, About, Catalog, Line, lines_of, t
 from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.screen.features import in_words
 
-# The stances that a row's kind allows for a tool that it mentions, in the order of `nlt_dspy.screen.heads.STANCES`.
+# The stances that a row's kind allows for a tool that it mentions, in the order of `nlt_dspy.encoder.heads.STANCES`.
 _ASKED, _QUESTIONED, _REFUSED, _NOT_NOW = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 1, 1)
 _STANCES = {"about": _QUESTIONED, "state": _QUESTIONED, "refusal": _REFUSED, "mention": _NOT_NOW, "dialogue": _NOT_NOW}
 _UNWANTED = (0, 1, 1, 1)

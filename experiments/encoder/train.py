@@ -20,18 +20,18 @@ from torch.nn.utils.rnn import pad_sequence
 from experiments.encoder.catalogs import About, Catalog, Line, dialogues, public, written
 from experiments.encoder.examples import Composer, Example
 from experiments.encoder.model import BASE, WEIGHED_TOOLS, Heads, Reader, affinity, stock
+from nlt_dspy.encoder.heads import EXAMPLES_WEIGHT, HALF_TAUGHT
+from nlt_dspy.encoder.reading import CONTEXT_TOKENS, TOOL_TOKENS, TURN_TOKENS, WINDOW_TOKENS
 from nlt_dspy.lab.fitting.descent import DEVICE, Descent, token_vectors
-from nlt_dspy.lm.tokenizer import TextTokenizer
+from nlt_dspy.tokenizer import TextTokenizer
 from nlt_dspy.screen.features import in_words
 from nlt_dspy.screen.passages import context_of
-
-CONTEXT_TOKENS, TURN_TOKENS, WINDOW_TOKENS = 56, 30, 110
 
 # How often each public source is drawn. The largest are the least like users' requests.
 SOURCES = {"hwu64": 5, "thingpedia": 3, "dstc11": 3, "multidogo": 2, "star": 1, "tldr": 3, "aws_cli": 2, "seal": 2}
 SOURCES |= {"toollinkos": 2, "mcpm_servers": 2, "azure_mcp": 1, "arcade": 1, "toolverifier": 1, "mycroft": 1}
 SOURCES |= {"typeagent": 1, "acebench": 1, "apibank": 0.5, "toolalpaca": 0.5}
-_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS, _TOOL_TOKENS = 2, 20, 12, 5, 44  # In one step.
+_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS = 2, 20, 12, 5  # In one step.
 _RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1.5e-3, 20, 0.62, 1.5
 
 
@@ -83,7 +83,7 @@ class Trainer(nn.Module):
         examples = [example for group in groups for example in group.examples]
         tools = list(dict.fromkeys(tool for group in groups for tool in group.tools))
         ids, starts, own = zip(*map(self._passage, examples), strict=True)
-        texts = [self._framed(self._tool_text(tool), _TOOL_TOKENS) for tool in tools]
+        texts = [self._framed(self._tool_text(tool), TOOL_TOKENS) for tool in tools]
         vectors = token_vectors(self.reader.transformer, [*ids, *texts], [*starts, *map(len, texts)])
         tokens, present = _padded(vectors[: len(ids)])
         context = present * (torch.arange(tokens.shape[1]) >= torch.tensor(starts)[:, None]).to(DEVICE)
@@ -153,8 +153,8 @@ class Trainer(nn.Module):
         for index, tool in enumerate(tools if most else []):
             past = [own for text, own in self._past_rows[tool].items() if not any(text in said for said in judged)]
             if rows := self._chance.sample(past, min(most, len(past))):
-                means[index], taught[index] = torch.stack(rows).mean(0), len(rows) / (len(rows) + 2)
-        return normalize(pool + 1.5 * taught[:, None] * means, dim=-1)[chosen], taught[chosen]
+                means[index], taught[index] = torch.stack(rows).mean(0), len(rows) / (len(rows) + HALF_TAUGHT)
+        return normalize(pool + EXAMPLES_WEIGHT * taught[:, None] * means, dim=-1)[chosen], taught[chosen]
 
     def _drift(self, examples: list[Example], tokens: Tensor, own: Tensor) -> Tensor:
         """From the stock embedder's reading of the clean text. The features from rows rely on its wide knowledge."""

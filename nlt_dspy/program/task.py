@@ -24,7 +24,7 @@ SCALES = {
 }
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Temperature = Annotated[float, Field(ge=0, le=2)]
-DEFAULT_EMBEDDER = "Xenova/all-MiniLM-L6-v2"
+DEFAULT_EMBEDDER = "built-in"  # The encoder that the package ships.
 MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _SHORTLIST = 12
 _FITS_A_PROMPT = 20  # A catalog of up to so many tools gets no shortlist.

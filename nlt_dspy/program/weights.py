@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from nlt_dspy.settings import Frozen
 
 PEAKS, DIALOGUE_FLAGS = 768, 8  # How many inputs of these two kinds the ridge heads have.
+_GIST = 384  # The width of the encoder's vector for a tool.
 Linear = dict[str, float]  # A weight for each feature by name, and "bias". A missing weight is zero.
 
 
@@ -68,7 +69,7 @@ class Matrix(Frozen):
 class EmbedderUsage(Frozen):
     """Which of an embedder's files is run, and how."""
 
-    pooling: Literal["mean", "cls", "lasttoken"] = "mean"
+    pooling: Literal["mean", "words", "cls", "lasttoken"] = "mean"  # "words" is the mean without the markers.
     prefix: str = ""
     window: PositiveInt = 128  # Tokens. A longer text goes in several windows.
     quantized: bool = False
@@ -77,11 +78,11 @@ class EmbedderUsage(Frozen):
 class ScreenModel(Frozen):
     """Joins a tool's features into one score. All tools share it."""
 
-    prior: Linear  # For a tool with no rows.
     fitted: Linear
     wordless: Linear = Field(default={})  # For a message whose words the rows do not have.
     rivalry: Linear = Field(default={"logit": 1.0})
     sentence_penalty: float = 0.0  # In logits: how much less one sentence counts than the whole message.
+    half_trust: float = 0.5  # With this many rows, a tool's logit is half the fitted one and half the encoder's.
 
 
 class DialogueWeights(Frozen):
@@ -110,13 +111,6 @@ class TunedWeights(Frozen):
     model: Linear  # Joins its logits with the scores of the rest of the screen.
 
 
-class MentionWeights(Frozen):
-    """How a compile moved the shipped tagger of mentions."""
-
-    bias: dict[str, float] = Field(default={})  # By kind of mention, in logits. Below zero, it is believed less.
-    spared: tuple[str, ...] = ()  # Tools that no mention lowers, so that their `min_recall` holds.
-
-
 class ScreenWeights(Frozen):
     """The model, and the arrays that its features read, by name."""
 
@@ -132,7 +126,9 @@ class ScreenWeights(Frozen):
     shared: dict[str, Packed]
     dialogue: DialogueWeights | None = None
     tuned: TunedWeights | None = None
-    mentions: MentionWeights | None = None
+    # By the encoder's stances: how far the rows count a tool that is only questioned, refused or mentioned.
+    counted: dict[str, float] = Field(default={})
+    spared: tuple[str, ...] = ()  # Tools that no stance lowers, so that their `min_recall` holds.
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:
@@ -143,6 +139,8 @@ class ScreenWeights(Frozen):
         wanted |= dict.fromkeys(("description", "name", "keyword"), (tools, width))
         wanted["head"] = (tools, width + PEAKS + terms + 1)
         shapes = [(found.get(name), shape) for name, shape in wanted.items()]
+        if "vector" in found or "taught" in found:
+            shapes += [(found.get("vector"), (tools, _GIST)), (found.get("taught"), (tools,))]
         shapes += [(found[name][:1], (tools,)) for name in self.by_tool]
         if dialogue := self.dialogue:
             terms = len(dialogue.vocabulary.split("\n"))

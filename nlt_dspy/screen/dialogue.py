@@ -1,27 +1,27 @@
 """Following a dialogue. One head says whether a call is due now, another which tool it would be, and they multiply."""
 
-import re
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from nlt_dspy.conversation.conversation import KEPT_TURNS, Conversation
 from nlt_dspy.conversation.turns import Turn
+from nlt_dspy.encoder.heads import Verdicts
+from nlt_dspy.encoder.reading import unit
 from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.weights import DialogueWeights, Linear
-from nlt_dspy.screen.encoder import Encoder, unit
+from nlt_dspy.screen.encoder import Encoder
 from nlt_dspy.screen.features import Arrays, Vocabulary
 from nlt_dspy.screen.model import lead_over_rivals, weighted
-from nlt_dspy.screen.small_talk import AGREEMENTS, REFUSALS
 from nlt_dspy.screen.views import look_at
 from nlt_dspy.tools.tool import match_names
 
-_CLAUSE_END = re.compile(r"[,.!;:，。！]")
+Embedded = Callable[[str], np.ndarray]
 # All set by hand on development rows.
 _TURNS_READ, _TURN_CHARS, _DECAY = 8, 300, 0.7
-_ASSENT_RIDGE, _LEAST_TOP_SCORE = 0.3, 0.1
+_LEAST_TOP_SCORE = 0.1
 # Each head's inputs in their stored order, with scales. The ridge penalty holds back an input of small scale more.
 _DUE_INPUTS = {"message": 1, "said": 1, "before": 1, "last_called": 0.4, "just_called": 1, "flags": 0.5, "resumed": 2}
 _WHICH_INPUTS = {"message": 0.5, "said": 1, "recent": 2, "since_call": 1}
@@ -34,7 +34,7 @@ class Moment(NamedTuple):
     due: np.ndarray
     which: np.ndarray
     texts: tuple[str, str]  # The message, and what it answers.
-    assent: tuple[float, float]
+    assent: float
     opening: bool
 
 
@@ -45,11 +45,7 @@ def answered_in(conversation: Conversation) -> str:
 
 
 def moment_of(
-    encoder: Encoder,
-    conversation: Conversation,
-    message: np.ndarray,
-    tools: Sequence[str],
-    embedded: Callable[[str], np.ndarray],
+    conversation: Conversation, message: np.ndarray, assent: float, tools: Sequence[str], embedded: Embedded
 ) -> Moment:
     """`message` is a vector, and `embedded` gives that of another text."""
     earlier, steps, nothing = conversation.history[-KEPT_TURNS:], conversation.steps, np.zeros_like(message)
@@ -83,21 +79,7 @@ def moment_of(
         for scales in (_DUE_INPUTS, _WHICH_INPUTS)
     )
     texts = conversation.message[-_TURN_CHARS:], answered
-    return Moment(due, which, texts, assent(encoder, conversation.message, message), not conversation.history)
-
-
-def assent(encoder: Encoder, text: str, message: np.ndarray) -> tuple[float, float]:
-    """From -1 for a no to 1 for a yes: of the whole message, and of its first words, which usually hold the answer."""
-    first = " ".join(_CLAUSE_END.split(text[:60].strip().lower(), maxsplit=1)[0].split()[:3])
-    whole, opening = np.clip(np.array([message, vector_of(encoder, first or "?")]) @ _yes_or_no(encoder), -1, 1)
-    return float(whole), float(opening)
-
-
-@cache
-def _yes_or_no(encoder: Encoder) -> np.ndarray:
-    vectors, signs = encoder.embed([*AGREEMENTS, *REFUSALS]), np.repeat([1, -1], [len(AGREEMENTS), len(REFUSALS)])
-    ridge = _ASSENT_RIDGE * (1 - encoder.baseline) * np.eye(len(signs))
-    return vectors.T @ np.linalg.solve(vectors @ vectors.T + ridge, signs)
+    return Moment(due, which, texts, assent, not conversation.history)
 
 
 @lru_cache(maxsize=8192)
@@ -106,22 +88,34 @@ def vector_of(encoder: Encoder, text: str) -> np.ndarray:
     return look_at(encoder, [Conversation(text)])[0].whole.vector
 
 
-def due_features(head: np.ndarray, alone: np.ndarray, offered: np.ndarray, moments: Sequence[Moment]) -> Arrays:
-    """A row for each moment. `alone` has the screen's scores for the message, and `offered` for the turn before it."""
-    whole, first = np.array([moment.assent for moment in moments]).T[..., None]
+class Screening(NamedTuple):
+    """What the rest of the screen made of some moments. Each has a row for each moment, and a column for each tool."""
+
+    alone: np.ndarray  # Its scores for the message.
+    offered: np.ndarray  # Its scores for the turn that the message answers.
+    due: np.ndarray  # The encoder's own chance that the tool's call is due.
+
+
+def encoder_due(verdicts: Verdicts) -> np.ndarray:
+    return sigmoid(verdicts.spoken) * verdicts.stances[:, 0] * verdicts.due
+
+
+def due_features(head: np.ndarray, given: Screening, moments: Sequence[Moment]) -> Arrays:
+    assent = np.array([[moment.assent] for moment in moments])
     asked = np.array([[_is_question(moment.texts[1])] for moment in moments])
-    other = (alone * (1 - _leading(offered))).max(axis=1, keepdims=True)  # "No, just track it" needs a call.
-    assents = {"assent_if_asked": whole * asked, "first_assent_if_asked": first * asked}
-    return {"head": head, "asked": asked, "other_tool": other, **assents, "other_tool_if_assent": other * first}
+    # "No, just track it" needs a call.
+    other = (given.alone * (1 - _leading(given.offered))).max(axis=1, keepdims=True)
+    replies = {"asked": asked, "assent_if_asked": assent * asked, "other_tool_if_assent": other * assent}
+    return {"head": head, "other_tool": other, "encoder": logit(given.due.max(axis=1, keepdims=True), 1e-3), **replies}
 
 
-def which_features(heads: np.ndarray, alone: np.ndarray, offered: np.ndarray, moments: Sequence[Moment]) -> Arrays:
+def which_features(heads: np.ndarray, given: Screening, moments: Sequence[Moment]) -> Arrays:
     """What was offered counts for a yes, and against after a no."""
-    silent, first = 1 - alone.max(axis=1, keepdims=True), np.array([[moment.assent[1]] for moment in moments])
-    top = _leading(offered)
-    offers = {"offer_if_silent": silent * offered, "top_offer_if_silent": silent * top}
-    offers["top_offer_if_assent"] = first * top
-    return {"head": heads, "lead": lead_over_rivals(heads), "alone": alone, **offers}
+    silent, top = 1 - given.alone.max(axis=1, keepdims=True), _leading(given.offered)
+    offers = {"offer_if_silent": silent * given.offered, "top_offer_if_silent": silent * top}
+    offers["top_offer_if_assent"] = np.array([[moment.assent] for moment in moments]) * top
+    own = {"alone": given.alone, "encoder": logit(given.due, 1e-3)}
+    return {"head": heads, "lead": lead_over_rivals(heads), **own, **offers}
 
 
 def opening_features(scores: np.ndarray, alone: np.ndarray) -> Arrays:
@@ -148,14 +142,16 @@ class Dialogue:
         self.tools, self._weights = tools, weights
         self._vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
 
-    def scores(self, moment: Moment, alone: np.ndarray, offered: np.ndarray) -> np.ndarray:
-        weights, given = self._weights, (alone[None], offered[None], [moment])
+    def scores(self, moment: Moment, given: Screening) -> np.ndarray:
+        weights = self._weights
         dense, terms, bias = np.split(weights.due.array, [len(moment.due), -1])
         head = moment.due @ dense + bias + sum(map(self._vocabulary.dot, moment.texts, terms.reshape(2, -1)))
         heads = weights.which.array @ np.append(moment.which, np.float32(1))
-        due, which = due_features(head[None], *given), which_features(heads[None], *given)
+        due, which = due_features(head[None], given, [moment]), which_features(heads[None], given, [moment])
         scores = multiplied(due, which, weights.due_model, weights.which_model)[0]
-        return sigmoid(weighted(weights.opening_model, opening_features(scores, alone))) if moment.opening else scores
+        if moment.opening:
+            return sigmoid(weighted(weights.opening_model, opening_features(scores, given.alone[0])))
+        return scores
 
 
 def _called(turns: Sequence[Turn], tools: Sequence[str]) -> np.ndarray:

@@ -9,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nlt_dspy.encoder.reading import MODEL
 from nlt_dspy.extras import require
 from nlt_dspy.files import write_text
+from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import EmbedderUsage
 
 # Its 8-bit file was measured to lose next to nothing. Other embedders run in full precision.
@@ -37,6 +39,8 @@ class Embedder(NamedTuple):
 
 
 def find_embedder(name: str, usage: EmbedderUsage | None) -> Embedder:
+    if name == DEFAULT_EMBEDDER:
+        return Embedder(MODEL / "tokenizer.json", MODEL / "reader.onnx", EmbedderUsage(pooling="words", quantized=True))
     tokenizer = _file(name, "tokenizer.json")
     usage = usage or (EmbedderUsage(quantized=True) if name == QUANTIZED else EmbedderUsage(**_settings(name)))
     return Embedder(tokenizer, _file(name, "onnx/model_quantized.onnx") if usage.quantized else _model(name), usage)
@@ -49,7 +53,7 @@ def checkpoint_of(name: str) -> str:
 
 def needs_converting(name: str) -> bool:
     """On another machine, which does not have this one's cache. A folder keeps its converted file."""
-    if name == QUANTIZED or Path(name).is_dir():
+    if name in (DEFAULT_EMBEDDER, QUANTIZED) or Path(name).is_dir():
         return False
     return _optional(name, _MODEL_FILES[0]) is None
 

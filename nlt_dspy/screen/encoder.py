@@ -1,31 +1,23 @@
 """Text to token vectors: the `Encoder` protocol, and the one that runs an ONNX sentence embedder."""
 
-import json
-import os
-import re
 import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from nlt_dspy.encoder.reading import THREADS, each, reader, session_of, unit
 from nlt_dspy.errors import ModelError, NltError
-from nlt_dspy.lm.tokenizer import TextTokenizer
+from nlt_dspy.tokenizer import TextTokenizer
+from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import EmbedderUsage, Matrix
 from nlt_dspy.screen.embedders import QUANTIZED_SUFFIX, SCALE_SUFFIX, find_embedder
-from nlt_dspy.screen.spelling import Speller, is_shorthand
 from nlt_dspy.telemetry import import_onnxruntime
 
 _BATCH_TOKENS = 2048
-_THREADS = min(4, os.cpu_count() or 1)
-_WORD = re.compile(r"[^\W\d_]+")
-# Tokens a word, set by hand: an English tokenizer stays under the first for English, and passes the second for other
-# languages. A message that passes the third is taken for foreign.
-_ENGLISH_RATE, _FOREIGN_RATE, _UNREADABLE_RATE = 1.5, 2.2, 1.7
-_COPYING_WEIGHTS = ["AttentionFusion"]  # It would merge the graph's own matrices, and so pass over tuned ones.
-_LAST_LATIN = "\u024f"
+# Tokens a word, set by hand: an English tokenizer stays under the first for English, and passes the second for others.
+_ENGLISH_RATE, _FOREIGN_RATE = 1.5, 2.2
 _FOREIGN = "möchte wissen warum vorrei sapere quando quiero cambiar voudrais savoir"
 _UNRELATED = (
     "the volcano erupted at dawn",
@@ -62,18 +54,6 @@ class Encoder(Protocol):
     def windows(self, texts: list[str]) -> list[list[Window]]:
         """For each text, at least one window. Together they cover all of it."""
 
-    @cached_property
-    def words(self) -> dict[str, int]:
-        """The English words that it reads whole, each with its rank by frequency. With none, no typo is corrected."""
-        return {}
-
-    def count_tokens(self, text: str) -> int:
-        return sum(len(window.tokens) for window in self.windows([text])[0])
-
-    def cannot_read(self, text: str) -> bool:
-        """Whether the text is in a language that the embedder does not know."""
-        return False
-
     def embed(self, texts: list[str]) -> np.ndarray:
         """One unit vector a text."""
         return unit(np.array([sum(window.pooled for window in own) for own in self.windows(texts)]))
@@ -104,25 +84,17 @@ class OnnxEncoder(Encoder):
     """The `tuned` matrices replace those of the same names in the graph."""
 
     def __init__(self, name: str, usage: EmbedderUsage | None, tuned: Mapping[str, Matrix] | None = None) -> None:
-        onnxruntime = import_onnxruntime()
-        options = onnxruntime.SessionOptions()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves the LM.
         try:
             self.name, self._embedder = name, find_embedder(name, usage)
             self.quantized = self._embedder.usage.quantized
-            options.intra_op_num_threads = 1 if self.quantized else _THREADS
-            self._tokenizer = TextTokenizer(self._embedder.tokenizer.read_text("utf-8"))
             arrays = _initializers(tuned or {}, self.quantized)
-            # The session borrows their memory.
-            self._tuned = {key: onnxruntime.OrtValue.ortvalue_from_numpy(array) for key, array in arrays.items()}
-            for key, value in self._tuned.items():
-                options.add_initializer(key, value)
-            self._session = onnxruntime.InferenceSession(
-                str(self._embedder.model),
-                options,
-                ["CPUExecutionProvider"],
-                disabled_optimizers=_COPYING_WEIGHTS if tuned else None,
-            )
+            borrowed = import_onnxruntime().OrtValue.ortvalue_from_numpy
+            self._tuned = {key: borrowed(array) for key, array in arrays.items()}
+            if name == DEFAULT_EMBEDDER and not tuned:
+                self._tokenizer, self._session = reader().tokenizer, reader().session
+            else:
+                self._tokenizer = TextTokenizer(self._embedder.tokenizer.read_text("utf-8"))
+                self._session = session_of(self._embedder.model, 1 if self.quantized else THREADS, self._tuned)
         except NltError:
             raise
         except Exception as error:
@@ -131,6 +103,7 @@ class OnnxEncoder(Encoder):
                 "It must be the hub id or the folder of a sentence-transformers model, with a tokenizer.json."
             ) from None
         self._inputs = [spec.name for spec in self._session.get_inputs()]
+        self._output = self._session.get_outputs()[0].name
         opening, self.closing = self._tokenizer.frame()
         self.opening = opening + self._tokenizer.encode(self._embedder.usage.prefix.rstrip())
         self._window = self._embedder.usage.window - len(self.opening + self.closing)
@@ -141,36 +114,6 @@ class OnnxEncoder(Encoder):
     def fingerprint(self) -> str:
         return self._embedder.fingerprint()
 
-    @cached_property
-    def words(self) -> dict[str, int]:
-        if not self.knows_only_english:
-            return {}
-        # A tokenizer lists its tokens about in order of frequency, and may mark those that start a word.
-        listed = json.loads(self._embedder.tokenizer.read_bytes())["model"].get("vocab", ())
-        tokens = [token if isinstance(token, str) else token[0] for token in listed]
-        marked = [token[1:] for token in tokens if token.startswith(("Ġ", "▁"))]
-        words = [token for token in marked or tokens if token.isascii() and token.isalpha() and token.islower()]
-        return {word: rank for rank, word in enumerate(words)}
-
-    @cached_property
-    def _speller(self) -> Speller:
-        return Speller(self.words)
-
-    def count_tokens(self, text: str) -> int:
-        return len(self._tokenizer.encode(text))
-
-    def cannot_read(self, text: str) -> bool:
-        if not self.knows_only_english:
-            return False
-        words = [word for word in _WORD.findall(self._speller.corrected(text[:400]).lower()) if not is_shorthand(word)]
-        if not words:
-            return False
-        if sum(letter > _LAST_LATIN for word in words for letter in word) > sum(map(len, words)) / 2:
-            return True
-        pieces = [len(self._tokenizer.encode(word)) for word in words]
-        mostly_split = sum(count > 1 for count in pieces) >= len(words) / 2
-        return len(words) > 3 and mostly_split and sum(pieces) >= _UNREADABLE_RATE * len(words)
-
     def windows(self, texts: list[str]) -> list[list[Window]]:
         owners, rows = [], []
         for index, ids in enumerate(map(self._tokenizer.encode, texts)):
@@ -180,8 +123,9 @@ class OnnxEncoder(Encoder):
         found: list[list[Window]] = [[] for _ in texts]
         for index, tokens in zip(owners, self.token_vectors(rows), strict=True):
             pooling, own = self._embedder.usage.pooling, tokens[len(self.opening) : len(tokens) - len(self.closing)]
-            pooled = tokens.sum(0) if pooling == "mean" else tokens[0 if pooling == "cls" else -1] * len(tokens)
-            found[index].append(Window(pooled, own if len(own) else tokens))
+            own = own if len(own) else tokens
+            pooled = {"mean": tokens, "words": own, "cls": tokens[:1], "lasttoken": tokens[-1:]}[pooling]
+            found[index].append(Window(pooled.mean(0) * len(own if pooling == "words" else tokens), own))
         return found
 
     def tokenize(self, text: str) -> list[int]:
@@ -189,9 +133,7 @@ class OnnxEncoder(Encoder):
 
     def token_vectors(self, rows: list[list[int]]) -> list[np.ndarray]:
         if self.quantized:
-            # It scales by all that is in one run, so each text gets its own. Then no vector depends on its batch.
-            each = _pool(os.getpid()).map if len(rows) > 3 else map
-            return [tokens for (tokens,) in each(self._run, ([ids] for ids in rows))]
+            return [tokens for (tokens,) in each(self._run, [[ids] for ids in rows])]
         waiting, found = sorted(range(len(rows)), key=lambda i: -len(rows[i])), dict[int, np.ndarray]()
         while waiting:
             size = max(1, _BATCH_TOKENS // len(rows[waiting[0]]))
@@ -205,7 +147,7 @@ class OnnxEncoder(Encoder):
         for index, row in enumerate(rows):
             ids[index, : len(row)], mask[index, : len(row)] = row, 1
         feeds: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        vectors = self._session.run(None, {name: feeds[name] for name in self._inputs})[0]
+        vectors = self._session.run([self._output], {name: feeds[name] for name in self._inputs})[0]
         return [vectors[index, : len(row)] for index, row in enumerate(rows)]
 
 
@@ -214,15 +156,6 @@ def _initializers(matrices: Mapping[str, Matrix], quantized: bool) -> dict[str, 
         return {name: matrix.values * matrix.scales.array for name, matrix in matrices.items()}
     values = {name + QUANTIZED_SUFFIX: matrix.values for name, matrix in matrices.items()}
     return values | {name + SCALE_SUFFIX: matrix.scales.array for name, matrix in matrices.items()}
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.sqrt((vectors * vectors).sum(-1, keepdims=True)), 1e-9)
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS)
 
 
 def open_encoder(name: str, usage: EmbedderUsage | None = None) -> Encoder:

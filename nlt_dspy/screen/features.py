@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nlt_dspy.encoder.heads import gist_of
+from nlt_dspy.encoder.reading import each, unit
 from nlt_dspy.program.weights import PEAKS
-from nlt_dspy.screen.encoder import Encoder, unit
-from nlt_dspy.screen.views import View
+from nlt_dspy.screen.encoder import Encoder
 from nlt_dspy.tools.tool import Tool
 
 Arrays = dict[str, np.ndarray]
-Feature = Callable[[View, "ToolIndex"], np.ndarray]
+Feature = Callable[["View", "ToolIndex"], np.ndarray]
 # Set by hand on development rows.
-_KERNEL_SHARPNESS = 3
+_KERNEL_SHARPNESS, _SAMPLED_TOOLS = 3, 5
 _DESCRIPTION_WEIGHT = 2  # Beside one of the tool's examples.
 
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[_.]")
@@ -29,6 +30,14 @@ _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[_.]")
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]{{1,40}}")
 _PIECE = "#"  # Marks pieces apart from words, which cannot hold it.
+
+
+class View(NamedTuple):
+    """A message, or a part of one, as the embedder reads it."""
+
+    text: str
+    vector: np.ndarray
+    tokens: np.ndarray  # A unit vector for each token, in order.
 
 
 class Vocabulary:
@@ -62,12 +71,6 @@ class Vocabulary:
         """With each row of a table that has a column for each term. It is fastest in column-major order."""
         indices, weights = self.encode(text)
         return weights @ table.T[indices]
-
-    @property
-    def repeated_words(self) -> list[str]:
-        """The commonest first. The rarest are left out, since they may be typos."""
-        repeated = (self.idf < self.idf.max()).tolist()
-        return [term for term, kept in zip(self.terms, repeated, strict=True) if kept and term.isalpha()]
 
     def coverage(self, text: str) -> float:
         """The share of a text's words that it knows. It is near 0 for another language than the rows'."""
@@ -163,15 +166,29 @@ def texts_about(tool: Tool) -> list[str]:
     return [f"{name}: {tool.description}" if tool.description else name, name, *tool.examples]
 
 
-def words_about(tools: Sequence[Tool]) -> list[str]:
-    return [word for tool in tools for text in texts_about(tool) for word in _WORD.findall(text.casefold())]
-
-
 def vectors_about(encoder: Encoder, tools: Sequence[Tool]) -> Arrays:
     texts = [texts_about(tool) for tool in tools]
     vectors = np.split(encoder.embed([text for own in texts for text in own]), np.cumsum(list(map(len, texts)))[:-1])
     described = [unit(_DESCRIPTION_WEIGHT * own[0] + own[2:].sum(axis=0)) for own in vectors]
     return {"description": np.array(described), "name": np.array([own[1] for own in vectors])}
+
+
+def gists_about(tools: Sequence[Tool]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For the encoder's heads: the gist of each tool, and the sum and the count of those of its examples."""
+
+    def of_tool(tool: Tool) -> np.ndarray:
+        about, _, *examples = texts_about(tool)
+        return np.array([gist_of(text)[0] for text in (about, *examples)])
+
+    gists = each(of_tool, tools)
+    sums, counts = [own[1:].sum(axis=0) for own in gists], [len(own) - 1 for own in gists]
+    return np.array([own[0] for own in gists]), np.array(sums), np.array(counts)
+
+
+def are_foreign(tools: Sequence[Tool]) -> bool:
+    """Whether most of the tools are described in a language that the encoder cannot read."""
+    some = tools[:: 1 + len(tools) // _SAMPLED_TOOLS]
+    return sum(gist_of(texts_about(tool)[0])[1] for tool in some) > len(some) / 2
 
 
 def terms_about(vocabulary: Vocabulary, tools: Sequence[Tool]) -> Arrays:

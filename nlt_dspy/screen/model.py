@@ -1,26 +1,74 @@
-"""The model that joins the screen's named features into one score a tool."""
+"""From the encoder's verdicts and the features from rows to one score a tool. Fitting and serving share it all."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from nlt_dspy.encoder.heads import STANCES, ToolVectors, Verdicts, weigh
 from nlt_dspy.errors import InputError
-from nlt_dspy.program.decision import sigmoid
+from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.weights import Linear, ScreenModel
-from nlt_dspy.screen.features import Arrays, ToolIndex
-from nlt_dspy.screen.views import Views
+from nlt_dspy.screen.features import FEATURES, Arrays, Feature, ToolIndex, measure
+from nlt_dspy.screen.views import Seen
 
-# For a screen with no rows: a logistic regression on the samples in datasets/. `python -m experiments.bench prior`
-# fits it again; it now gives somewhat different weights, which have not been measured.
+# It stands in for the encoder in other languages: a logistic regression on the samples in datasets/, with no rows.
 _OWN = {"description": 12.0, "name_token": 3.8, "description_terms": 6.5, "name_terms": -3.9}
 _MEANS = {"mean_description": -12.2, "mean_name_token": 2.1, "mean_description_terms": 4.5, "mean_name_terms": -1.8}
-_PRIOR = _OWN | _MEANS | {"bias": -4.4}
-DEFAULT_MODEL = ScreenModel(prior=_PRIOR, fitted=_PRIOR)
+_BY_LIKENESS = _OWN | _MEANS | {"bias": -4.4}
 
 # The rest were set by hand on development rows.
-_HALF_TRUST_ROWS = 0.5  # With this many rows, a tool's logit is half the prior's.
 _FOREIGN_COVERAGE = 0.3  # Terms count for nothing where this share of the words is known, and fully from twice that.
-# With no rows, a tool must be within scale / tools ** decay logits of the top one. Its logit falls by the slope.
+# By likeness alone, a tool must be within scale / tools ** decay logits of the top one. Its logit falls by the slope.
 _MARGIN_SCALE, _MARGIN_DECAY, _MARGIN_SLOPE = 24, 0.8, 3
-_CLAUSE_PENALTY = 0.5  # In logits.
+_LEAST_LOGIT = -12.0  # As a feature. Lower ones say no more.
+
+
+class Evidence(NamedTuple):
+    """All that is measured of one conversation."""
+
+    verdicts: Verdicts
+    features: Arrays  # Views by tools.
+    seen: Seen
+    coverage: float  # The share of its words that the rows have.
+
+
+def evidence_of(seen: Seen, catalog: ToolIndex, foreign: bool, features: Sequence[Feature] = FEATURES) -> Evidence:
+    """`foreign` says that the encoder cannot read the tools."""
+    measured = measure(seen.views, catalog, features)
+    if foreign or seen.reading.foreign:
+        verdicts = _by_likeness(measured, seen)
+    else:
+        verdicts = weigh(seen.reading, ToolVectors(catalog.by_tool["vector"], catalog.by_tool["taught"]))
+    measured["encoder"] = np.maximum(verdicts.spoken, _LEAST_LOGIT)[None].repeat(len(seen.views), axis=0)
+    return Evidence(verdicts, measured, seen, catalog.vocabulary.coverage(seen.whole.text))
+
+
+def spoken_of(model: ScreenModel | None, evidence: Evidence, catalog: ToolIndex) -> np.ndarray:
+    """The chance that each tool is spoken of. Rows move it from the encoder's as far as they give evidence."""
+    shipped, seen = evidence.verdicts.spoken, evidence.seen
+    if model is None or not model.fitted:
+        return sigmoid(shipped)
+    rows = catalog.by_tool["rows"]
+    by_view = weighted(model.rivalry, with_lead(own_logits(model, evidence.features, catalog, evidence.coverage)))
+    fitted = _of_best_view(by_view, seen, model.sentence_penalty)
+    # Rows know the message alone, and "yes please" says nothing of its tool.
+    trust = rows / (rows + model.half_trust) * (1 if seen.reading.foreign else 1 - seen.reading.leans)
+    return sigmoid(shipped + trust * (fitted - shipped))
+
+
+def wanted(stances: np.ndarray, counted: dict[str, float], spared: np.ndarray | bool = False) -> np.ndarray:
+    """The chance that a tool which is spoken of is to be selected."""
+    return np.where(spared, 1, stances @ np.array([1, *(counted.get(name, 0) for name in STANCES[1:])], np.float32))
+
+
+def own_logits(model: ScreenModel, features: Arrays, catalog: ToolIndex, coverage: float = 1) -> np.ndarray:
+    """Nearer the wordless model where few of the message's words are known."""
+    features = with_means(features)
+    fitted = weighted(model.fitted, features) + catalog.by_tool["bias"]
+    if model.wordless and (foreign := min(1, 2 - coverage / _FOREIGN_COVERAGE)) > 0:
+        fitted += foreign * (weighted(model.wordless, features) - fitted)
+    return fitted
 
 
 def weighted(weights: Linear, features: Arrays) -> np.ndarray:
@@ -48,43 +96,19 @@ def lead_over_rivals(logits: np.ndarray) -> np.ndarray:
     return logits - np.where(logits >= top[:, 1:], top[:, :1], top[:, 1:])
 
 
-def own_logits(model: ScreenModel, features: Arrays, catalog: ToolIndex, coverage: float = 1) -> np.ndarray:
-    """Nearer the prior where a tool has few rows, and nearer the wordless model where few words are known."""
-    features, rows = with_means(features), catalog.by_tool["rows"]
-    prior, fitted = weighted(model.prior, features), weighted(model.fitted, features) + catalog.by_tool["bias"]
-    if model.wordless and (foreign := min(1, 2 - coverage / _FOREIGN_COVERAGE)) > 0:
-        fitted += foreign * (weighted(model.wordless, features) - fitted)
-    return prior + rows / (rows + _HALF_TRUST_ROWS) * (fitted - prior)
-
-
-def fitted_scores(
-    model: ScreenModel, features: Arrays, catalog: ToolIndex, views: Views, coverage: float
-) -> np.ndarray:
-    """One score a tool, from the features of `views.all`."""
-    logits = weighted(model.rivalry, with_lead(own_logits(model, features, catalog, coverage)))
-    best = logits[0]
-    if views.sentences:
-        best = np.maximum(best, logits[1 : 1 + len(views.sentences)].max(axis=0) - model.sentence_penalty)
-    return _with_context(best, logits[-1], views)
-
-
-def unfitted_scores(features: Arrays, views: Views) -> np.ndarray:
-    """One score a tool with no rows at all, from the features of `views.all`."""
-    logits = weighted(DEFAULT_MODEL.prior, with_means(features))
-    return _with_context(_near_the_top(logits[: 1 + len(views.sentences)]), _near_the_top(logits[-1:]), views)
-
-
-def _near_the_top(logits: np.ndarray) -> np.ndarray:
+def _by_likeness(features: Arrays, seen: Seen) -> Verdicts:
     """The larger the catalog, the more tools resemble a message by chance, so the nearer the top one a tool must be."""
-    whole, parts, margin = logits[0], logits[1:], _MARGIN_SCALE / logits.shape[1] ** _MARGIN_DECAY
-    relative = whole - whole.max()
-    if len(parts):  # Each sentence or clause may add its top tool, if that scores nearly as high as the whole's.
-        leading = np.minimum(lead_over_rivals(parts) - _CLAUSE_PENALTY, parts - whole.max())
-        relative = np.maximum(relative, leading.max(axis=0))
-    return np.minimum(logits.max(axis=0), _MARGIN_SLOPE * (relative + margin))
+    logits = weighted(_BY_LIKENESS, with_means(features))
+    margin = _MARGIN_SCALE / logits.shape[1] ** _MARGIN_DECAY
+    logits = np.minimum(logits, _MARGIN_SLOPE * (logits - logits.max(axis=1, keepdims=True) + margin))
+    asked = np.eye(len(STANCES), dtype=np.float32)[[0] * logits.shape[1]]
+    return Verdicts(_of_best_view(logits, seen, 0), asked, asked[:, 0])
 
 
-def _with_context(alone: np.ndarray, in_context: np.ndarray, views: Views) -> np.ndarray:
-    """Scores from logits. The turns before a message count as far as the message alone says nothing."""
-    scores = sigmoid(alone)
-    return np.maximum(scores, views.carry * (1 - scores.max()) * sigmoid(in_context)) if views.context else scores
+def _of_best_view(logits: np.ndarray, seen: Seen, sentence_penalty: float) -> np.ndarray:
+    best = logits[0]
+    if seen.sentences:
+        best = np.maximum(best, logits[1 : 1 + len(seen.sentences)].max(axis=0) - sentence_penalty)
+    if seen.context:  # The turns before a message count as far as the message alone says nothing.
+        best = np.maximum(best, logit(seen.carry * (1 - sigmoid(best.max())) * sigmoid(logits[-1])))
+    return best

@@ -10,19 +10,15 @@ import numpy as np
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.messages import encodable
+from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.program.program import Program
-from nlt_dspy.screen.encoder import open_encoder, unit
-from nlt_dspy.screen.entries import entry_of
-from nlt_dspy.screen.features import nearest_rows, ridge_head
-from nlt_dspy.screen.ranking import Ranking, index_of
+from nlt_dspy.screen.ranking import Ranking, entry_of, index_of, with_names_in_words
 from nlt_dspy.screen.screen import Screen, once_per_program, screen_of
-from nlt_dspy.screen.views import View
 from nlt_dspy.tools.offered import Offered, offered
 from nlt_dspy.tools.tool import Tool, match_names
 
 _CACHED_CATALOGS = 16
 _DESCRIPTION_CHARS, _QUERY_CHARS = 1000, 2000
-_RIDGE_HEAD, _NEAREST_ROWS, _BESIDE_NEW_TOOLS = 9.0, 4.0, 0.5  # Set by hand on development rows.
 
 
 class MatchedTools:
@@ -75,21 +71,17 @@ class MatchedTools:
             return Ranking(among, fits=bool(among))
         if query in self._other_names:
             query = self.tools[self._other_names[query]].name
-        weights, own = self._program.screen, {place: self._task.by_name[name] for place, name in self.known.items()}
-        encoder = self.screen.encoder if weights else open_encoder(self._task.screen.embedder)
-        index = index_of(encoder, tuple(entry_of(tool, own.get(place)) for place, tool in enumerate(tools)))
-        asked, learned = index.read(query), np.zeros(len(tools))
-        if weights and self.known:
-            learned[list(self.known)] = self._learned(asked)[self.columns]
-        return index.rank(query, asked, np.array(among), learned)
-
-    def _learned(self, asked: View) -> np.ndarray:
-        """In logits, for each of the program's tools. It is near 0 for a query that is like nothing that it learned."""
-        catalog, view = self.screen.catalog, asked._replace(tokens=unit(asked.tokens))
-        logits = _RIDGE_HEAD * ridge_head(view, catalog) + _NEAREST_ROWS * nearest_rows(view, catalog)
-        if self.unknown:  # The heads learned descriptions too, which would put each known tool ahead of a new one.
-            return _BESIDE_NEW_TOOLS * logits * (catalog.by_tool["rows"] > 0)
-        return logits
+        own = {place: self._task.by_name[name] for place, name in self.known.items()}
+        index = index_of(tuple(entry_of(tool, own.get(place)) for place, tool in enumerate(tools)))
+        asked, relevance = Conversation(with_names_in_words(query)), np.zeros(len(tools))
+        # All are weighed against each other. Then the rows have their say on the tools that they know.
+        named = [place for place, tool in enumerate(self.tools) if tool.name]
+        if self.unknown or not self._program.screen:
+            relevance[named] = self.by_description(named).scores(asked)
+        if self._program.screen and self.known:
+            learned = self.screen.scores(asked)[self.columns]
+            relevance[list(self.known)] = np.sqrt(relevance[list(self.known)] * learned) if self.unknown else learned
+        return index.rank(query, np.array(among), relevance)
 
     @cached_property
     def _other_names(self) -> dict[str, int]:
@@ -109,7 +101,7 @@ class MatchedTools:
         return Tool.model_construct(
             name=(own.name if own else tool.name)[: limits.NAME_CHARS],
             description=(tool.description or (own.description if own else ""))[:_DESCRIPTION_CHARS],
-            parameters={"properties": dict.fromkeys(tool.parameters, True)},
+            examples=own.examples if own else (),
         )
 
 

@@ -16,52 +16,6 @@ CLOSERS = (
     "sorry, forget that I asked",
 )
 
-AGREEMENTS = (
-    *("yes", "yes please", "yeah", "yep", "sure", "ok", "okay then", "go ahead", "do it", "please do", "please"),
-    *("that's right", "correct", "sounds good", "fine", "alright", "of course", "absolutely", "definitely"),
-    *("let's do that", "that would be great", "go for it", "that works", "good idea", "I'd like that", "confirmed"),
-)
-REFUSALS = (
-    *("no", "no, don't", "no thanks", "nope", "nah", "please don't", "don't do that", "not now", "not yet", "no need"),
-    *("leave it", "I'd rather not", "never mind", "don't bother", "maybe later", "wait", "hold on", "I'll pass"),
-    *("forget it", "not really", "I don't want", "I changed my mind", "that's not necessary", "keep it", "skip it"),
-)
-# Stored dialogue heads were fitted with the two lists above, so those cannot grow. These add clauses of replies.
-MORE_AGREEMENTS = (
-    *("send it", "order it for me", "book them", "connect me", "get it done", "take a look", "change it", "uh huh"),
-    *("why not", "no problem", "I don't mind", "can't hurt", "no objections", "go on then", "yup", "ya", "y", "aye"),
-    *("ok do that", "yes do it now", "if you could", "if you would", "if you don't mind", "that would help"),
-    *("that'd be lovely", "perfect", "great", "by all means", "I suppose so", "might as well", "I guess so"),
-    *("proceed", "I confirm", "I'm sure", "please go ahead with it", "set it up", "sounds like a plan"),
-    *("works for me", "I'd appreciate that", "exactly", "that's what I want", "the sooner the better", "sure thing"),
-    *("as soon as you can", "ok thanks", "let's try it"),
-)
-MORE_REFUSALS = (
-    *("don't", "do not send it", "don't change anything", "don't book it", "please don't cancel"),
-    *("no don't delete it", "n", "no way", "absolutely not", "better not", "not today", "not for now"),
-    *("not this time", "not just yet", "I don't think so", "I'm good", "I'm all set", "I'm fine as I am"),
-    *("I'll keep it", "I'd like to keep them", "I still want it", "leave it as it is", "let it run"),
-    *("leave things alone", "I'll do it myself", "I can manage on my own", "I've already done it", "it's sorted now"),
-    *("I'll think about it", "let me think first", "I'll wait", "I'll give it a few more days", "hold off"),
-    *("hang on", "stop", "scratch that", "on second thoughts", "some other time", "it can wait"),
-    *("I'll get back to you", "it's not worth it", "that won't be needed", "I don't need that", "I'm not interested"),
-    *("I'm not sure", "no thank you", "no it's fine", "I'll live with it", "rather you didn't"),
-    *("it's not that bad", "they will do as they are", "I have one already", "I already know", "I found it myself"),
-    *("I'll try something else first", "I'll give it another go", "I was only asking", "I'll hang on to them"),
-)
-OTHER_REPLIES = (
-    *("cancel it", "close it", "the former", "the last option", "it wasn't my fault", "we can't attend"),
-    *("thanks", "thank you", "hmm", "oh", "sorry", "actually", "well", "um", "how much does it cost"),
-    *("how long will that take", "what does that mean", "where is it now", "when does it open"),
-    *("just tell me the balance", "just show me the details", "I'd rather talk to someone"),
-    *("can you check the schedule instead", "send me the invoice", "book a table for two"),
-    *("I want to change my address", "find me a cheaper one", "is there a bigger one", "do you have it in green"),
-    *("update my password", "get me the manager", "I'd prefer my money back", "cancel my subscription"),
-    *("delete the file", "look up the weather", "the number is 5512", "for Tuesday at 3 pm", "the second one"),
-    *("in Chicago", "my name is Sam Reed", "four people", "it's broken", "it doesn't work", "I can't log in"),
-    *("it hasn't arrived", "they don't suit me", "I need a new card", "are there any offers"),
-    *("check the status first", "play some jazz", "I just want to know the price", "that's too expensive"),
-)
 OFF_TOPIC = (
     "good morning!",
     "how are you doing today?",

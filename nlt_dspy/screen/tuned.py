@@ -1,62 +1,35 @@
 """A tuned copy of the embedder, which reads the conversation as one text. Its logits join the screen's scores."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.encoder.reading import unit
 from nlt_dspy.errors import ModelError
 from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.weights import EmbedderUsage, TunedNetwork, TunedWeights
-from nlt_dspy.screen.encoder import OnnxEncoder, unit
+from nlt_dspy.screen.encoder import OnnxEncoder
 from nlt_dspy.screen.features import Arrays, in_words
 from nlt_dspy.screen.model import weighted
+from nlt_dspy.screen.passages import CHARS_A_TOKEN, Passage, context_of, ends
 
 # In tokens, set on development rows. Training time grows with the first.
 _TEXT, _MESSAGE, _TURN, _RESULT = 64, 32, 24, 20
-_CHARS_A_TOKEN = 12  # Generous. It spares tokenizing all of a long turn.
 _CHUNK = 64
 _PROBE = Conversation("Yes, please go ahead and book it.")
 _SAME = 0.9999  # The cosine between the probe's vectors on two machines.
 
 
-class TunedPassage(NamedTuple):
-    """A conversation as the tuned embedder reads it."""
-
-    ids: list[int]
-    message_end: int  # The tokens before this are the message, and the result that has come for it.
-
-
-def passage_of(encoder: OnnxEncoder, conversation: Conversation) -> TunedPassage:
+def passage_of(encoder: OnnxEncoder, conversation: Conversation) -> Passage:
     """The newest comes first, so the message keeps its positions and the oldest turns are cut."""
     ids, steps = list(encoder.opening), conversation.steps
     if called := [in_words(call.name) for turn in reversed(steps) for call in turn.calls]:
-        result = f"result of {', '.join(dict.fromkeys(called))}: {steps[-1].content[: _RESULT * _CHARS_A_TOKEN]}"
+        result = f"result of {', '.join(dict.fromkeys(called))}: {steps[-1].content[: _RESULT * CHARS_A_TOKEN]}"
         ids += encoder.tokenize(result)[:_RESULT] + encoder.closing
-    ids += _ends(encoder, conversation.message, _MESSAGE // 2, _MESSAGE // 2) + encoder.closing
-    message_end = len(ids)
-    for part in _context(encoder, conversation):
-        if (room := _TEXT - len(ids) - len(encoder.closing)) <= 0:
-            break
-        ids += part[:room] + encoder.closing
-    return TunedPassage(ids, message_end)
-
-
-def _context(encoder: OnnxEncoder, conversation: Conversation) -> Iterator[list[int]]:
-    earlier = conversation.earlier[::-1]
-    if last := next((turn.calls[-1] for turn in earlier if turn.calls), None):
-        yield encoder.tokenize(f"after {in_words(last.name)}")
-    for turn in earlier:
-        if turn.role != "tool" and turn.content.strip():
-            yield encoder.tokenize(turn.role) + _ends(encoder, turn.content, _TURN // 3, _TURN - _TURN // 3)
-
-
-def _ends(encoder: OnnxEncoder, text: str, first: int, last: int) -> list[int]:
-    """The first and the last tokens of a text."""
-    chars = (first + last) * _CHARS_A_TOKEN
-    ids = encoder.tokenize(text if len(text) <= 2 * chars else f"{text[:chars]} {text[-chars:]}")
-    return ids if len(ids) <= first + last else ids[:first] + ids[-last:]
+    ids += ends(encoder.tokenize, conversation.message, _MESSAGE // 2, _MESSAGE // 2) + encoder.closing
+    context = context_of(encoder.tokenize, conversation.earlier, encoder.closing, _TEXT - len(ids), _TURN)
+    return Passage(ids + context, len(ids))
 
 
 class TunedEmbedder:
@@ -83,7 +56,7 @@ class TunedEmbedder:
         return np.array([np.append(own[: passage.message_end].mean(0), own.mean(0)) for own, passage in pairs])
 
 
-def probe_passage(encoder: OnnxEncoder) -> TunedPassage:
+def probe_passage(encoder: OnnxEncoder) -> Passage:
     return passage_of(encoder, _PROBE)
 
 

@@ -9,7 +9,7 @@ from nlt_dspy.lab.data.scores import ScoreTable
 from nlt_dspy.lab.data.splits import apart_from, folds, label_matrix, split, unknown_matrix
 from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.linear import fit_named
-from nlt_dspy.lab.fitting.screen import FittedScreen, heeding_mentions
+from nlt_dspy.lab.fitting.screen import FittedScreen, with_stances
 from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
@@ -96,8 +96,8 @@ def with_tuned(screen: FittedScreen, tuned: Finetuned, seed: int) -> FittedScree
     scores, fold = table.scores.copy(), folds(table.rows, _FOLDS, seed)
     for part in np.unique(fold):
         scores[fold == part] = tuned_scores(fitted(fold != part), logits, table.scores)[fold == part]
-    return heeding_mentions(
-        weights.but(tuned=fitted(None)), ScoreTable(table.rows, table.names, scores), screen.mentions
+    return with_stances(
+        weights.but(tuned=fitted(None)), ScoreTable(table.rows, table.names, scores), screen.stances
     )
 
 

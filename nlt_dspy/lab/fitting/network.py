@@ -12,17 +12,20 @@ import transformers
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.encoder.reading import MODEL, unit
 from nlt_dspy.errors import ModelError
+from nlt_dspy.lab.fitting.descent import DEVICE, Descent, token_vectors
+from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import Matrix, Packed, TunedNetwork
-from nlt_dspy.screen.embedders import QUANTIZED_SUFFIX, Embedder, checkpoint_of, find_embedder
-from nlt_dspy.screen.encoder import OnnxEncoder, unit
-from nlt_dspy.screen.tuned import TunedPassage, passage_of, probe_passage
+from nlt_dspy.screen.embedders import QUANTIZED_SUFFIX, SCALE_SUFFIX, Embedder, checkpoint_of, find_embedder
+from nlt_dspy.screen.encoder import OnnxEncoder
+from nlt_dspy.screen.passages import Passage
+from nlt_dspy.screen.tuned import passage_of, probe_passage
 
 # Set on development rows.
-_EPOCHS, _BATCH, _RATE, _HEAD_RATE, _WARM_UP = 4, 16, 2e-4, 5e-3, 0.1
+_EPOCHS, _BATCH, _RATE, _HEAD_RATE = 4, 16, 2e-4, 5e-3
 _FEWEST_STEPS, _MOST_EPOCHS = 200, 12  # Few rows get more epochs, or the head would hardly move.
 _RATE_WIDTH = 384  # The width that the rate was set for. A wider embedder gets a lower one.
-_LENGTH_JITTER = 16  # Tokens. Batches are of like length, yet differ from epoch to epoch.
 # Bounds on time and on the program's size. Of a larger embedder, the top layers are tuned.
 _MOST_STEPS, _MOST_WEIGHTS = 2000, 24_000_000
 _SAME_MATRIX = 0.99  # The cosine between a matrix and its 8-bit form is higher.
@@ -38,12 +41,11 @@ class Trainer:
     def __init__(self, name: str) -> None:
         self._encoder, embedder = OnnxEncoder(name, None), find_embedder(name, None)
         self._levels = _QUANTIZED_LEVELS if self._encoder.quantized else 127
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._model = _load(name).requires_grad_(False)
+        self._model = (_shipped() if name == DEFAULT_EMBEDDER else _load(name)).requires_grad_(False)
         self._matrices = _matrices(self._model, embedder)
         if not self._matrices:
             raise ModelError(f"The ONNX file of {name} does not hold its PyTorch weights. Use another embedder.")
-        self._model.to(self._device)
+        self._model.to(DEVICE)
 
     def train(
         self,
@@ -56,37 +58,32 @@ class Trainer:
     ) -> Trained:
         """`seconds` gives the time that is left for training, from the time that a row takes."""
         passages = [passage_of(self._encoder, conversation) for conversation in conversations]
-        labels = torch.tensor(np.column_stack([truth.any(axis=1), truth]), dtype=torch.float32, device=self._device)
+        labels = torch.tensor(np.column_stack([truth.any(axis=1), truth]), dtype=torch.float32, device=DEVICE)
         unknown = np.zeros_like(truth) if unknown is None else unknown
-        known = torch.tensor(~np.column_stack([unknown.all(axis=1), unknown]), device=self._device)
+        known = torch.tensor(~np.column_stack([unknown.all(axis=1), unknown]), device=DEVICE)
         head, width = self._head(labels), self._encoder.width
-        rates = _RATE * min(1, _RATE_WIDTH / width) ** 2, _HEAD_RATE
         matrices = [matrix.requires_grad_() for matrix in self._matrices.values()]
-        optimizer = torch.optim.AdamW([{"params": matrices}, {"params": head.parameters()}], fused=True)
+        descent = Descent((matrices, _RATE * min(1, _RATE_WIDTH / width) ** 2), (list(head.parameters()), _HEAD_RATE))
         steps, done, started = _steps(len(passages)), 0, time.monotonic()
         self._model.train()
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            for batch in _batches(passages, seed):
+            for batch in _batches(len(passages), seed):
                 spent = time.monotonic() - started
                 left = seconds(spent / max(done, 1) / _BATCH)
                 if done == steps or left <= 0:
                     break
                 # Under a cap on time, the schedule follows the clock, so that the rate still falls to zero.
                 progress = max((done + 0.5) / steps, spent / (spent + left))
-                for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                    group["lr"] = rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
-                _loss(head(self._pooled([passages[index] for index in batch])), labels[batch], known[batch]).backward()
-                torch.nn.utils.clip_grad_norm_(matrices, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
+                logits = head(self._pooled([passages[index] for index in batch]))
+                descent.step(_loss(logits, labels[batch], known[batch]), progress)
                 done += 1
                 tick(progress)
         return Trained(self._exported(head, truth), done / steps)
 
     def _head(self, labels: Any) -> Any:
         """It starts at the base rates."""
-        head = torch.nn.utils.skip_init(torch.nn.Linear, 2 * self._encoder.width, labels.shape[1], device=self._device)
+        head = torch.nn.utils.skip_init(torch.nn.Linear, 2 * self._encoder.width, labels.shape[1], device=DEVICE)
         counts = labels.sum(0)
         rates = (counts + 0.5) / (counts[0] + 1)
         rates[0] = (counts[0] + 0.5) / (len(labels) + 1)
@@ -94,13 +91,10 @@ class Trainer:
         head.bias.data.copy_(torch.logit(rates))
         return head
 
-    def _pooled(self, passages: Sequence[TunedPassage]) -> Any:
+    def _pooled(self, passages: Sequence[Passage]) -> Any:
         """The mean over the message's tokens, and the mean over all."""
-        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(own.ids) for own in passages], True).to(self._device)
-        ends = torch.tensor([(own.message_end, len(own.ids)) for own in passages], device=self._device)[..., None]
-        masks = torch.arange(ids.shape[1], device=self._device) < ends
-        vectors = self._model(input_ids=ids, attention_mask=masks[:, 1].long()).last_hidden_state
-        return (masks / ends @ vectors).flatten(1)
+        pairs = zip(token_vectors(self._model, [own.ids for own in passages]), passages, strict=True)
+        return torch.stack([torch.cat([own[: passage.message_end].mean(0), own.mean(0)]) for own, passage in pairs])
 
     @torch.no_grad()
     def _exported(self, head: Any, truth: np.ndarray) -> TunedNetwork:
@@ -127,12 +121,26 @@ def _loss(logits: Any, labels: Any, known: Any) -> Any:
     return (losses[:, 0] + labels[:, 0] * losses[:, 1:].sum(1)).sum() / _BATCH
 
 
-def _batches(passages: Sequence[TunedPassage], seed: int) -> Iterator[list[int]]:
+def _batches(rows: int, seed: int) -> Iterator[list[int]]:
     """Epoch after epoch, without end."""
-    random, lengths = np.random.default_rng(seed), np.array([len(passage.ids) for passage in passages])
+    random = np.random.default_rng(seed)
     while True:
-        order = np.argsort(lengths + random.uniform(0, _LENGTH_JITTER, len(lengths))).tolist()
-        yield from (order[start : start + _BATCH] for start in random.permutation(range(0, len(order), _BATCH)))
+        order = random.permutation(rows).tolist()
+        yield from (order[start : start + _BATCH] for start in range(0, rows, _BATCH))
+
+
+def _shipped() -> Any:
+    """The built-in encoder's transformer, from its ONNX file, which names the weights as PyTorch does."""
+    config = transformers.BertConfig.from_pretrained(MODEL, attention_probs_dropout_prob=0.0)
+    model = transformers.BertModel(config, add_pooling_layer=False)
+    graph = onnx.load(MODEL / "reader.onnx").graph
+    stored = {own.name.removeprefix("reader.transformer."): onnx.numpy_helper.to_array(own) for own in graph.initializer}
+    for name, own in model.named_parameters():
+        if name not in stored:
+            levels = stored[name + QUANTIZED_SUFFIX].astype(np.float32) - stored[f"{name}_zero_point"]
+            stored[name] = levels * stored[name + SCALE_SUFFIX]
+        own.data = torch.tensor(stored[name] if name.startswith("embeddings") else stored[name].T).contiguous()
+    return model
 
 
 def _load(name: str) -> Any:

@@ -1,30 +1,28 @@
-"""Embedding each sentence once. Logs repeat their sentences, and a compile fits its screen more than once."""
+"""Reading each conversation once. Logs repeat their messages, and a compile fits its screen more than once."""
 
 from collections.abc import Sequence
 
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.screen.encoder import Encoder, Window
-from nlt_dspy.screen.views import Views, look_at
+from nlt_dspy.screen.encoder import Encoder
+from nlt_dspy.screen.views import Seen, look_at
 
-_MOST_BYTES = 300_000_000
+_MOST_BYTES = 400_000_000
+_COPIES = 4  # Of a token's vector: as read, for matching, and in two views.
 
 
 class CachingReader:
-    """Once full it keeps no more: each fit reads the texts in the same order, so evicting would lose them all."""
+    """Once full it keeps no more: each fit reads the rows in the same order, so evicting would lose them all."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self._room = encoder, _MOST_BYTES
-        self._kept: dict[str, list[Window]] = {}
+        self._kept: dict[object, Seen] = {}
 
-    def look_at(self, conversations: Sequence[Conversation]) -> list[Views]:
-        return look_at(self.encoder, conversations, self._windows)
-
-    def _windows(self, texts: list[str]) -> list[list[Window]]:
-        missing = [text for text in dict.fromkeys(texts) if text not in self._kept]
-        fresh = dict(zip(missing, self.encoder.windows(missing), strict=True))
-        for text, windows in fresh.items():
-            if (size := sum(window.pooled.nbytes + window.tokens.nbytes for window in windows)) <= self._room:
-                # Copies, since a window may be a slice of a whole batch.
-                self._kept[text] = [window._replace(tokens=window.tokens.copy()) for window in windows]
+    def look_at(self, conversations: Sequence[Conversation]) -> list[Seen]:
+        keys = [(own.message, *((turn.content, *(c.name for c in turn.calls)) for turn in own.earlier)) for own in conversations]
+        missing = {key: own for key, own in zip(keys, conversations, strict=True) if key not in self._kept}
+        fresh = dict(zip(missing, look_at(self.encoder, list(missing.values())), strict=True))
+        for key, seen in fresh.items():
+            if (size := _COPIES * sum(own.tokens.nbytes for own in seen.reading.passes)) <= self._room:
+                self._kept[key] = seen
                 self._room -= size
-        return [fresh.get(text) or self._kept[text] for text in texts]
+        return [fresh.get(key) or self._kept[key] for key in keys]

@@ -9,7 +9,7 @@ import transformers
 from jinja2 import TemplateError
 
 from nlt_dspy.errors import InputError
-from nlt_dspy.lm.tokenizer import TextTokenizer
+from nlt_dspy.tokenizer import TextTokenizer
 
 _SLOT = re.compile("\ue000([0-9]+)\ue001")
 _TODAY = "\ue002"

@@ -1,1 +1,0 @@
-"""The rows and the script from which the screen's mention tagger is built."""
