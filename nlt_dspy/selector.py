@@ -27,9 +27,8 @@ from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.program import Decision, Program
 from nlt_dspy.program.task import Task
 from nlt_dspy.screen.encoder import open_encoder
-from nlt_dspy.screen.mentions import Screened
 from nlt_dspy.screen.narrowing import narrower_of
-from nlt_dspy.screen.screen import screen_of
+from nlt_dspy.screen.screen import Screened, screen_of
 from nlt_dspy.screen.search import catalogs_of
 from nlt_dspy.signatures import field_names
 from nlt_dspy.tools.grounding import Incomplete
@@ -346,7 +345,7 @@ def _warn_if_stale(choice: ToolPredictor, model: str, where: str | Path) -> None
         causes.append(f"these tools were added or reworded: {', '.join(program.changed_tools)}")
     elif program.lm_route in program.calibration and fitted.prompt != choice.prompt_hash:
         causes.append("the prompt has changed")
-    if program.screen and program.screen.usage:  # Only a migration sets it.
+    if program.screen and "vector" not in program.screen.by_tool:  # It was fitted without the encoder.
         causes.append("the screen is from an older version, and a new one would do better")
     if causes:
         warnings.warn(f"{where}: the thresholds are stale: {'; '.join(causes)}. Compile again.", StaleWarning, 4)

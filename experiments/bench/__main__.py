@@ -23,7 +23,6 @@ COMMANDS = {
     "speed": "selecting, serving, generating and compiling",
     "study": "a finished sweep, paired with a baseline",
     "sample": "draw a set like hotel-desk or trip-desk from its source",
-    "prior": "fit the weights of a screen with no rows",
 }
 
 

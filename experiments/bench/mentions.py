@@ -8,7 +8,7 @@ import nlt_dspy as nlt
 from experiments.bench import data
 from experiments.bench.tables import header, line
 
-DEVELOPMENT = Path(__file__).parents[1] / "mentions" / "dev"
+DEVELOPMENT = Path(__file__).parents[1] / "encoder" / "dev" / "mentions"
 _PLAIN_REFUSAL = re.compile(r"don't|do not|no need|i don't need|i don't want")
 
 

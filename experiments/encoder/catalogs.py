@@ -90,7 +90,9 @@ def public(folder: Path, source: str) -> list[Catalog]:
         found[groups[key]].tools.append(tool)
     for row in _records(folder / f"{source}.rows.jsonl.gz"):
         if row["tools"]:
-            found[groups[row["tools"][0]]].lines.append(Line("public", row["message"], tuple(map(tools.get, row["tools"]))))
+            found[groups[row["tools"][0]]].lines.append(
+                Line("public", row["message"], tuple(map(tools.get, row["tools"])))
+            )
     return [catalog for catalog in found.values() if catalog.lines]
 
 

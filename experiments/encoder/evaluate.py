@@ -40,7 +40,7 @@ def measure(folder: str, make: Callable[[Catalog, list[Line]], Select], rows: bo
             found["unasked change"].append(any(t.changes and t.name in chosen - asked for t in catalog.tools))
             if errors and chosen != asked:
                 before = "".join(f"{turn.content} >> " for turn in line.history[-1:])
-                print(f"{line.kind} | {before}{line.message} | missed {asked - chosen or ''} | extra {chosen - asked or ''}")
+                print(line.kind, f"{before}{line.message}", f"missed {[*asked - chosen]}", [*chosen - asked], sep=" | ")
     return found
 
 

@@ -13,6 +13,18 @@ from nlt_dspy.screen.features import in_words
 _ASKED, _QUESTIONED, _REFUSED, _NOT_NOW = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 1, 1)
 _STANCES = {"about": _QUESTIONED, "state": _QUESTIONED, "refusal": _REFUSED, "mention": _NOT_NOW, "dialogue": _NOT_NOW}
 _UNWANTED = (0, 1, 1, 1)
+_IDLE = (
+    "smalltalk",
+    "smalltalk",
+    "foreign",
+    "foreign",
+    "foreign",
+    "background",
+    "notes",
+    "notes",
+    "captions",
+    "accept",
+)
 _JOINS = (". ", ". ", " and ", " and ", ", and ", ", also ", ". Also, ", ", then ", " ", ", ", " plus ", "; ", " + ")
 _SHORTHAND = {"you": "u", "please": "pls", "to": "2", "are": "r", "thanks": "thx", "your": "ur", "what": "wat"}
 
@@ -44,11 +56,11 @@ class Composer:
             return self._mistyped(example)
         if draw < 0.05:
             return self._mistyped(self._reply(catalog) or example)
-        if draw < 0.07:
+        if draw < 0.085:
             return self._idle(catalog)
-        if draw < 0.14:
+        if draw < 0.145:
             example = self._framed(catalog) or example
-        if self._chance.random() < 0.13:
+        if self._chance.random() < 0.16:
             example = self._joined(example, _as_written(self._chance.choice(catalog.lines)))
         if self._chance.random() < 0.08:
             example = example._replace(line=example.line._replace(history=self._earlier(catalog)))
@@ -94,14 +106,14 @@ class Composer:
 
     def _idle(self, catalog: Catalog) -> Example:
         """Text that asks for nothing, or that is not English."""
-        kind = self._chance.choice(["smalltalk", "smalltalk", "foreign", "foreign", "background", "notes", "accept"])
+        kind = self._chance.choice(_IDLE)
+        text = self._pad(kind)
         if kind == "foreign":
-            line = Line("aside", self._pad(kind), unsure=tuple(catalog.tools))
-            return _as_written(line)._replace(foreign=True, plain="")
-        if kind in ("background", "notes"):
-            return Example([(self._pad(kind), False)], {}, Line("aside", ""))
+            example = _as_written(Line("plain", text, unsure=tuple(catalog.tools)))._replace(foreign=True, plain="")
+            return self._tagged(example) if self._chance.random() < 0.15 else example
         history = self._earlier(catalog, offers=False) if kind == "smalltalk" and self._chance.random() < 0.5 else ()
-        return _as_written(Line("aside", self._pad(kind), history=history))
+        example = _as_written(Line("aside", text, history=history))
+        return example._replace(parts=[(text, None)]) if kind == "accept" else example
 
     def _earlier(self, catalog: Catalog, offers: bool = True) -> tuple[Turn, ...]:
         """An exchange that is over, or an offer that the message passes by."""
@@ -121,7 +133,7 @@ class Composer:
         text = f"{first.line.message.rstrip('.?!')}{join}{second.line.message}"
         line = first.line._replace(message=text, due=None)
         return first._replace(
-            parts=[(text, first.parts[0][1])],
+            parts=[(text, first.parts[0][1] or None)],
             stances=first.stances | second.stances,
             line=line,
             plain=text,
@@ -132,12 +144,16 @@ class Composer:
         draw, parts, either = self._chance.random(), example.parts, self._chance.choice([1, -1])
 
         def pad(kind: str, most: int = 1) -> list[tuple[str, bool | None]]:
-            return [(self._pad(kind), False) for _ in range(self._chance.randint(most > 1, most) if most > 1 else 1)]
+            return [(self._pad(kind), False) for _ in range(self._chance.randint(1, most))]
 
-        if draw < 0.05:
+        if draw < 0.04:
             parts = [(self._pad("openers"), None), *parts]
+        elif draw < 0.05:
+            parts = pad("background", 2) + pad("background", 3)
+            return Example(parts, {}, Line("aside", ""))
         elif draw < 0.10:
-            parts = (pad("background", 2) + parts + pad("background") * (draw < 0.065))[::either]
+            before, after = pad("background", 3), pad("background") * (draw < 0.065)
+            parts = before + parts + after if either > 0 else after + parts + before
         elif draw < 0.125:
             parts = parts + pad("signatures")
         elif draw < 0.135:
@@ -147,13 +163,16 @@ class Composer:
         elif draw < 0.185:
             parts = (parts + pad("notes"))[::either]
         elif draw < 0.21:
-            tag = self._chance.choice(self._tags)
-            tagged = [(f"<{tag}>", None), *parts, (f"</{tag}>", None)]
-            beside = self._chance.choice([[], pad("notes"), pad("handovers")])
-            parts = tagged + beside if either > 0 else beside + tagged
+            beside = self._chance.choice([[], [], pad("notes"), pad("handovers")])
+            parts = self._tagged(example).parts
+            parts = parts + beside if either > 0 else beside + parts
         elif draw < 0.22:
             parts = pad("handovers") + parts
         return example._replace(parts=parts)
+
+    def _tagged(self, example: Example) -> Example:
+        tag = self._chance.choice(self._tags)
+        return example._replace(parts=[(f"<{tag}>", None), *example.parts, (f"</{tag}>", None)])
 
     def _mistyped(self, example: Example) -> Example:
         (text, own), draw = example.parts[0], self._chance.random
@@ -173,6 +192,7 @@ class Composer:
 
 def _as_written(line: Line) -> Example:
     stances = dict.fromkeys(line.mentioned, _STANCES.get(line.kind, _UNWANTED)) | dict.fromkeys(line.asked, _ASKED)
-    own = None if line.kind == "long" else True
+    # A long row does not say which part is the point, and nor does a reply that speaks of no tool.
+    own = None if line.kind == "long" or (line.history and not stances) else line.kind != "aside"
     follows = line.kind == "dialogue" and bool(line.history)
     return Example([(line.message, own)], stances, line, line.message, 0.85 * follows, None if follows else 0.5)

@@ -35,7 +35,7 @@ class Reader(nn.Module):
             nn.init.zeros_(last.bias)
 
     def digest(self, tokens: Tensor, present: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For padded texts: the tokens and the whole in the space for matching, and the logits of `own` and the cues."""
+        """For padded texts: the matches, the gist, and the logits of `own` and of the cues."""
         matches = tokens + self.shift(tokens)
         salience, own = self.marks(tokens).unbind(-1)
         gist = ((salience + _ABSENT * (1 - present)).softmax(-1)[:, None] @ matches)[:, 0]
@@ -52,7 +52,7 @@ class Heads(nn.Module):
         self.sharpness = nn.Parameter(torch.tensor([[1.0, 0.0], [1.0, 1.0]]))  # By look: on likeness, and on lead.
         nn.init.zeros_(self.token.weight[:_LOOKS])
         measures, meaning = 4 + 3 * _LOOKS, (1 + _LOOKS) * _VALUE
-        # Whether a tool is spoken of sees little of the wording, so that it cannot learn the training catalogs by heart.
+        # Whether a tool is spoken of sees little of the wording, so that no catalog is learned by heart.
         self.hint = nn.Linear(meaning, 8)
         self.spoken, self.direct = _perceptron(measures + 8, 64, 1), nn.Linear(measures, 1)
         self.stance = _perceptron(measures + meaning + 16, 128, 5)

@@ -23,16 +23,16 @@ from experiments.encoder.model import BASE, WEIGHED_TOOLS, Heads, Reader, affini
 from nlt_dspy.encoder.heads import EXAMPLES_WEIGHT, HALF_TAUGHT
 from nlt_dspy.encoder.reading import CONTEXT_TOKENS, TOOL_TOKENS, TURN_TOKENS, WINDOW_TOKENS
 from nlt_dspy.lab.fitting.descent import DEVICE, Descent, token_vectors
-from nlt_dspy.tokenizer import TextTokenizer
 from nlt_dspy.screen.features import in_words
 from nlt_dspy.screen.passages import context_of
+from nlt_dspy.tokenizer import TextTokenizer
 
 # How often each public source is drawn. The largest are the least like users' requests.
 SOURCES = {"hwu64": 5, "thingpedia": 3, "dstc11": 3, "multidogo": 2, "star": 1, "tldr": 3, "aws_cli": 2, "seal": 2}
 SOURCES |= {"toollinkos": 2, "mcpm_servers": 2, "azure_mcp": 1, "arcade": 1, "toolverifier": 1, "mycroft": 1}
 SOURCES |= {"typeagent": 1, "acebench": 1, "apibank": 0.5, "toolalpaca": 0.5}
-_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS = 2, 20, 12, 5  # In one step.
-_RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1.5e-3, 20, 0.62, 1.5
+_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS = 3, 22, 12, 4  # In one step.
+_RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1.5e-3, 20, 0.62, 1.2
 
 
 class Group(NamedTuple):
@@ -55,7 +55,10 @@ def batches(data: Path, chance: random.Random) -> Iterator[list[Group]]:
     while True:
         if len(waiting) < _CATALOGS:  # Each epoch shows every written row once.
             for catalog in catalogs:
-                lines, count = chance.sample(catalog.lines, len(catalog.lines)), max(1, round(len(catalog.lines) / _ROWS))
+                lines, count = (
+                    chance.sample(catalog.lines, len(catalog.lines)),
+                    max(1, round(len(catalog.lines) / _ROWS)),
+                )
                 waiting += [(catalog, lines[start::count]) for start in range(count)]
             chance.shuffle(waiting)
         groups = [group(*waiting.pop(), True) for _ in range(_CATALOGS)]
@@ -166,7 +169,9 @@ class Trainer(nn.Module):
                 self._anchors.update(zip(new, self._summary(read, present).half(), strict=True))
         ours = self._summary(tokens[rows], (own[rows] > 0).float())
         theirs = torch.stack([self._anchors[examples[row].plain] for row in rows]).float()
-        return sum(1 - cosine_similarity(a, b).mean() for a, b in zip(ours.split(384, 1), theirs.split(384, 1), strict=True))
+        return sum(
+            1 - cosine_similarity(a, b).mean() for a, b in zip(ours.split(384, 1), theirs.split(384, 1), strict=True)
+        )
 
     def _summary(self, tokens: Tensor, kept: Tensor) -> Tensor:
         peaks = (normalize(tokens, dim=-1) @ self._directions - 1e4 * (1 - kept[..., None])).amax(1)

@@ -1,6 +1,5 @@
 """Finding out whether the user asked for a tool that was selected."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,23 +21,16 @@ from nlt_dspy.lm.refusals import with_config
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
-from nlt_dspy.screen.mentions import Screened
-from nlt_dspy.screen.replies import answers_an_offer
-from nlt_dspy.screen.screen import screen_of
+from nlt_dspy.screen.screen import Screened, screen_of
+from nlt_dspy.screen.views import read
 from nlt_dspy.styles.ask import ONE_WORD_TOKENS, chance_of_yes
 from nlt_dspy.styles.logprobs import TOP_LOGPROBS
 from nlt_dspy.tools.tool import Tool
 
-# Words that refuse, take back, put off, suppose or report. They decide nothing: they only get the model asked.
-_RESERVATION = re.compile(
-    r"n['’]t\b|\b(?:no|not|never|none|nothing|nobody|neither|nor|nope|nah|cannot|(?:do|wo|ca|did)nt|without|except"
-    r"|avoid|refrain|stop|skip|keep\w*|leave|hold (?:off|on)|rather|instead|wait|actually|forget|scratch|ignore"
-    r"|disregard|nevermind|nvm|mind|thoughts?|already|yet|later|if|unless|whether|in case|might|maybe|perhaps"
-    r"|said|says|told|suggested|was (?:going|about) to)\b",
-    re.I,
-)
 SELECTED = 0.5  # The screen's score for a tool that it would pick.
-_SPOKEN_OF = 0.25  # With less relevance, a fall in the score is noise.
+_SPOKEN_OF = 0.25  # With less relevance, the encoder's stance on a tool is noise.
+# The model is asked unless the encoder is this sure that the tool is asked for. A wrong change costs more than a look.
+_CLEAR_CHANGE, _CLEAR_LOOKUP = 0.97, 0.8
 _SURE = 0.9  # A model that gives its answer this chance prevails over the screen's score.
 # The chance of a Yes that is needed where the screen hears this tool refused, or another. Set on development messages.
 _IF_REFUSED, _IF_ANOTHER_IS = 0.97, 0.2
@@ -79,8 +71,8 @@ class Consent:
     screens: bool = False  # Use the screen even if it was not compiled.
 
     async def in_doubt(self, tool: Tool) -> bool:
-        """Whether the message's words, or the screen, give a reason to ask the model."""
-        return self._has_reservation or await self._screen_score(tool) < SELECTED
+        """Whether the encoder, or a compiled screen, gives a reason to ask the model."""
+        return await self._has_reservation(tool) or await self._screen_score(tool) < SELECTED
 
     async def is_wanted(self, tool: Tool) -> bool:
         """With no verdict the selection stands, unless the user or the model wavered. Then it raises ReplyError."""
@@ -90,7 +82,7 @@ class Consent:
         try:
             chance = await question.chance(self.lm, self.usage)
         except ReplyError:
-            if question.hesitated or self._has_reservation:
+            if question.hesitated or await self._has_reservation(tool):
                 raise
             return True
         screen_has_a_say = 1 - _SURE < chance <= _IF_REFUSED
@@ -98,14 +90,15 @@ class Consent:
 
     async def _chance_needed(self, tool: Tool) -> float:
         """A weak model is seldom sure either way, and takes any "not" for a refusal. So the screen tips the balance."""
-        if self._has_reservation and self.program.task.screen.use != "off":
+        reserved = await self._has_reservation(tool)
+        if reserved and self.program.task.screen.use != "off":
             refused, requested = await off_loop(self._refused_and_requested)
             if tool.name in refused:
                 return _IF_REFUSED
             if refused and tool.name in requested:
                 return _IF_ANOTHER_IS
         needed = min(max(1 - await self._screen_score(tool), 1 - _SURE), _SURE)
-        if self._has_reservation:
+        if reserved:
             needed = max(needed, 0.5)
         if self.program.fitted_for or self.conversation.steps:  # A compile or a result knows more than the screen.
             needed = min(needed, 0.5)
@@ -133,15 +126,19 @@ class Consent:
 
     async def _was_confirmed(self, tool: Tool) -> bool:
         """Whether the message says yes to an offer of this tool."""
-        if answers_an_offer(self.conversation):
-            with suppress(ModelError):  # With no embedder at hand, the model's word stands.
-                accepted = await off_loop(lambda: screen_of(self.program).accepted(self.conversation))
-                return bool(_by_name(self.program, accepted)[tool.name])
-        return False
+        if self.conversation.steps or not (screened := await off_loop(lambda: self._screened)) or not screened.reading:
+            return False
+        agrees = screened.reading.leans > SELECTED and screened.reading.assent > SELECTED
+        return agrees and _by_name(self.program, screened.scores)[tool.name] >= SELECTED
 
-    @property
-    def _has_reservation(self) -> bool:
-        return bool(_RESERVATION.search(self.conversation.heard.message))
+    async def _has_reservation(self, tool: Tool) -> bool:
+        """Whether the message may refuse, take back, put off or only mention this tool, or another that it names."""
+        screened = await off_loop(lambda: self._screened)
+        if not screened or screened.asked is None or (screened.reading and screened.reading.foreign):
+            return not tool.read_only
+        least = screened.asked[screened.relevance >= _SPOKEN_OF].min(initial=1)
+        asked = min(least, _by_name(self.program, screened.asked)[tool.name])
+        return asked < (_CLEAR_LOOKUP if tool.read_only else _CLEAR_CHANGE)
 
     async def _screen_score(self, tool: Tool) -> float:
         """Without a screen, a score that leans neither way."""
@@ -209,6 +206,9 @@ class YesOrNo(NltAdapter):
         if "chances" in (data := completion.provider_data or {}):
             no, yes = data["chances"][0]
             return {"chance": float(yes / (no + yes))}
-        opening = visible(completion.text or "").partition(".")[0]
-        self.hesitated |= completion.finish_reason == "length" or bool(_RESERVATION.search(opening))
-        return {"chance": chance_of_yes(completion)[0]}
+        try:
+            return {"chance": chance_of_yes(completion)[0]}
+        except ReplyError:
+            opening = visible(completion.text or "").partition(".")[0]
+            self.hesitated |= completion.finish_reason == "length" or read(Conversation(opening)).assent < 0
+            raise

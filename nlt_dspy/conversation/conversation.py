@@ -64,12 +64,6 @@ class Conversation:
         steps = (asked, *heard_turns(self.steps)) if self.steps else ()
         return Conversation(asked.content, (*earlier, *steps))
 
-    def reworded(self, message: str) -> "Conversation":
-        if message == self.message:
-            return self
-        steps = (Turn("user", message), *self.steps) if self.steps else ()
-        return Conversation(message, (*self.earlier, *steps))
-
     def renamed(self, names: Mapping[str, str]) -> "Conversation":
         """With other names for the tools in its calls and results."""
         if not names:

@@ -116,7 +116,8 @@ def _blocks_in(text: str) -> list[_Block]:
 def _outside(text: str, blocks: list[_Block]) -> str:
     pieces, start = [], 0
     for block in blocks:
-        goes_on = text[block.end : block.end + 2].lstrip(" ")[:1].islower() or text[max(0, block.start - 2) : block.start].rstrip(" ").isalpha()
+        before, after = text[max(0, block.start - 2) : block.start], text[block.end : block.end + 2]
+        goes_on = before.rstrip(" ")[-1:].isalpha() or after.lstrip(" ")[:1].islower()
         pieces += [text[start : block.start], block.body if goes_on and _PHRASE.fullmatch(block.body) else " "]
         start = block.end
     return "".join([*pieces, text[start:]]).strip()

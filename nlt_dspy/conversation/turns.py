@@ -65,7 +65,7 @@ def _relays(turn: Turn, attached: bool, before: Turn) -> bool:
     if turn.role != "user" or before.role != "tool":
         return False
     if attached or turn.content == ATTACHMENT:
-        return is_caption(turn.content.removeprefix(ATTACHMENT), before.ids[0], before.tool)
+        return is_caption(turn.content.removeprefix(ATTACHMENT))
     return may_be_notes(turn.content)
 
 

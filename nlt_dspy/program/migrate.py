@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from nlt_dspy.errors import InputError
+from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import Packed
 
 Json = dict[str, Any]
+_STOCK_EMBEDDER = "Xenova/all-MiniLM-L6-v2"  # The default until format 4.
 
 # Until format 3, a model's weights were a list in these orders, with the bias last.
 _FEATURES = ("description", "name_token", "description_terms", "name_terms", "ridge_head", "nearest_rows", "keyword")
@@ -84,7 +86,39 @@ def _named(names: Sequence[str], weights: Sequence[float]) -> Json:
 
 
 def _to_format_4(program: Json, where: str) -> Json:
-    return program
+    try:
+        return _with_encoder(program)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise InputError(f"{where}: screen: these weights are damaged. Restore the file or compile again.") from None
+
+
+def _with_encoder(program: Json) -> Json:
+    """The built-in encoder takes the place of the tagger and the rules. The weights keep their own embedder."""
+    if not isinstance(task := program.get("task"), dict):
+        return program
+    if isinstance(settings := task.get("screen", {}), dict):
+        # Nothing was learned with it, or else it is named.
+        uses_stock = settings.get("embedder", _STOCK_EMBEDDER) == _STOCK_EMBEDDER
+        learned = program.get("screen") or (program.get("fitted_for") or {}).get("embedder")
+        if uses_stock:
+            task = task | {"screen": settings | {"embedder": _STOCK_EMBEDDER if learned else DEFAULT_EMBEDDER}}
+    if not program.get("screen"):
+        return program | {"task": task}
+    screen = dict(program["screen"])
+    screen["model"] = {key: value for key, value in screen["model"].items() if key != "prior"}
+    mentions = screen.pop("mentions", None)
+    demanding = [tool["name"] for tool in task["tools"] if tool.get("min_recall")]
+    screen["spared"] = demanding if mentions is None else mentions.get("spared", [])
+    # Its thresholds were fitted with questions counted. A bias against the tagger says that mentions count too.
+    bias = (mentions or {}).get("bias", {})
+    kinds = {"refused": ("refusal", "retracted"), "mentioned": ("done", "condition", "reported")}
+    counted = {stance: min(-min(bias.get(kind, 0) for kind in own) / 2, 1) for stance, own in kinds.items()}
+    screen["counted"] = {"questioned": 1.0} | {stance: share for stance, share in counted.items() if share > 0}
+    if screen.get("dialogue"):
+        due = dict(screen["dialogue"]["due_model"])
+        due["assent_if_asked"] = due.get("assent_if_asked", 0) + due.pop("first_assent_if_asked", 0)
+        screen["dialogue"] = screen["dialogue"] | {"due_model": due}
+    return program | {"task": task, "screen": screen}
 
 
 _STEPS = (_to_format_2, _to_format_3, _to_format_4)

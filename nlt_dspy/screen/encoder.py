@@ -9,11 +9,11 @@ import numpy as np
 
 from nlt_dspy.encoder.reading import THREADS, each, reader, session_of, unit
 from nlt_dspy.errors import ModelError, NltError
-from nlt_dspy.tokenizer import TextTokenizer
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import EmbedderUsage, Matrix
 from nlt_dspy.screen.embedders import QUANTIZED_SUFFIX, SCALE_SUFFIX, find_embedder
 from nlt_dspy.telemetry import import_onnxruntime
+from nlt_dspy.tokenizer import TextTokenizer
 
 _BATCH_TOKENS = 2048
 # Tokens a word, set by hand: an English tokenizer stays under the first for English, and passes the second for others.

@@ -47,7 +47,11 @@ def entry_of(tool: Any, own: Tool | None) -> SearchEntry:
     parameters = []
     for key, schema in islice(properties.items(), _MOST_PARAMETERS):
         schema = schema if isinstance(schema, dict) else {}
-        parameters += [key, *(schema["enum"] if isinstance(schema.get("enum"), list) else ()), schema.get("description")]
+        parameters += [
+            key,
+            *(schema["enum"] if isinstance(schema.get("enum"), list) else ()),
+            schema.get("description"),
+        ]
     own = tool if isinstance(tool, Tool) else own
     server = (tool.get("server") if isinstance(tool, Mapping) else None) or (own.server if own else "")
     title = name if not isinstance(server, str) or name_key(server) in name_key(name) else f"{server} {name}"

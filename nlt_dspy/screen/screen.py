@@ -35,6 +35,7 @@ class Screened(NamedTuple):
 
     relevance: np.ndarray  # The chance that it is spoken of. Narrowing and search want a mentioned tool too.
     wanted: np.ndarray  # The chance that it is then asked for.
+    asked: np.ndarray | None = None  # The same as the encoder has it, whatever the team's labels count.
     reading: Reading | None = None
 
     @property
@@ -93,7 +94,8 @@ class Screen:
             is_foreign = self._foreign or reading.foreign
             verdicts = self._evidence(conversation, reading).verdicts if is_foreign else weigh(reading, self._vectors)
             relevance = sigmoid(verdicts.spoken)
-        return Screened(relevance.astype(float), wanted(verdicts.stances, self._counted, self._spared), reading)
+        counted = wanted(verdicts.stances, self._counted, self._spared)
+        return Screened(relevance.astype(float), counted, verdicts.stances[:, 0], reading)
 
     def _evidence(self, conversation: Conversation, reading: Reading) -> Evidence:
         measured = features.FEATURES if self._weights else features.WITHOUT_ROWS
@@ -102,7 +104,7 @@ class Screen:
     def _with_rows(
         self, weights: ScreenWeights, conversation: Conversation, reading: Reading
     ) -> tuple[np.ndarray, Verdicts]:
-        """A tool that was added later is unknown to the dialogue's heads and the tuned embedder, and keeps its score."""
+        """The dialogue's heads and the tuned embedder pass over a tool that was added later."""
         evidence = self._evidence(conversation, reading)
         scores = spoken_of(weights.model, evidence, self.catalog)
         if not (self._dialogue or self._tuned):

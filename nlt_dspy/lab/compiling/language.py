@@ -1,38 +1,24 @@
 """Choosing an embedder that reads the language of the rows."""
 
-import re
 from collections.abc import Callable, Sequence
 
+from nlt_dspy.encoder.reading import reader
 from nlt_dspy.errors import ModelError
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import DEFAULT_EMBEDDER, MULTILINGUAL_EMBEDDER
 from nlt_dspy.screen.encoder import Encoder, open_encoder
 
-_SAMPLE_ROWS = 200
-# Only the English embedder corrects typos and tells a request from a mention, so a few foreign rows do not outweigh it.
+_SAMPLE_ROWS, _SAMPLE_CHARS = 60, 400
+# The built-in embedder needs no download and no second pass, so a few foreign rows do not outweigh it.
 _FOREIGN_SHARE = 0.25
-# Jargon is as hard to read as another language, but it stands among English words. Of the words in unreadable rows,
-# about a tenth are English in German or Italian, and a third in jargon.
-_ENGLISH_WORD_SHARE = 0.2
-_WORD = re.compile(r"[^\W\x00-\u024f]|[^\W\d_]{4,}")  # A letter of another script, or a word that is not short.
 
 
 def unreadable_share(encoder: Encoder, rows: Sequence[Row]) -> float:
-    messages = _sample(rows)
-    return sum(map(encoder.cannot_read, messages)) / len(messages)
-
-
-def is_foreign(encoder: Encoder, rows: Sequence[Row]) -> bool:
-    messages = _sample(rows)
-    unreadable = [message for message in messages if encoder.cannot_read(message)]
-    words = _WORD.findall(" ".join(unreadable).lower())
-    english = sum(word in encoder.words for word in words)
-    return len(unreadable) > _FOREIGN_SHARE * len(messages) and english <= _ENGLISH_WORD_SHARE * len(words)
-
-
-def _sample(rows: Sequence[Row]) -> list[str]:
-    return [row.conversation.heard.message for row in rows[:: 1 + len(rows) // _SAMPLE_ROWS]]
+    if not encoder.knows_only_english:
+        return 0.0
+    messages = [row.conversation.heard.message for row in rows[:: 1 + len(rows) // _SAMPLE_ROWS]]
+    return sum(reader().gist(message[:_SAMPLE_CHARS])[1] for message in messages) / len(messages)
 
 
 def with_fitting_embedder(program: Program, rows: Sequence[Row], note: Callable[[str], None]) -> Program:
@@ -41,7 +27,7 @@ def with_fitting_embedder(program: Program, rows: Sequence[Row], note: Callable[
     if "embedder" in settings.model_fields_set or program.fitted_for or program.screen:
         return program
     try:
-        if not is_foreign(open_encoder(settings.embedder), rows):
+        if unreadable_share(open_encoder(settings.embedder), rows) <= _FOREIGN_SHARE:
             return program
     except ModelError:
         return program  # Whatever needs the embedder reports this.

@@ -13,7 +13,15 @@ from nlt_dspy.program.decision import sigmoid
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import DialogueWeights, Packed
-from nlt_dspy.screen.dialogue import Moment, Screening, due_features, moment_of, multiplied, opening_features, which_features
+from nlt_dspy.screen.dialogue import (
+    Moment,
+    Screening,
+    due_features,
+    moment_of,
+    multiplied,
+    opening_features,
+    which_features,
+)
 from nlt_dspy.screen.features import Vocabulary
 from nlt_dspy.screen.model import weighted
 

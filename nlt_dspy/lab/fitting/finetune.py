@@ -96,9 +96,7 @@ def with_tuned(screen: FittedScreen, tuned: Finetuned, seed: int) -> FittedScree
     scores, fold = table.scores.copy(), folds(table.rows, _FOLDS, seed)
     for part in np.unique(fold):
         scores[fold == part] = tuned_scores(fitted(fold != part), logits, table.scores)[fold == part]
-    return with_stances(
-        weights.but(tuned=fitted(None)), ScoreTable(table.rows, table.names, scores), screen.stances
-    )
+    return with_stances(weights.but(tuned=fitted(None)), ScoreTable(table.rows, table.names, scores), screen.stances)
 
 
 def _compared(ours: ScoreTable, theirs: ScoreTable) -> tuple[bool, str]:

@@ -134,7 +134,9 @@ def _shipped() -> Any:
     config = transformers.BertConfig.from_pretrained(MODEL, attention_probs_dropout_prob=0.0)
     model = transformers.BertModel(config, add_pooling_layer=False)
     graph = onnx.load(MODEL / "reader.onnx").graph
-    stored = {own.name.removeprefix("reader.transformer."): onnx.numpy_helper.to_array(own) for own in graph.initializer}
+    stored = {
+        own.name.removeprefix("reader.transformer."): onnx.numpy_helper.to_array(own) for own in graph.initializer
+    }
     for name, own in model.named_parameters():
         if name not in stored:
             levels = stored[name + QUANTIZED_SUFFIX].astype(np.float32) - stored[f"{name}_zero_point"]

@@ -18,7 +18,10 @@ class CachingReader:
         self._kept: dict[object, Seen] = {}
 
     def look_at(self, conversations: Sequence[Conversation]) -> list[Seen]:
-        keys = [(own.message, *((turn.content, *(c.name for c in turn.calls)) for turn in own.earlier)) for own in conversations]
+        keys = [
+            (own.message, *((turn.content, *(c.name for c in turn.calls)) for turn in own.earlier))
+            for own in conversations
+        ]
         missing = {key: own for key, own in zip(keys, conversations, strict=True) if key not in self._kept}
         fresh = dict(zip(missing, look_at(self.encoder, list(missing.values())), strict=True))
         for key, seen in fresh.items():

@@ -14,7 +14,15 @@ from nlt_dspy.encoder.reading import each, unit
 from nlt_dspy.lab.data.scores import ScoreTable, micro_f1
 from nlt_dspy.lab.data.splits import folds, label_matrix, sample, unknown_matrix
 from nlt_dspy.lab.fitting.dialogue import fit_dialogue, has_dialogues, moments_of
-from nlt_dspy.lab.fitting.linear import FoldRidge, fit_named, fit_pooled, pooled_weights, solve_known, stacked, term_matrix
+from nlt_dspy.lab.fitting.linear import (
+    FoldRidge,
+    fit_named,
+    fit_pooled,
+    pooled_weights,
+    solve_known,
+    stacked,
+    term_matrix,
+)
 from nlt_dspy.lab.fitting.reader import CachingReader
 from nlt_dspy.program.row import BUILT_IN, Row
 from nlt_dspy.program.task import Task
@@ -145,10 +153,14 @@ def _counting(task: Task, weights: ScreenWeights, table: ScoreTable, by_row: dic
     if not table.rows:
         return weights
     stances = np.array([by_row[row.id] for row in table.rows])
-    needed, others = (np.tensordot(cells, stances) for cells in (table.truth, table.scores * ~table.truth * ~table.unknown))
+    needed, others = (
+        np.tensordot(cells, stances) for cells in (table.truth, table.scores * ~table.truth * ~table.unknown)
+    )
     # The encoder misreads a few requests in any data, so a stance counts only once most such rows need their tool.
     shares = np.maximum(2 * needed / (needed + others + max(2, _USUAL_MENTIONS * len(table.rows))) - 1, 0)
-    counted = {name: round(float(share) ** 0.5, 3) for name, share in zip(STANCES[1:], shares[1:], strict=True) if share}
+    counted = {
+        name: round(float(share) ** 0.5, 3) for name, share in zip(STANCES[1:], shares[1:], strict=True) if share
+    }
     # To win back a needed row that a stance has lost, a tool's threshold would have to let everything pass.
     harmed = (table.truth & (wanted(stances, counted) < _HARMED)).any(axis=0)
     spared = tuple(tool.name for tool, lost in zip(task.tools, harmed, strict=True) if lost and tool.min_recall)
@@ -238,7 +250,10 @@ class _Training:
     def catalog(self, included: np.ndarray) -> ToolIndex:
         """The arrays that the features read, learned from the rows that the mask marks."""
         labels = self._truth[: len(included)] & included[:, None]
-        sums, counts = self._examples + sparse.csr_array(labels.T) @ self._gists, self._example_counts + labels.sum(axis=0)
+        sums, counts = (
+            self._examples + sparse.csr_array(labels.T) @ self._gists,
+            self._example_counts + labels.sum(axis=0),
+        )
         vectors, taught = with_examples(self._described, sums, counts)
         included = np.concatenate([included, np.ones(len(self._truth) - len(included), bool)])
         head, kept = np.asfortranarray(self._ridge.heads(included).T), self._anchors[included[self._anchors]]
