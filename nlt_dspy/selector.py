@@ -345,8 +345,6 @@ def _warn_if_stale(choice: ToolPredictor, model: str, where: str | Path) -> None
         causes.append(f"these tools were added or reworded: {', '.join(program.changed_tools)}")
     elif program.lm_route in program.calibration and fitted.prompt != choice.prompt_hash:
         causes.append("the prompt has changed")
-    if program.screen and "vector" not in program.screen.by_tool:  # It was fitted without the encoder.
-        causes.append("the screen is from an older version, and a new one would do better")
     if causes:
         warnings.warn(f"{where}: the thresholds are stale: {'; '.join(causes)}. Compile again.", StaleWarning, 4)
 

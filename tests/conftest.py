@@ -34,21 +34,13 @@ def own_settings_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def each_text_embedded_once():
-    """The tests fit the same rows many times over. The vectors are the real embedder's."""
-    from nlt_dspy.screen.encoder import OnnxEncoder
+def each_text_read_once():
+    """The tests fit the same rows many times over. The readings are the real encoder's."""
+    from nlt_dspy.encoder.reading import Reader
 
-    run = OnnxEncoder._run
-
-    @lru_cache(maxsize=10_000)
-    def remembered(encoder, rows):
-        return run(encoder, [list(row) for row in rows])
-
-    def recalled(encoder, rows):
-        return [vectors.copy() for vectors in remembered(encoder, tuple(map(tuple, rows)))]
-
+    remembered = lru_cache(maxsize=3000)(Reader.read)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OnnxEncoder, "_run", recalled)
+        patch.setattr(Reader, "read", lambda self, message, context=(): remembered(self, message, tuple(context)))
         yield
 
 

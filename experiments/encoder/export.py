@@ -77,11 +77,7 @@ def export_reader(reader: Reader) -> None:
         _export(OneText(reader), inputs, dict.fromkeys([*inputs, "tokens", "matches", "own"], 1), outputs, whole)
         model = onnx.load(whole)
         _name_matrices(model.graph, reader)
-        large = [
-            node.name
-            for node in model.graph.node
-            if any(".transformer." in name or ".shift." in name for name in node.input)
-        ]
+        large = [node.name for node in model.graph.node if any(".transformer." in name for name in node.input)]
         # With the full range of 8 bits, the integer sums overflow on CPUs without VNNI.
         options = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul", "Gather"]}
         quantize_dynamic(model, MODEL / whole.name, nodes_to_quantize=large, **options)

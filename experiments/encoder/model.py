@@ -26,22 +26,18 @@ class Reader(nn.Module):
         self.transformer = stock()
         for frozen in (self.transformer.embeddings, *self.transformer.encoder.layer[:_FROZEN_LAYERS]):
             frozen.requires_grad_(False)
-        # Matching has a space of its own, so that the token vectors can stay near the stock ones.
-        self.shift = _perceptron(_WIDTH, _WIDTH, _WIDTH)
         self.marks = _perceptron(_WIDTH, 64, 2)  # A token's salience, and whether it is the person's own point.
         self.cues = _perceptron(2 * _WIDTH, 64, 3)
-        for last in (self.shift[-1], self.marks[-1]):
-            nn.init.zeros_(last.weight)
-            nn.init.zeros_(last.bias)
+        nn.init.zeros_(self.marks[-1].weight)
 
     def digest(self, tokens: Tensor, present: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For padded texts: the matches, the gist, and the logits of `own` and of the cues."""
-        matches = tokens + self.shift(tokens)
+        # No projection comes before matching: a learned one fits the training catalogs, and loses 7 points on others.
         salience, own = self.marks(tokens).unbind(-1)
-        gist = ((salience + _ABSENT * (1 - present)).softmax(-1)[:, None] @ matches)[:, 0]
+        gist = ((0.5 * salience + _ABSENT * (1 - present)).softmax(-1)[:, None] @ tokens)[:, 0]
         message = present * (1 - context)
         mean = ((message / message.sum(-1, keepdim=True))[:, None] @ tokens)[:, 0]
-        return normalize(matches, dim=-1), normalize(gist, dim=-1), own, self.cues(torch.cat([tokens[:, 0], mean], -1))
+        return normalize(tokens, dim=-1), normalize(gist, dim=-1), own, self.cues(torch.cat([tokens[:, 0], mean], -1))
 
 
 class Heads(nn.Module):

@@ -32,7 +32,7 @@ SOURCES = {"hwu64": 5, "thingpedia": 3, "dstc11": 3, "multidogo": 2, "star": 1, 
 SOURCES |= {"toollinkos": 2, "mcpm_servers": 2, "azure_mcp": 1, "arcade": 1, "toolverifier": 1, "mycroft": 1}
 SOURCES |= {"typeagent": 1, "acebench": 1, "apibank": 0.5, "toolalpaca": 0.5}
 _CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS = 3, 22, 12, 4  # In one step.
-_RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1.5e-3, 20, 0.62, 1.2
+_RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1e-3, 20, 0.62, 1.0
 
 
 class Group(NamedTuple):
@@ -86,7 +86,8 @@ class Trainer(nn.Module):
         examples = [example for group in groups for example in group.examples]
         tools = list(dict.fromkeys(tool for group in groups for tool in group.tools))
         ids, starts, own = zip(*map(self._passage, examples), strict=True)
-        texts = [self._framed(self._tool_text(tool), TOOL_TOKENS) for tool in tools]
+        about = list(map(self._tool_text, tools))
+        texts = [self._framed(text, TOOL_TOKENS) for text in about]
         vectors = token_vectors(self.reader.transformer, [*ids, *texts], [*starts, *map(len, texts)])
         tokens, present = _padded(vectors[: len(ids)])
         context = present * (torch.arange(tokens.shape[1]) >= torch.tensor(starts)[:, None]).to(DEVICE)
@@ -105,7 +106,8 @@ class Trainer(nn.Module):
             "rank": labels.of_ranking(_SHARPNESS * near),
             "own": 0.5 * _where_known(own_logits, own_labels),
             "cues": _where_known(cues, torch.tensor(cue_labels, device=DEVICE)),
-            "anchor": _ANCHOR * self._drift(examples, tokens, own_labels),
+            "anchor": _ANCHOR * self._drift([example.plain for example in examples], tokens, own_labels > 0),
+            "tool anchor": _ANCHOR / 2 * self._drift(about, tool_tokens, _unmarked(tool_present) > 0),
         }
         self._past_tools.extend(described.detach()[::2])
         for example, vector in zip(examples, gist.detach(), strict=True):
@@ -159,19 +161,19 @@ class Trainer(nn.Module):
                 means[index], taught[index] = torch.stack(rows).mean(0), len(rows) / (len(rows) + HALF_TAUGHT)
         return normalize(pool + EXAMPLES_WEIGHT * taught[:, None] * means, dim=-1)[chosen], taught[chosen]
 
-    def _drift(self, examples: list[Example], tokens: Tensor, own: Tensor) -> Tensor:
-        """From the stock embedder's reading of the clean text. The features from rows rely on its wide knowledge."""
-        rows = [i for i, example in enumerate(examples) if example.plain and (own[i] > 0).any()][::2]
-        if new := list({examples[row].plain for row in rows} - self._anchors.keys()):
+    def _drift(self, plain: list[str], tokens: Tensor, own: Tensor) -> Tensor:
+        """From the stock embedder's reading of the clean texts, whose wide knowledge must last. Some texts suffice."""
+        usable = [row for row, text in enumerate(plain) if text and own[row].any()]
+        rows = [row for place, row in enumerate(usable) if place % 3 == 0 or plain[row] in self._anchors]
+        if new := list({plain[row] for row in rows} - self._anchors.keys()):
             with torch.no_grad():
-                read, present = _padded(token_vectors(self._stock[0], [self._framed(text, 64) for text in new]))
-                present[:, 0], present[range(len(new)), present.sum(1).long() - 1] = 0, 0
-                self._anchors.update(zip(new, self._summary(read, present).half(), strict=True))
-        ours = self._summary(tokens[rows], (own[rows] > 0).float())
-        theirs = torch.stack([self._anchors[examples[row].plain] for row in rows]).float()
-        return sum(
-            1 - cosine_similarity(a, b).mean() for a, b in zip(ours.split(384, 1), theirs.split(384, 1), strict=True)
-        )
+                read, present = _padded(
+                    token_vectors(self._stock[0], [self._framed(text, TOOL_TOKENS) for text in new])
+                )
+                self._anchors.update(zip(new, self._summary(read, _unmarked(present)).half(), strict=True))
+        ours = self._summary(tokens[rows], own[rows].float()).split(384, 1)
+        theirs = torch.stack([self._anchors[plain[row]] for row in rows]).float().split(384, 1)
+        return sum(1 - cosine_similarity(*pair).mean() for pair in zip(ours, theirs, strict=True))
 
     def _summary(self, tokens: Tensor, kept: Tensor) -> Tensor:
         peaks = (normalize(tokens, dim=-1) @ self._directions - 1e4 * (1 - kept[..., None])).amax(1)
@@ -222,6 +224,11 @@ class _Labels:
 
 def _padded(vectors: list[Tensor]) -> tuple[Tensor, Tensor]:
     return pad_sequence(vectors, True), pad_sequence([own.new_ones(len(own)) for own in vectors], True)
+
+
+def _unmarked(present: Tensor) -> Tensor:
+    """Without the first token and the last."""
+    return torch.nn.functional.pad(present[:, 2:], (1, 1))
 
 
 def _where_known(logits: Tensor, labels: Tensor) -> Tensor:

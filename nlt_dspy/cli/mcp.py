@@ -6,7 +6,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, get_app_dir
 
 import nlt_dspy as nlt
 from nlt_dspy.cli import options
@@ -52,6 +52,7 @@ def mcp(
     with redirect_stdout(sys.stderr):
         import anyio
 
+        from nlt_dspy.encoder.heads import keep_gists_in
         from nlt_dspy.gateway.access import given_token, stored_token
         from nlt_dspy.gateway.chat_log import ChatLog
         from nlt_dspy.gateway.line_log import LineLog
@@ -59,6 +60,7 @@ def mcp(
         from nlt_dspy.gateway.mcp.search_log import SearchLog
         from nlt_dspy.gateway.mcp.serving import UnblockedStderr, log_to_stderr, serve
 
+        keep_gists_in(Path(get_app_dir("nlt")) / "index")
         selector = _selector(program)
     log = SearchLog(ChatLog(LineLog(chat_log.expanduser(), "--chat-log"))) if chat_log else None
     token = "" if port is None else given_token() or stored_token(tell)

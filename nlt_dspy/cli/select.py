@@ -11,6 +11,8 @@ from nlt_dspy.cli.output import resumable, rows_text, show, show_json, tell
 from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.outputs import Output
 
+_RUNNERS_UP = 2
+
 
 def select(
     program: options.Source,
@@ -19,6 +21,7 @@ def select(
     out: Annotated[Path | None, Option(help="Write the rows to a .jsonl or .csv file, ready to correct.")] = None,
     uncertain_first: Annotated[bool, Option("--uncertain-first", help="Put the least certain messages first.")] = False,
     show_prompt: Annotated[bool, Option("--show-prompt", help="Print the prompt, and call no model.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Show each likely tool's threshold and telling words.")] = False,
     history: options.History = None,
     *,
     model: options.Model,
@@ -69,6 +72,7 @@ def select(
                 tell(f"The model was down, so the screen answered {spared}. The same command asks again for those.")
                 journal.wanted = True
         for row in rows:
+            row |= {"explained": _explained(selector, row)} if explain else {}
             show_json(row) if as_json or message is None else _show_selection(row)
         if failures:
             left_out = f"\nMessages left out: {len(failures)}." if message is None else ""
@@ -93,6 +97,21 @@ def _show_prompts(selector: "nlt.Selector", asked: list[Any], as_json: bool) -> 
         show_json(turns) if as_json else show(chat_text(turns))
 
 
+def _explained(selector: "nlt.Selector", row: dict[str, Any]) -> list[dict[str, Any]]:
+    """The chosen tools, and the likeliest of the others."""
+    from nlt_dspy.conversation.conversation import Conversation
+    from nlt_dspy.screen.screen import screen_of
+
+    program, scores = selector.program, row["scores"]
+    words = screen_of(program).telling_words(Conversation.of(row["message"], row.get("history")))
+    cuts = program.thresholds(with_lm=row["source"] in ("lm", "both"))
+    others = [name for name in sorted(scores, key=lambda name: -scores[name]) if name not in row["tools"]]
+    return [
+        {"tool": name, "score": scores[name], "threshold": cuts[name], **words[program.scored_names[name]]}
+        for name in [*row["tools"], *others[:_RUNNERS_UP]]
+    ]
+
+
 def _show_selection(row: dict[str, Any]) -> None:
     if row.get("thinking"):
         show(f"Thinking: {row['thinking']}")
@@ -100,3 +119,6 @@ def _show_selection(row: dict[str, Any]) -> None:
     show(f"{chosen or 'No tool'}  [{row['source']}]")
     for name, reason in row.get("reasons", {}).items():
         show(f"  {name}: {reason}")
+    for own in row.get("explained", ()):
+        sides = [f"{side}: {', '.join(own[side])}" for side in ("for", "against") if own[side]]
+        show("; ".join([f"  {own['tool']}: score {own['score']:.2f}, threshold {own['threshold']:.2f}", *sides]))

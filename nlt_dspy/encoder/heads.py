@@ -1,11 +1,15 @@
 """Weighing tools against a reading: whether each is spoken of, in what way, and whether its call is due."""
 
 import hashlib
-from functools import cache, lru_cache
+import sqlite3
+import threading
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from nlt_dspy import limits
 from nlt_dspy.encoder.reading import MODEL, Reading, reader, unit
@@ -13,6 +17,7 @@ from nlt_dspy.encoder.reading import MODEL, Reading, reader, unit
 STANCES = ("asked", "questioned", "refused", "mentioned")
 EXAMPLES_WEIGHT, HALF_TAUGHT = 1.5, 2  # As in training.
 _TOOL_CHARS = 400
+_NO_DISK = OSError, sqlite3.Error
 _on_disk: list[Any] = []
 
 
@@ -48,23 +53,26 @@ def with_examples(described: np.ndarray, sums: np.ndarray, counts: np.ndarray) -
     return ToolVectors(vectors.astype(np.float32), (counts / (counts + HALF_TAUGHT)).astype(np.float32))
 
 
-@lru_cache(4 * limits.TOOLS)
+@cached(LRUCache(4 * limits.TOOLS), condition=threading.Condition())
 def gist_of(text: str) -> tuple[np.ndarray, bool]:
     """Of a text about a tool, with whether it is foreign. Lists of tools change, but their texts come again."""
-    key = hashlib.sha256(f"{_version()}{text}".encode(errors="replace")).hexdigest() if _on_disk else ""
-    if key and (kept := _on_disk[0].get(key)):
+    if not _on_disk:
+        return reader().gist(text[:_TOOL_CHARS])
+    key = hashlib.sha256(f"{_version()}{text}".encode(errors="replace")).hexdigest()
+    if kept := _on_disk[0].get(key):
         return np.frombuffer(kept[1:], np.float32), bool(kept[0])
     gist, foreign = reader().gist(text[:_TOOL_CHARS])
-    if key:
+    with suppress(*_NO_DISK):
         _on_disk[0].set(key, bytes([foreign]) + gist.tobytes())
     return gist, foreign
 
 
 def keep_gists_in(folder: Path) -> None:
-    """So that the next process need not read the same tools again."""
+    """So that the next process need not read the same tools again. Without a disk, it only starts more slowly."""
     import diskcache
 
-    _on_disk[:] = [diskcache.Cache(folder, size_limit=200_000_000)]
+    with suppress(*_NO_DISK):
+        _on_disk[:] = [diskcache.Cache(folder, size_limit=200_000_000)]
 
 
 @cache

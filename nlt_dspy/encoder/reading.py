@@ -28,8 +28,8 @@ class Pass(NamedTuple):
     """What the heads read of one window."""
 
     tokens: np.ndarray
-    matches: np.ndarray  # The tokens, in the space where they are compared with tools.
-    gist: np.ndarray  # The whole window, in that space.
+    matches: np.ndarray  # The same, as unit vectors.
+    gist: np.ndarray  # The whole window, as one.
     context: np.ndarray  # 1 for a token of an earlier turn.
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nlt_dspy.errors import InputError
+from nlt_dspy.errors import InputError, StaleWarning
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import Packed
 
@@ -86,6 +86,9 @@ def _named(names: Sequence[str], weights: Sequence[float]) -> Json:
 
 
 def _to_format_4(program: Json, where: str) -> Json:
+    if program.get("screen"):
+        advice = "its screen is from an older version, and a new one would do better. Compile it again from its task."
+        warnings.warn(f"{where}: {advice}", StaleWarning, stacklevel=6)
     try:
         return _with_encoder(program)
     except (AttributeError, LookupError, TypeError, ValueError):

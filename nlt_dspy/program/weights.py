@@ -82,7 +82,7 @@ class ScreenModel(Frozen):
     wordless: Linear = Field(default={})  # For a message whose words the rows do not have.
     rivalry: Linear = Field(default={"logit": 1.0})
     sentence_penalty: float = 0.0  # In logits: how much less one sentence counts than the whole message.
-    half_trust: float = 0.5  # With this many rows, a tool's logit is half the fitted one and half the encoder's.
+    trust: float = 1.0  # How far it moves a tool's logit from the encoder's.
 
 
 class DialogueWeights(Frozen):

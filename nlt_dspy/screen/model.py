@@ -18,6 +18,7 @@ _MEANS = {"mean_description": -12.2, "mean_name_token": 2.1, "mean_description_t
 _BY_LIKENESS = _OWN | _MEANS | {"bias": -4.4}
 
 # The rest were set by hand on development rows.
+_HALF_TRUST_ROWS = 0.5  # A tool with this many rows gets half of the trust.
 _FOREIGN_COVERAGE = 0.3  # Terms count for nothing where this share of the words is known, and fully from twice that.
 # By likeness alone, a tool must be within scale / tools ** decay logits of the top one. Its logit falls by the slope.
 _MARGIN_SCALE, _MARGIN_DECAY, _MARGIN_SLOPE = 24, 0.8, 3
@@ -53,7 +54,7 @@ def spoken_of(model: ScreenModel | None, evidence: Evidence, catalog: ToolIndex)
     by_view = weighted(model.rivalry, with_lead(own_logits(model, evidence.features, catalog, evidence.coverage)))
     fitted = _of_best_view(by_view, seen, model.sentence_penalty)
     # Rows know the message alone, and "yes please" says nothing of its tool.
-    trust = rows / (rows + model.half_trust) * (1 if seen.reading.foreign else 1 - seen.reading.leans)
+    trust = rows / (rows + _HALF_TRUST_ROWS) * (1 if seen.reading.foreign else model.trust * (1 - seen.reading.leans))
     return sigmoid(shipped + trust * (fitted - shipped))
 
 

@@ -27,6 +27,7 @@ from nlt_dspy.tools.tool import Tool
 # All set by hand.
 _TERMS_WITHOUT_ROWS = 6000
 _AT_STAKE, _SETTLED = 0.5, 0.85  # A tool is in doubt if it is spoken of, and neither clearly wanted nor clearly not.
+_WEIGHED_WORDS, _SHOWN_WORDS, _TELLING = 60, 3, 0.02
 T = TypeVar("T")
 
 
@@ -79,6 +80,21 @@ class Screen:
     def judge(self, conversations: Sequence[Conversation]) -> list[Screened]:
         """Many at once are read faster, and each scores as it does alone."""
         return each(self._judged, conversations)
+
+    def telling_words(self, conversation: Conversation) -> dict[str, dict[str, list[str]]]:
+        """By tool: the words that weigh most "for" it and "against" it, found by leaving each out in turn."""
+        conversation = conversation.heard
+        words = " ".join(sentence.text for sentence in read(conversation).sentences).split()[:_WEIGHED_WORDS]
+        texts = [" ".join(words), *(" ".join(words[:at] + words[at + 1 :]) for at in range(len(words)))]
+        judged = self.judge([Conversation(text, conversation.earlier) for text in texts])
+        whole, *without = (own.scores for own in judged)
+        gains = (whole - np.reshape(without, (len(words), len(whole)))).T
+
+        def strongest(weights: np.ndarray) -> list[str]:
+            return [words[at] for at in np.argsort(-weights)[:_SHOWN_WORDS] if weights[at] > _TELLING]
+
+        pairs = zip(self._task.names, gains, strict=True)
+        return {name: {"for": strongest(own), "against": strongest(-own)} for name, own in pairs}
 
     def _judged(self, conversation: Conversation) -> Screened:
         conversation = self._task.with_present_names(conversation.heard)

@@ -9,8 +9,8 @@ from weakref import ref
 import numpy as np
 
 from nlt_dspy import limits
-from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.conversation.conversation import Conversation
+from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.ranking import Ranking, entry_of, index_of, with_names_in_words
 from nlt_dspy.screen.screen import Screen, once_per_program, screen_of

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 
-from nlt_dspy.program.task import DEFAULT_EMBEDDER
+from nlt_dspy.encoder.reading import MODEL
 
 
 def tiny_embedder(folder, pooling):
@@ -17,7 +16,7 @@ def tiny_embedder(folder, pooling):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     model = transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.3)).eval()
     model.save_pretrained(folder)
-    shutil.copy(hf_hub_download(DEFAULT_EMBEDDER, "tokenizer.json"), folder)
+    shutil.copy(MODEL / "tokenizer.json", folder)
     Path(folder, "1_Pooling").mkdir()
     Path(folder, "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
     Path(folder, "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": "query: "}}))

@@ -15,7 +15,6 @@ from nlt_dspy.lab.fitting.screen import FittedScreen, fit_screen, learning_curve
 from nlt_dspy.lab.optimizers.candidates import Supervisor
 from nlt_dspy.program.row import BUILT_IN, Row
 from nlt_dspy.screen.encoder import open_encoder
-from nlt_dspy.screen.mentions import MENTIONS_OFF
 from nlt_dspy.screen.screen import unreadable
 
 _TUNING_SHARE = 0.85  # Of --max-time, by which tuning the embedder must end.
@@ -48,8 +47,6 @@ class ScreenFitter:
         encoder = open_encoder(self._task.screen.embedder)
         if unreadable_share(encoder, [*self._inputs.train, *self._inputs.test]) > 0.1:
             self._notes.append(unreadable("Many rows are", encoder))
-        if screen.weights.mentions is None:
-            self._notes.append(MENTIONS_OFF)
         return self._with_tuned_embedder(screen, rows)
 
     def refit(self) -> FittedScreen:

@@ -31,7 +31,7 @@ from nlt_dspy.screen import features
 from nlt_dspy.screen.dialogue import Screening, answered_in, encoder_due
 from nlt_dspy.screen.encoder import open_encoder
 from nlt_dspy.screen.features import Arrays, ToolIndex, Vocabulary
-from nlt_dspy.screen.model import Evidence, evidence_of, own_logits, spoken_of, wanted, with_lead, with_means
+from nlt_dspy.screen.model import Evidence, evidence_of, own_logits, spoken_of, wanted, weighted, with_lead, with_means
 from nlt_dspy.screen.screen import Screened
 from nlt_dspy.screen.small_talk import CLOSERS, OFF_TOPIC
 from nlt_dspy.screen.views import LONG_CHARS, Seen
@@ -51,7 +51,7 @@ _SEVERAL_TOOLS = 0.02  # With a smaller share of rows that need several tools, a
 _BACKGROUND, _NEVER = 2.0, 30.0  # Sentence penalties: for such rows, and for `max_tools: 1`.
 _QUIET_SHARE, _QUIET_ROWS = 0.05, 30  # With fewer rows that need no tool, small talk is added.
 _ON_TOPIC = 0.48  # The likeness to a tool or row at which a line of small talk is left out.
-_HALF_TRUST_ROWS = 1.0
+_HALF_TRUST_GAIN = 30.0  # In log-likelihood over the encoder alone. Rows that gain this much get half of the trust.
 _JOINED_SHARE, _MOST_JOINED, _JOINS = 0.2, 150, (" and ", ". ", ", also ")
 _USUAL_MENTIONS, _HARMED = 0.03, 0.5  # The share of messages taken to hold a stance that the rows do not show.
 
@@ -283,11 +283,17 @@ def _fit_model(
     if fitted is None or truth.sum() < _FEWEST_POSITIVES:
         return ScreenModel(fitted={}), np.zeros(len(counts))
     wordless = fit_named(inputs([feature.__name__ for feature in features.WITHOUT_WORDS]), truth)
-    model = ScreenModel(fitted=pooled_weights(every, fitted), wordless=wordless, half_trust=_HALF_TRUST_ROWS)
+    model = ScreenModel(fitted=pooled_weights(every, fitted), wordless=wordless)
     bias = fitted.bias[:-1] - fitted.bias[-1]
     logits = own_logits(model, measured, catalog._replace(by_tool={"rows": counts, "bias": bias}))
     rivalry = fit_named({name: values * known for name, values in with_lead(logits).items()}, truth)
-    return model.but(rivalry=rivalry or model.rivalry), bias
+    model = model.but(rivalry=rivalry or model.rivalry)
+    before, after = (
+        np.nansum(np.logaddexp(0, np.where(truth, -own, own)) * known)
+        for own in (measured["encoder"], weighted(model.rivalry, with_lead(logits)))
+    )
+    gain = max(float(before - after), 0)
+    return model.but(trust=round(gain / (gain + _HALF_TRUST_GAIN), 3)), bias
 
 
 def _scored(rows: Sequence[Row], fold: np.ndarray, tools: int, seed: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Telling a request from a mention, with the real embedder and the shipped tagger."""
+"""Telling a request from a mention, with the shipped encoder."""
 
 import json
 
@@ -10,14 +10,7 @@ from support.scripted import grid_reply, scripted_lm
 import nlt_dspy as nlt
 from nlt_dspy import lab
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.lab.data.scores import ScoreTable
-from nlt_dspy.lab.fitting.mentions import fit_mentions
-from nlt_dspy.program.decision import logit
-from nlt_dspy.program.row import BUILT_IN, Row
-from nlt_dspy.program.weights import MentionWeights
-from nlt_dspy.screen import mentions
-from nlt_dspy.screen.mentions import KINDS, Mention, heeded
-from nlt_dspy.screen.screen import Screen, screen_of
+from nlt_dspy.screen.screen import Screened, screen_of
 
 pytestmark = pytest.mark.model
 QUIET = {"track": False, "progress": False}
@@ -41,14 +34,13 @@ def gym():
     return nlt.Selector(GYM, lm="none")
 
 
-def refusal_of_the_first(chance):
-    return Mention(np.array([-7.0, 0.0]), logit(np.full(2, chance)), np.eye(len(KINDS))[0])
-
-
 @pytest.mark.parametrize(
     ("message", "tools"),
     [
         ("Don't cancel my order", []),
+        ("What happens if I cancel my order?", []),
+        ("i wasnt trying to cancel the order", []),
+        ("Thanks, that's all.\n\nKind regards,\nAnn\n\nOh and cancel order 77", [CANCEL]),
         ("Please cancel order 5. Actually no, leave it.", []),
         ("I don't want a refund, just tell me where my parcel is", [STATUS]),
         ("Last month I cancelled an order and it went fine. Do you have the boots in 42?", [STOCK]),
@@ -85,10 +77,19 @@ def test_min_tools_does_not_bring_a_refused_tool_back():
     assert nlt.Selector(GYM, lm="none", min_tools=1)("Do not freeze my membership").tools != ["freeze_membership"]
 
 
-def test_a_program_with_no_fitted_weight_uses_the_shipped_one(shop):
-    screen = Screen(shop.program.task, shop.program.screen.but(mentions=None))
-    judged = screen.judge([Conversation("Don't cancel my order")])[0]
-    assert judged.scores.max() < 0.1 < 0.5 < judged.relevance.max()
+def test_a_question_about_the_past_changes_nothing(shop):
+    assert CANCEL not in shop("Did you cancel my order?").tools
+
+
+@pytest.mark.parametrize("layout", ["{0} {1}", "{0} {1} {0}", "{1} {0}"])
+def test_a_request_is_heard_anywhere_in_a_long_message_and_the_rest_adds_no_tool(shop, layout):
+    places = ("Porto", "the lakes", "my aunt's farm", "the coast", "Ghent", "the hills")
+    story = " ".join(
+        f"In {year} we spent a week in {place}, and it rained." for year in range(2005, 2020) for place in places
+    )
+    assert len(story) > 4000
+    assert shop(layout.format(story, "Please cancel order 7731.")).tools == [CANCEL]
+    assert shop(story).tools == []
 
 
 def test_narrowing_keeps_a_tool_that_is_only_mentioned(gym):
@@ -100,47 +101,34 @@ def test_narrowing_keeps_a_tool_that_is_only_mentioned(gym):
 def test_a_doubtful_mention_goes_to_the_model(shop, monkeypatch):
     lm = scripted_lm(lambda _: grid_reply(dict.fromkeys(shop.program.task.names, 0.05)))
     selector = nlt.Selector(shop.program.but(sure=0.01), lm=lm)
-    monkeypatch.setattr(mentions, "_CERTAIN", 0.5)
     assert selector("Don't cancel my order").source == "screen"
-    monkeypatch.setattr(mentions, "_CERTAIN", 1.0)
+    monkeypatch.setattr(Screened, "doubtful", True)
     assert selector("Don't cancel my order").source == "lm"
 
 
-@pytest.mark.parametrize(("chance", "doubtful"), [(0.1, False), (0.6, True), (0.99, False)])
-def test_only_a_middling_chance_is_doubtful(chance, doubtful):
-    assert heeded(np.array([0.9, 0.1]), refusal_of_the_first(chance), MentionWeights(), "ab").doubtful == doubtful
+@pytest.mark.parametrize(("wanted", "doubtful"), [(0.05, False), (0.6, True), (0.99, False)])
+def test_only_a_middling_chance_is_doubtful(wanted, doubtful):
+    assert Screened(np.array([0.9, 0.1]), np.array([wanted, 0.5])).doubtful == doubtful
 
 
-@pytest.mark.parametrize(("against", "min_recall", "kept"), [(1, None, False), (20, None, True), (1, 0.9, True)])
-def test_it_gives_way_to_many_rows_or_to_a_min_recall(against, min_recall, kept):
-    task = nlt.Selector([{"name": "a", "min_recall": min_recall}, {"name": "b"}], lm="none").program.task
-    rows = [Row(message=f"not a, {number}", tools=("a",)) for number in range(against)]
-    scores, mention = np.array([0.9, 0.1]), refusal_of_the_first(0.98)
-    table = ScoreTable(rows, task.names, np.tile(scores, (against, 1)))
-    weights = fit_mentions(task, table, {row.id: mention for row in rows})
-    assert (heeded(scores, mention, weights, task.names).scores[0] > 0.5) == kept
+def rows_that_count_refusals(count):
+    frames = ("Don't {}", "I do not want to {}", "No need to {}", "Please do not {}", "I'd rather not {}")
+    acts = {CANCEL: "cancel my order", "Product return": "return the boots", "Contact an agent": "talk to an agent"}
+    rows = [{"message": frame.format(act), "tools": [tool]} for frame in frames for tool, act in acts.items()]
+    return rows[:count]
 
 
-def test_built_in_small_talk_is_no_evidence():
-    task = nlt.Selector(["a", "b"], lm="none").program.task
-    rows = [Row(message=f"not a, {number}", origin=BUILT_IN) for number in range(20)]
-    table = ScoreTable(rows, task.names, np.tile([0.9, 0.1], (len(rows), 1)))
-    assert not any(fit_mentions(task, table, {row.id: refusal_of_the_first(0.5) for row in rows}).bias.values())
+@pytest.mark.parametrize(("count", "selected"), [(1, []), (15, [CANCEL])])
+def test_labels_that_count_refusals_win_once_there_are_enough(count, selected):
+    rows = TRAIN[:100] + rows_that_count_refusals(count)
+    assert lab.compile(nlt.load(SHOP), rows, **QUIET)("I don't wish to cancel order 12").tools == selected
 
 
-def test_the_compile_says_that_it_is_off_for_another_embedder(monkeypatch, capsys):
-    monkeypatch.setattr("nlt_dspy.lab.fitting.screen.tagger_for", lambda _: None)
-    compiled = lab.compile(nlt.Selector(nlt.load(SHOP).tools, lm="none"), TRAIN[:40], track=False)
-    assert compiled.program.screen.mentions is None
-    assert "request from a mention is off" in " ".join("".join(capsys.readouterr()).split())
+def test_a_tool_whose_recall_is_demanded_is_not_lowered_with_no_rows():
+    tools = [GYM[0], GYM[1] | {"min_recall": 0.9}]
+    assert nlt.Selector(tools, lm="none")("Do not freeze my membership").tools == ["freeze_membership"]
 
 
-def test_an_embedder_with_other_vectors_gets_no_tagger(gym):
-    encoder = screen_of(gym.program).encoder
-
-    class Other:
-        def embed(self, texts):
-            return encoder.embed(texts)[:, ::-1]
-
-    assert mentions.tagger_for(encoder) is not None
-    assert mentions.tagger_for(Other()) is None
+def test_rows_that_each_need_one_tool_leave_two_tools_possible():
+    compiled = lab.compile(nlt.load(SHOP), [row for row in TRAIN if len(row["tools"]) == 1][:60], **QUIET)
+    assert compiled("is the drill in stock and cancel order 4410").tools == [CANCEL, STOCK]

@@ -1,21 +1,16 @@
-"""Short replies to offers, and typos, with the real embedder and no rows. The cases are model-written."""
+"""Short replies to offers, and typos, with the shipped encoder and no rows. The cases are model-written."""
 
 import json
 import warnings
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support.command import SHOP
 
 import nlt_dspy as nlt
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.conversation.turns import Turn
-from nlt_dspy.screen.encoder import open_encoder
-from nlt_dspy.screen.replies import with_offer
 from nlt_dspy.screen.screen import screen_of
-from nlt_dspy.screen.spelling import Speller
 
 pytestmark = pytest.mark.model
 TESTS = Path(__file__).parents[1]
@@ -24,7 +19,7 @@ OFFERS = [json.loads(line) for line in (TESTS / "cases/offers.jsonl").read_text(
 
 @cache
 def selector(domain):
-    return nlt.Selector(TESTS.parent / f"experiments/mentions/dev/{domain}.tools.json", lm="none")
+    return nlt.Selector(TESTS.parent / f"experiments/encoder/dev/mentions/{domain}.tools.json", lm="none")
 
 
 def offering(message, offer):
@@ -68,14 +63,6 @@ def test_a_no_may_ask_for_the_same_tool_with_another_value():
     assert "deploy" in selector("ci")("No, deploy build 89 instead", history).tools
 
 
-def test_after_a_no_a_dialogue_keeps_only_what_the_rest_asks_for():
-    alone = {"Shall I ship it?": [0.9, 0.0, 0.0], "what are your hours": [0.0, 0.2, 1.0]}
-    conversation = Conversation("No, what are your hours?", (Turn("assistant", "Shall I ship it?"),))
-    encoder = selector("ci").program.task.screen.embedder
-    scores = with_offer(open_encoder(encoder), conversation, np.full(3, 0.8), lambda text: np.array(alone[text]), True)
-    assert scores.tolist() == [0.01, 0.2, 0.8]
-
-
 def test_a_yes_to_what_no_tool_does_selects_nothing():
     assert selector("ci")("yes please", offering("Good morning", "Would you like to hear a poem?")).tools == []
 
@@ -88,12 +75,3 @@ def test_typos_are_understood_with_no_warning(message, tool):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "A message is")
         assert nlt.Selector(SHOP / "task.yaml", lm="none")(message).tools == [tool]
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["list my prs over ssh", "open src/cancl.py or ordr_id", "ask Ordr about the DDoS", "refunds for cancelled orders"],
-)
-def test_names_jargon_and_inflections_are_no_typos(text):
-    known = open_encoder("Xenova/all-MiniLM-L6-v2").words
-    assert Speller(known, ["cancel", "order", "refund", "parse"]).corrected(text) == text

@@ -6,8 +6,8 @@ import pytest
 
 import nlt_dspy as nlt
 from nlt_dspy import lab
+from nlt_dspy.encoder.reading import Reader
 from nlt_dspy.gateway.search_tool import find, likeliest
-from nlt_dspy.screen.encoder import OnnxEncoder
 
 pytestmark = pytest.mark.model
 
@@ -73,29 +73,23 @@ def test_odd_tools_and_queries_are_searched_too(selector):
     assert selector.search("?!", TOOLS) == []
 
 
-def test_a_changed_list_embeds_only_the_changed_tool(selector, monkeypatch):
+def test_a_changed_list_reads_only_the_changed_tool(selector, monkeypatch):
     selector.search("email", TOOLS)
-    embedded, windows = [], OnnxEncoder.windows
-    monkeypatch.setattr(OnnxEncoder, "windows", lambda self, texts: embedded.extend(texts) or windows(self, texts))
+    read, gist = [], Reader.gist
+    monkeypatch.setattr(Reader, "gist", lambda self, text: read.append(text) or gist(self, text))
     changed = copy.deepcopy(TOOLS)
-    changed[3]["inputSchema"]["properties"]["to"]["description"] = "A fax number"
+    changed[3]["description"] = "Send a fax."
     assert selector.search("fax", changed)[0] is changed[3]
-    assert all(text.startswith("mail send") for text in embedded if text != "fax")
+    assert read == ["mail  send: Send a fax."]
 
 
 def test_searches_at_the_same_time_share_the_indexing(selector, monkeypatch):
-    embedded, windows = [], OnnxEncoder.windows
-
-    def slowly(self, texts):
-        embedded.extend(texts)
-        time.sleep(0.05)
-        return windows(self, texts)
-
-    monkeypatch.setattr(OnnxEncoder, "windows", slowly)
+    read, gist = [], Reader.gist
+    monkeypatch.setattr(Reader, "gist", lambda self, text: read.append(text) or time.sleep(0.05) or gist(self, text))
     tools = [tool("water_plants", "Give the plants some water.")]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: selector.search("watering", tools), range(3))) == [tools] * 3
-    assert embedded.count("water plants") == 1
+    assert read == ["water plants: Give the plants some water."]
 
 
 def test_an_indirect_sentence_is_not_told_that_nothing_fits(selector):
