@@ -1,4 +1,4 @@
-"""semantic-router on the screen's embedder, with its settings and thresholds chosen on a fifth of the training rows."""
+"""semantic-router on the stock MiniLM, with its settings and thresholds chosen on a fifth of the training rows."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ from sklearn.metrics import f1_score
 
 from experiments.bench.data import Rows
 from nlt_dspy import Tool
-from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import EmbedderUsage
+from nlt_dspy.screen.embedders import QUANTIZED
 from nlt_dspy.screen.encoder import open_encoder
 from nlt_dspy.screen.features import texts_about
 
@@ -21,7 +21,7 @@ FULL_PRECISION = EmbedderUsage(quantized=False)  # As semantic-router's own enco
 
 
 class RouterEncoder(DenseEncoder):
-    name: str = DEFAULT_EMBEDDER
+    name: str = QUANTIZED
     known: dict[str, list[float]]  # Training rows only, so that tuning is quick and a test message is not.
 
     def __call__(self, docs: list[str]) -> list[list[float]]:
@@ -39,7 +39,7 @@ def tuned_router(tools: Sequence[Tool], rows: Rows) -> Callable[[str], list[str]
     """A function from a message to its tools."""
     texts = [*(row["message"] for row in rows), *(texts_about(tool)[0] for tool in tools)]
     encoder = RouterEncoder(
-        known=dict(zip(texts, open_encoder(DEFAULT_EMBEDDER, FULL_PRECISION).embed(texts).tolist(), strict=True))
+        known=dict(zip(texts, open_encoder(QUANTIZED, FULL_PRECISION).embed(texts).tolist(), strict=True))
     )
     rows = random.Random(0).sample(rows, len(rows))
     held, rest = rows[: len(rows) // 5], rows[len(rows) // 5 :]

@@ -1,9 +1,12 @@
 """How often a selector is exactly right on written catalogs that the encoder never saw, by kind of message.
 
-python -m experiments.encoder.evaluate dev|test [--rows] [--errors]
+python -m experiments.encoder.evaluate dev|test [--rows] [--errors] [--selector ours|router|setfit]
+
+The peers need `--rows`, and `pip install semantic-router==1.1.1 setfit==1.2.0`. They read the message alone.
 """
 
 import argparse
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -13,16 +16,54 @@ import nlt_dspy as nlt
 from experiments.encoder.catalogs import Catalog, Line, written
 from nlt_dspy import lab
 from nlt_dspy.conversation.turns import write_turns
+from nlt_dspy.screen.features import texts_about
 
 Select = Callable[[Line], list[str]]
 
 
+def _tools(catalog: Catalog) -> list[nlt.Tool]:
+    return [nlt.Tool(name=tool.name, description=tool.description) for tool in catalog.tools]
+
+
+def _labelled(rows: list[Line]) -> list[dict]:
+    return [{"message": line.message, "tools": [tool.name for tool in line.asked]} for line in rows]
+
+
 def ours(catalog: Catalog, rows: list[Line]) -> Select:
-    selector = nlt.Selector([{"name": tool.name, "description": tool.description} for tool in catalog.tools], lm="none")
+    selector = nlt.Selector(_tools(catalog), lm="none")
     if rows:
-        labelled = [{"message": line.message, "tools": [tool.name for tool in line.asked]} for line in rows]
-        selector = lab.compile(selector, labelled, track=False, progress=False)
+        selector = lab.compile(selector, _labelled(rows), track=False, progress=False)
     return lambda line: selector(line.message, write_turns(line.history)).tools
+
+
+def router(catalog: Catalog, rows: list[Line]) -> Select:
+    from experiments.bench.router import tuned_router
+
+    route = tuned_router(_tools(catalog), _labelled(rows))
+    return lambda line: route(line.message)
+
+
+def setfit(catalog: Catalog, rows: list[Line]) -> Select:
+    """It learns each tool's description as one more row, and picks its likeliest tool if that has twice its share."""
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
+
+    pairs = [(line.message, line.asked[0].name) for line in rows] + [
+        (texts_about(t)[0], t.name) for t in _tools(catalog)
+    ]
+    model = SetFitModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    with tempfile.TemporaryDirectory() as folder:
+        settings = TrainingArguments(output_dir=folder, num_iterations=5, save_strategy="no", report_to="none")
+        Trainer(model, settings, Dataset.from_list([{"text": text, "label": name} for text, name in pairs])).train()
+
+    def select(line: Line) -> list[str]:
+        chances = model.predict_proba([line.message], as_numpy=True)[0]
+        return [str(model.model_head.classes_[chances.argmax()])] if chances.max() > 2 / len(chances) else []
+
+    return select
+
+
+SELECTORS = {"ours": ours, "router": router, "setfit": setfit}
 
 
 def measure(folder: str, make: Callable[[Catalog, list[Line]], Select], rows: bool, errors: bool) -> dict[str, list]:
@@ -49,8 +90,9 @@ def main() -> None:
     parser.add_argument("folder", choices=["dev", "test"])
     parser.add_argument("--rows", action="store_true", help="compile on each catalog's four rows a tool")
     parser.add_argument("--errors", action="store_true", help="print each wrong message")
+    parser.add_argument("--selector", choices=list(SELECTORS), default="ours")
     given = parser.parse_args()
-    for kind, right in sorted(measure(given.folder, ours, given.rows, given.errors).items()):
+    for kind, right in sorted(measure(given.folder, SELECTORS[given.selector], given.rows, given.errors).items()):
         print(f"{kind}: {np.mean(right):.1%} of {len(right)}")
 
 

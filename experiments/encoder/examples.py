@@ -13,18 +13,8 @@ from nlt_dspy.screen.features import in_words
 _ASKED, _QUESTIONED, _REFUSED, _NOT_NOW = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 1, 1)
 _STANCES = {"about": _QUESTIONED, "state": _QUESTIONED, "refusal": _REFUSED, "mention": _NOT_NOW, "dialogue": _NOT_NOW}
 _UNWANTED = (0, 1, 1, 1)
-_IDLE = (
-    "smalltalk",
-    "smalltalk",
-    "foreign",
-    "foreign",
-    "foreign",
-    "background",
-    "notes",
-    "notes",
-    "captions",
-    "accept",
-)
+_IDLE = {"foreign": 3, "notes": 2, "made note": 2, "smalltalk": 2, "handovers": 1.5, "captions": 1.5, "background": 2}
+_IDLE |= {"signatures": 1, "accept": 0.5}
 _JOINS = (". ", ". ", " and ", " and ", ", and ", ", also ", ". Also, ", ", then ", " ", ", ", " plus ", "; ", " + ")
 _SHORTHAND = {"you": "u", "please": "pls", "to": "2", "are": "r", "thanks": "thx", "your": "ur", "what": "wat"}
 
@@ -54,11 +44,9 @@ class Composer:
         draw, example = self._chance.random(), _as_written(line)
         if line.history:
             return self._mistyped(example)
-        if draw < 0.05:
+        if draw < 0.08:
             return self._mistyped(self._reply(catalog) or example)
-        if draw < 0.085:
-            return self._idle(catalog)
-        if draw < 0.145:
+        if draw < 0.14:
             example = self._framed(catalog) or example
         if self._chance.random() < 0.16:
             example = self._joined(example, _as_written(self._chance.choice(catalog.lines)))
@@ -90,13 +78,15 @@ class Composer:
 
     def _reply(self, catalog: Catalog) -> Example | None:
         """A yes or a no to an offer."""
-        tool, agrees = self._chance.choice(catalog.tools), self._chance.random() < 0.5
-        if not (action := self._action(tool)):
+        tool, agrees = self._chance.choice(catalog.tools), self._chance.random() < 0.45
+        declined = [line for line in catalog.lines if line.history and len(line.mentioned) == 1 and not line.asked]
+        if declined and self._chance.random() < 0.3:  # What was declined was an offer, in natural words.
+            line = self._chance.choice(declined)
+            tool, history = line.mentioned[0], line.history
+            if history[-1].role != "assistant" or not history[-1].content.endswith("?"):
+                return None
+        elif not (history := self._offer(tool, catalog)):
             return None
-        history = self._earlier(catalog) if self._chance.random() < 0.3 else ()
-        if openings := [line for line in catalog.lines if tool in line.asked + line.mentioned and not line.history]:
-            history += turns_of("U", self._chance.choice(openings).message) * (self._chance.random() < 0.5)
-        history += turns_of("A", self._chance.choice(self._frames["offer"]).format(do=action))
         text = self._pad("accept" if agrees else "decline")
         line = Line("dialogue", text, (tool,) * agrees, (tool,) * (not agrees), history)
         reply = _as_written(line)._replace(leans=1.0, assent=float(agrees))
@@ -104,16 +94,31 @@ class Composer:
             return self._joined(reply, _as_written(self._chance.choice(catalog.lines)))
         return reply
 
-    def _idle(self, catalog: Catalog) -> Example:
+    def _offer(self, tool: About, catalog: Catalog) -> tuple[Turn, ...]:
+        if not (action := self._action(tool)):
+            return ()
+        history = self._earlier(catalog) if self._chance.random() < 0.2 else ()
+        if openings := [line for line in catalog.lines if tool in line.asked + line.mentioned and not line.history]:
+            history += turns_of("U", self._chance.choice(openings).message) * (self._chance.random() < 0.5)
+        return history + turns_of("A", self._chance.choice(self._frames["offer"]).format(do=action))
+
+    def idle(self, catalog: Catalog) -> Example:
         """Text that asks for nothing, or that is not English."""
-        kind = self._chance.choice(_IDLE)
-        text = self._pad(kind)
+        kind = self._chance.choices(list(_IDLE), list(_IDLE.values()))[0]
+        text = self._note(catalog) if kind == "made note" else self._pad(kind)
         if kind == "foreign":
             example = _as_written(Line("plain", text, unsure=tuple(catalog.tools)))._replace(foreign=True, plain="")
             return self._tagged(example) if self._chance.random() < 0.15 else example
         history = self._earlier(catalog, offers=False) if kind == "smalltalk" and self._chance.random() < 0.5 else ()
         example = _as_written(Line("aside", text, history=history))
         return example._replace(parts=[(text, None)]) if kind == "accept" else example
+
+    def _note(self, catalog: Catalog) -> str:
+        """A harness's note that speaks of the catalog's tools."""
+        tool, tag = self._chance.choice(catalog.tools), self._chance.choice(self._frames["note tags"][0].split())
+        parts = {"name": in_words(tool.name), "description": tool.description, "do": self._action(tool) or "do it"}
+        text = self._chance.choice(self._frames["note"]).format(**parts)
+        return self._chance.choice([f"<{tag}>{text}</{tag}>"] * 4 + [f"[{tag}]{text}[/{tag}]", f"<!-- {text} -->"])
 
     def _earlier(self, catalog: Catalog, offers: bool = True) -> tuple[Turn, ...]:
         """An exchange that is over, or an offer that the message passes by."""
@@ -180,13 +185,13 @@ class Composer:
             text = re.sub(r"['’.,;?!]", "", text)
         if draw() < 0.04:
             text = " ".join(_SHORTHAND.get(word, word) for word in text.split())
-        if draw() < 0.10:
-            text = re.sub(r"[a-z]{4,}", lambda word: self._slip(word[0]) if draw() < 0.25 else word[0], text)
+        if draw() < 0.12:
+            text = re.sub(r"[a-z]{4,}", lambda word: self._slip(word[0]) if draw() < 0.35 else word[0], text)
         return example._replace(parts=[(text, own)])
 
     def _slip(self, word: str) -> str:
         at = self._chance.randrange(1, len(word) - 1)
-        pair = self._chance.choice([word[at + 1], word[at + 1] + word[at], word[at] + word[at : at + 2]])
+        pair = self._chance.choice([word[at + 1], word[at + 1], word[at + 1] + word[at], word[at] + word[at : at + 2]])
         return word[:at] + pair + word[at + 2 :]
 
 

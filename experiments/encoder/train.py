@@ -31,8 +31,8 @@ from nlt_dspy.tokenizer import TextTokenizer
 SOURCES = {"hwu64": 5, "thingpedia": 3, "dstc11": 3, "multidogo": 2, "star": 1, "tldr": 3, "aws_cli": 2, "seal": 2}
 SOURCES |= {"toollinkos": 2, "mcpm_servers": 2, "azure_mcp": 1, "arcade": 1, "toolverifier": 1, "mycroft": 1}
 SOURCES |= {"typeagent": 1, "acebench": 1, "apibank": 0.5, "toolalpaca": 0.5}
-_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS = 3, 22, 12, 4  # In one step.
-_RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1e-3, 20, 0.62, 1.0
+_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS, _IDLE_ROWS = 3, 22, 12, 3, 7  # In one step.
+_RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1e-3, 20, 0.62, 1.3
 
 
 class Group(NamedTuple):
@@ -61,7 +61,9 @@ def batches(data: Path, chance: random.Random) -> Iterator[list[Group]]:
                 )
                 waiting += [(catalog, lines[start::count]) for start in range(count)]
             chance.shuffle(waiting)
+        first = waiting[-1][0]
         groups = [group(*waiting.pop(), True) for _ in range(_CATALOGS)]
+        groups[0].examples.extend(composer.idle(first) for _ in range(_IDLE_ROWS))
         source = chance.choices(sources, list(SOURCES.values()))[0]
         drawn = chance.choices(source, [len(catalog.lines) ** 0.7 for catalog in source], k=3)
         lines = [line for own in drawn for line in chance.choices(own.lines, k=_PUBLIC_ROWS // 3)]
@@ -104,10 +106,10 @@ class Trainer(nn.Module):
         cue_labels = [(e.foreign, e.leans, -1 if e.assent is None else e.assent) for e in examples]
         losses = labels.of_heads(logits, chosen, offered) | {
             "rank": labels.of_ranking(_SHARPNESS * near),
-            "own": 0.5 * _where_known(own_logits, own_labels),
+            "own": 1.5 * sum(map(_where_known, own_logits, own_labels)) / len(examples),  # A short text counts fully.
             "cues": _where_known(cues, torch.tensor(cue_labels, device=DEVICE)),
             "anchor": _ANCHOR * self._drift([example.plain for example in examples], tokens, own_labels > 0),
-            "tool anchor": _ANCHOR / 2 * self._drift(about, tool_tokens, _unmarked(tool_present) > 0),
+            "tool anchor": 0.7 * _ANCHOR * self._drift(about, tool_tokens, _unmarked(tool_present) > 0),
         }
         self._past_tools.extend(described.detach()[::2])
         for example, vector in zip(examples, gist.detach(), strict=True):

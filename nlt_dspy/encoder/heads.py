@@ -56,12 +56,13 @@ def with_examples(described: np.ndarray, sums: np.ndarray, counts: np.ndarray) -
 @cached(LRUCache(4 * limits.TOOLS), condition=threading.Condition())
 def gist_of(text: str) -> tuple[np.ndarray, bool]:
     """Of a text about a tool, with whether it is foreign. Lists of tools change, but their texts come again."""
+    text = text[:_TOOL_CHARS].encode(errors="replace").decode()  # JSON can carry half of a surrogate pair.
     if not _on_disk:
-        return reader().gist(text[:_TOOL_CHARS])
-    key = hashlib.sha256(f"{_version()}{text}".encode(errors="replace")).hexdigest()
+        return reader().gist(text)
+    key = hashlib.sha256(f"{_version()}{text}".encode()).hexdigest()
     if kept := _on_disk[0].get(key):
         return np.frombuffer(kept[1:], np.float32), bool(kept[0])
-    gist, foreign = reader().gist(text[:_TOOL_CHARS])
+    gist, foreign = reader().gist(text)
     with suppress(*_NO_DISK):
         _on_disk[0].set(key, bytes([foreign]) + gist.tobytes())
     return gist, foreign

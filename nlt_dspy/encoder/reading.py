@@ -20,7 +20,7 @@ WINDOW_TOKENS, CONTEXT_TOKENS, TURN_TOKENS, TOOL_TOKENS = 110, 56, 30, 48  # As 
 LIKELY = 0.5
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|(?<=[。！？])|\n")
 _SHORTEST_SENTENCE = 12
-_BACKGROUND = 0.25  # A sentence is left out if it is under this share as likely to be the point as the likeliest.
+_BACKGROUND = 0.4  # A sentence is left out if it is under this share as likely to be the point as the likeliest.
 T = TypeVar("T")
 
 
@@ -59,13 +59,21 @@ class Reader:
 
     def read(self, message: str, context: Sequence[int] = ()) -> Reading:
         """`context` has the tokens of the earlier turns. A long message is read in windows."""
-        windows = each(lambda parts: self._window(parts, context), list(self._windows(message)))
+        reading = self._read(sentences_in(message), context)
+        if len(reading.passes) > 1 and len(reading.sentences) < len(set(sentences_in(message))):
+            # Each window of background is another chance of a false tool, so the rest is read again without it.
+            return self._read([sentence.text for sentence in reading.sentences], context)
+        return reading
+
+    def _read(self, texts: list[str], context: Sequence[int]) -> Reading:
+        windows = each(lambda parts: self._window(parts, context), list(self._windows(texts)))
         best = max(sentence.own for _, sentences, _ in windows for sentence in sentences)
         foreign, leans, assent = next(cues for _, own, cues in windows if any(s.own == best for s in own))
         least = 0 if foreign > LIKELY else _BACKGROUND * best
-        passes = [read for read, own, _ in windows if any(sentence.own >= least for sentence in own)]
         sentences = [sentence for _, own, _ in windows for sentence in own if sentence.own >= least]
-        return Reading(passes, sentences, foreign > LIKELY, leans * bool(context), 2 * assent - 1)
+        return Reading(
+            [own for own, _, _ in windows], sentences, foreign > LIKELY, leans * bool(context), 2 * assent - 1
+        )
 
     def gist(self, text: str) -> tuple[np.ndarray, bool]:
         """Of a text's opening, as one vector, with whether it is foreign."""
@@ -75,10 +83,10 @@ class Reader:
     def _tokens(self, text: str) -> list[int]:
         return self.tokenizer.encode(text) or self.tokenizer.encode(".")
 
-    def _windows(self, message: str) -> Iterator[list[tuple[str, list[int]]]]:
+    def _windows(self, texts: list[str]) -> Iterator[list[tuple[str, list[int]]]]:
         """Whole sentences with their tokens, as many at a time as fit."""
         parts: list[tuple[str, list[int]]] = []
-        for sentence in dict.fromkeys(sentences_in(message)):
+        for sentence in dict.fromkeys(texts):
             ids = self._tokens(sentence)
             for start in range(0, len(ids), WINDOW_TOKENS):
                 end = start + WINDOW_TOKENS

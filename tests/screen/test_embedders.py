@@ -87,7 +87,8 @@ def test_a_compile_chooses_an_embedder_for_the_rows(foreign, at_hand, switches, 
     ],
 )
 def test_jargon_is_not_taken_for_another_language(messages, foreign):
-    assert language.is_foreign(open_encoder(DEFAULT_EMBEDDER), [Row(message=text) for text in messages]) == foreign
+    rows = [Row(message=text) for text in messages]
+    assert (language.unreadable_share(open_encoder(DEFAULT_EMBEDDER), rows) > 0.25) == foreign
 
 
 @pytest.mark.filterwarnings("error")

@@ -97,13 +97,13 @@ def test_an_indirect_sentence_is_not_told_that_nothing_fits(selector):
 
 
 def test_logged_searches_teach_it_and_other_tools_are_still_found(selector):
-    queries = ["bounce the box", "bounce prod", "bounce staging now", "bounce the web box", "please bounce db2"]
+    queries = ["zap the box", "zap prod", "zap staging now", "zap the web box", "please zap db2"]
     rows = [{"message": query, "tools": ["ops__control"]} for query in queries]
     rows += [{"message": f"ping {name}", "tools": ["mail__send"]} for name in ("Ana", "Bo", "Cy", "the team", "Di")]
     compiled = lab.compile(selector, rows, optimizer="none", track=False, progress=False)
-    assert "ops__control" not in [found.name for found in selector.search("bounce qa", top=1)]
-    assert compiled.search("bounce qa")[0].name == "ops__control"
+    assert "ops__control" not in [found.name for found in selector.search("zap qa", top=1)]
+    assert compiled.search("zap qa")[0].name == "ops__control"
     assert compiled.search("rename file")[0].name == "files__move_file"
     added = [*TOOLS, tool("files__delete_file", "Remove a file.")]
     assert compiled.search("erase a file", added)[0] is added[-1]
-    assert compiled.search("bounce qa", added)[0] is TOOLS[4]
+    assert compiled.search("zap qa", added)[0] is TOOLS[4]

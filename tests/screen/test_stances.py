@@ -84,9 +84,8 @@ def test_a_question_about_the_past_changes_nothing(shop):
 @pytest.mark.parametrize("layout", ["{0} {1}", "{0} {1} {0}", "{1} {0}"])
 def test_a_request_is_heard_anywhere_in_a_long_message_and_the_rest_adds_no_tool(shop, layout):
     places = ("Porto", "the lakes", "my aunt's farm", "the coast", "Ghent", "the hills")
-    story = " ".join(
-        f"In {year} we spent a week in {place}, and it rained." for year in range(2005, 2020) for place in places
-    )
+    years = range(2005, 2020)
+    story = " ".join(f"In {year} we spent a week in {place}, and it rained." for year in years for place in places)
     assert len(story) > 4000
     assert shop(layout.format(story, "Please cancel order 7731.")).tools == [CANCEL]
     assert shop(story).tools == []
