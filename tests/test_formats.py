@@ -88,8 +88,10 @@ def test_a_stored_program_selects_as_it_did(path):
         return
     selector = nlt_dspy.load(path, "none" if path.stem in ("screen", "dialogue") else replay.model())
     now, then = {name: selector(*said).tools for name, said in replay.CONVERSATIONS.items()}, selections_then(path)
-    if "Order status" not in now["long"]:  # The story of a trip asks for no status, which the screen can now tell.
-        then["long"] = [tool for tool in then["long"] if tool != "Order status"]
+    if selector.program.screen:
+        # A screen's scores may move. These two have no one right answer, but it must keep to the tools that they name.
+        for name in ("long", "follow-up"):
+            assert {"Cancel order"} <= set(now.pop(name)) <= {*then.pop(name), "Order status"}
     assert now == then
 
 

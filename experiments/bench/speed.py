@@ -23,6 +23,7 @@ import nlt_dspy as nlt
 from experiments.bench import data, traffic
 from experiments.bench.tables import header, line
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
+from nlt_dspy.screen.embedders import QUANTIZED
 from nlt_dspy.screen.encoder import open_encoder
 
 # Runs in each checkout. It answers a line of JSON with the seconds that its selection took.
@@ -84,6 +85,24 @@ def selection(args: Namespace, folder: Path) -> None:
     }.items():
         ratio = [times[0] / times[1]] if args.against else []
         line(name, *(f"{figure:.2f}" for figure in [*times, *ratio]))
+
+
+def beside_a_pass(args: Namespace, folder: Path) -> None:
+    """The mean CPU time of a selection, beside one pass of the stock 8-bit MiniLM over the same message."""
+    benchmark, stock = data.nlupp(args.data / "nlupp", "dev", "banking", 500), open_encoder(QUANTIZED)
+    header("Program", "A selection, ms", "One pass, ms", "Ratio")
+    selectors = {"No rows": nlt.Selector(**benchmark.task, lm="none"), "500 rows": benchmark.screen_alone()}
+    for name, selector in selectors.items():
+        selector("Hello")
+        seconds = []
+        for row in benchmark.test[: args.first]:
+            started = time.process_time()
+            selector(row["message"])
+            between = time.process_time()
+            stock.embed([row["message"]])
+            seconds.append((between - started, time.process_time() - between))
+        selecting, passing = 1000 * np.mean(seconds, axis=0)
+        line(name, f"{selecting:.2f}", f"{passing:.2f}", f"{selecting / passing:.1f}")
 
 
 def _selection_ms(programs: list[tuple[Path, Path]], messages: data.Rows) -> list[float]:
@@ -227,6 +246,7 @@ def _large_cases(folder: Path) -> Iterator[data.Benchmark]:
 
 TABLES = {
     "selection": selection,
+    "pass": beside_a_pass,
     "long-messages": long_messages,
     "generation": generation,
     "logs": logs,

@@ -72,7 +72,8 @@ class Consent:
 
     async def in_doubt(self, tool: Tool) -> bool:
         """Whether the encoder, or a compiled screen, gives a reason to ask the model."""
-        return await self._has_reservation(tool) or await self._screen_score(tool) < SELECTED
+        clear = _CLEAR_LOOKUP if tool.read_only else _CLEAR_CHANGE
+        return await self._chance_asked(tool) < clear or await self._screen_score(tool) < SELECTED
 
     async def is_wanted(self, tool: Tool) -> bool:
         """With no verdict the selection stands, unless the user or the model wavered. Then it raises ReplyError."""
@@ -132,13 +133,15 @@ class Consent:
         return agrees and _by_name(self.program, screened.scores)[tool.name] >= SELECTED
 
     async def _has_reservation(self, tool: Tool) -> bool:
-        """Whether the message may refuse, take back, put off or only mention this tool, or another that it names."""
+        return await self._chance_asked(tool) < _CLEAR_LOOKUP
+
+    async def _chance_asked(self, tool: Tool) -> float:
+        """That the message does not refuse, put off or only mention this tool, nor any other that it speaks of."""
         screened = await off_loop(lambda: self._screened)
         if not screened or screened.asked is None or (screened.reading and screened.reading.foreign):
-            return not tool.read_only
+            return _CLEAR_LOOKUP  # The encoder cannot tell, so a change gets a look.
         least = screened.asked[screened.relevance >= _SPOKEN_OF].min(initial=1)
-        asked = min(least, _by_name(self.program, screened.asked)[tool.name])
-        return asked < (_CLEAR_LOOKUP if tool.read_only else _CLEAR_CHANGE)
+        return min(least, _by_name(self.program, screened.asked)[tool.name])
 
     async def _screen_score(self, tool: Tool) -> float:
         """Without a screen, a score that leans neither way."""

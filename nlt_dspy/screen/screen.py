@@ -65,6 +65,8 @@ class Screen:
         # A recall that was shown with no regard to stances holds only while none lowers the tool.
         spared = weights.spared if weights else [tool.name for tool in task.tools if tool.min_recall]
         self._spared = np.array([name in spared for name in task.names])
+        weighed = weights.model.fitted if weights else {}
+        self._features = [own for own in features.FEATURES if own in features.WITHOUT_ROWS or own.__name__ in weighed]
         if weights is None:
             self._vectors = with_examples(*features.gists_about(task.tools))
             return
@@ -116,8 +118,7 @@ class Screen:
         return Screened(relevance.astype(float), counted, verdicts.stances[:, 0], reading)
 
     def _evidence(self, conversation: Conversation, reading: Reading) -> Evidence:
-        measured = features.FEATURES if self._weights else features.WITHOUT_ROWS
-        return evidence_of(views_of(self.encoder, conversation, reading), self.catalog, self._foreign, measured)
+        return evidence_of(views_of(self.encoder, conversation, reading), self.catalog, self._foreign, self._features)
 
     def _with_rows(
         self, weights: ScreenWeights, conversation: Conversation, reading: Reading

@@ -4,6 +4,18 @@ import pytest
 from support.scripted import TOOLS, grid_for, scripted_lm
 
 import nlt_dspy as nlt
+from nlt_dspy.agent.consent import Consent
+
+
+@pytest.fixture(autouse=True)
+def scripted_doubt(request, monkeypatch):
+    """Tests of the agent's mechanics do not hang on the encoder's weights. Those marked `model` use the real ones."""
+
+    async def chance_asked(consent, tool):
+        return 0.1 if "n't" in consent.conversation.message else 1.0
+
+    if not request.node.get_closest_marker("model"):
+        monkeypatch.setattr(Consent, "_chance_asked", chance_asked)
 
 
 class Desk:

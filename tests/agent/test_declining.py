@@ -155,3 +155,20 @@ def test_a_screen_with_no_rows_tells_an_unsure_model_what_is_refused(message, sc
     selector = nlt.Selector(TOOLS, lm=lm, screen=screen)
     consent = Consent(selector.program, Conversation(message), lm, Usage())
     assert blocking(consent.is_wanted(selector.task.by_name[PERSON])) == is_wanted
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("I want to send the hat back", "ok"),
+        ("Don't send the hat back", "declined"),
+        ("What happens if I return the hat?", "declined"),
+        ("My sister thinks I should return the hat", "declined"),
+        ("Den Hut bitte nicht zurückschicken", "declined"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:A message is")
+def test_the_encoder_decides_when_the_model_takes_a_second_look(desk, functions, message, status):
+    desk.needed, desk.values, desk.check = [RETURN], {RETURN: ['[{"item": "hat"}]']}, lambda _: "No"
+    assert statuses(desk.agent(functions)(message)) == {RETURN: status}

@@ -53,6 +53,8 @@ def _reply(request):
     system, question = request.system, request.messages[-1].text
     if system.startswith("Find the values"):
         return json.dumps([next((_VALUES[name] for name in _VALUES if name in question), {})])
+    if system.startswith("An assistant is about to use a tool"):
+        return "Yes"
     if not system.startswith("You choose tools"):
         return "Here is what I found."
     message = question.rpartition("Message: ")[2].split("\n\n")[0]

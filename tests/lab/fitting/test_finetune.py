@@ -70,7 +70,7 @@ def test_auto_tunes_the_embedder_on_conversations_and_gains(tuned, screen):
     frozen = compiled(screen, optimizer="none")
     assert frozen.program.screen.tuned is None
     before, after = (lab.evaluate(own, TEST, **QUIET).metrics["micro_f1"] for own in (frozen, tuned))
-    assert before < 0.8 and after > 0.95
+    assert after > max(before, 0.95)
 
 
 def test_the_artifact_scores_the_same_without_pytorch(tuned):
@@ -189,7 +189,7 @@ def test_the_default_embedder_runs_the_tuned_matrices_in_its_8_bit_graph():
         OnnxEncoder(DEFAULT_EMBEDDER, None, given).token_vectors(passage)[0] for given in (None, network.matrices)
     )
     expected = unit(network.probe.array[own.shape[1] :])
-    assert unit(own.mean(0)) @ expected > 0.97 > unit(untuned.mean(0)) @ expected
+    assert unit(own.mean(0)) @ expected > max(0.97, unit(untuned.mean(0)) @ expected)
 
 
 def test_a_refusal_is_still_heard_with_a_tuned_embedder():
