@@ -1,22 +1,29 @@
 """The `dspy.Predict` that every step builds on, and the Selector's own."""
 
+import asyncio
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from functools import lru_cache
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import dspy
 import numpy as np
 from dspy.adapters.base import prompt_to_openai_messages
+from dspy.clients.model_metadata import apreload
 
 from nlt_dspy.concurrency import blocking, off_loop
 from nlt_dspy.conversation.conversation import Conversation, check_message
 from nlt_dspy.conversation.dates import on_day
-from nlt_dspy.errors import InputError, suggest
+from nlt_dspy.errors import InputError, StaleWarning, suggest
 from nlt_dspy.lm.adapter import NltAdapter
+from nlt_dspy.lm.capabilities import capabilities, preload
+from nlt_dspy.lm.faults import LateError
 from nlt_dspy.lm.history import trim_trace
 from nlt_dspy.lm.models import NO_MODEL, ModelChoice, check_api_base
+from nlt_dspy.lm.sending import Usage
+from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.opening import parse_program
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo
@@ -34,7 +41,8 @@ from nlt_dspy.signatures import (
 )
 from nlt_dspy.styles.by_kind import ADAPTERS, styled_for
 from nlt_dspy.styles.grid import Gate, gate_signature
-from nlt_dspy.tools.tool import Tool
+from nlt_dspy.tools.grounding import Incomplete
+from nlt_dspy.tools.tool import Call, Tool
 
 _SEARCHED_CHARS = 10_000
 
@@ -114,7 +122,8 @@ class Predictor(dspy.Predict):
 
     def _instructions_of(self, signature: Any) -> str:
         """With a line for each field that was described anew. The prompt's frame covers the others."""
-        declared, now = descriptions(self._declared), self._frame_fields(signature)
+        declared, of_tools = descriptions(self._declared), set(self._tool_fields().values())
+        now = {name: text for name, text in descriptions(signature).items() if name not in of_tools}
         if added := now.keys() - declared.keys():
             raise InputError(f"signature: the field {min(added)!r} was added, and this step cannot fill it. Remove it.")
         notes = {f"{name}: ": text for name, text in now.items() if text is not None and text != declared[name]}
@@ -123,8 +132,8 @@ class Predictor(dspy.Predict):
         kept = [line for line in others if not line.startswith(tuple(notes))]
         return "\n".join([first, *kept, *(label + text for label, text in notes.items())])
 
-    def _frame_fields(self, signature: Any) -> dict[str, str | None]:
-        return descriptions(signature)
+    def _tool_fields(self) -> dict[str, str]:
+        return {}
 
     def _as_demos(self, examples: Any) -> list[Demo]:
         demos = (example if isinstance(example, Demo) else self.as_demo(example) for example in examples)
@@ -148,6 +157,17 @@ def _examples(learned: Learned) -> list[dspy.Example]:
     return [dspy.Example(**d.model_dump(exclude_defaults=True) | {"tools": list(d.tools)}) for d in learned.demos]
 
 
+class Reading(NamedTuple):
+    """What the LM said of the tools that it was shown, before calibration."""
+
+    scores: dict[str, float]
+    basis: Basis | None = None  # None when a gate answered for the model.
+    thinking: str = ""
+    reasons: Mapping[str, str] = {}
+    calls: list[Call | Incomplete] | None = None
+    model: str = ""
+
+
 class ToolPredictor(Predictor):
     """Gives a verdict for each tool. It holds the whole program, because a parent module saves only predictors.
 
@@ -159,14 +179,50 @@ class ToolPredictor(Predictor):
         self.model = model or ModelChoice()
         self.adopt(program)
 
+    async def ask(
+        self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage, spent: float = 0
+    ) -> Reading:
+        """About these tools, within the task's deadline, of which `spent` seconds are gone."""
+        if deadline := self.task.deadline:
+            await off_loop(lambda: preload(lm))  # Loading a model is no part of a selection.
+        elif capabilities(lm).listed_as:
+            await apreload()  # DSPy's list of models may be fetched, which must not hold up the event loop.
+        try:
+            return await asyncio.wait_for(self._read(lm, conversation, tools, usage), deadline and deadline - spent)
+        except TimeoutError:
+            late = f"{lm.model} gave no answer within the deadline of {deadline:g} s."
+            capabilities(lm).health.failed(error := LateError(f"{late} Check the server, or raise --deadline."))
+            raise error from None
+
+    async def _read(self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> Reading:
+        inputs = conversation.inputs | {"demos": await self.ademos_for(conversation.message)}
+        if self.gate and not self.task.min_tools and capabilities(lm).writes:
+            with self._gate_adapter(tools).bound(usage):
+                first = await self.gate.acall(lm=self.gate.lm or lm, **inputs)
+            if not first.use_any_tool_needed.is_yes:
+                return Reading({tool.name: 0.0 for tool in tools}, thinking=first.thinking)
+            inputs["notes"] = first.thinking
+        with self.adapter(lm).bound(usage):
+            said = await self.acall(signature=self._signature_for(tools), lm=lm, **inputs)
+        fields = self._tool_fields()
+        verdicts = {tool.name: said[fields[tool.name]] for tool in tools}
+        return Reading(
+            scores={name: verdict.score for name, verdict in verdicts.items()},
+            # With a request for each tool, some may come without probabilities.
+            basis=min((verdict.basis for verdict in verdicts.values()), key=lambda basis: basis == "probabilities"),
+            thinking=said.get("thinking", ""),
+            reasons=said.get("reasons", {}),
+            calls=said.calls.written if "calls" in said else None,
+            model=lm.model,
+        )
+
     def adopt(self, program: Program) -> None:
         learned = program.steps.get("select", Learned())
         self._program, self._signature, self._demos = program, None, _examples(learned)
         self._seen: list[Any] = []  # What the signatures and demos were when `_program` last took them in.
-        self._declared = selection_signature(
-            program.task, (), learned.instructions or default_instructions(program.task)
-        )
-        self.gate = GatePredictor(self._gate_adapter, self.current_lm) if program.task.style.gate else None
+        instructions = learned.instructions or default_instructions(program.task)
+        self._declared = selection_signature(program.task, (), instructions)
+        self.gate = GatePredictor(self._gate_adapter, self.default_lm) if program.task.style.gate else None
         if self.gate:
             self.gate.restore(program.steps.get("gate", Learned()))
 
@@ -182,13 +238,13 @@ class ToolPredictor(Predictor):
     @property
     def task(self) -> Task:
         """The tools as the model is told of them."""
-        return self.program.tuned_task
+        return self.program.scored.tuned
 
     @property
     def signature(self) -> Any:
         """Built on first use, since a large catalog is only ever asked about by shortlist."""
         if self._signature is None:
-            task = self._program.tuned_task
+            task = self._program.scored.tuned
             self._signature = selection_signature(task, task.tools, self._declared.instructions)
         return self._signature
 
@@ -198,18 +254,16 @@ class ToolPredictor(Predictor):
         if hasattr(self, "_program"):  # Else this is `dspy.Predict.__init__`.
             signature = dspy.ensure_signature(signature)
             fields, verdict = signature.output_fields, verdict_type(self._program.task.style)
-            for name in self._fields.values():
+            for name in self._tool_fields().values():
                 if name not in fields:
-                    raise InputError(
-                        f"signature: the field {name!r} is missing. To drop a tool, load the program with tools=."
-                    )
+                    fix = "To drop a tool, load the program with tools=."
+                    raise InputError(f"signature: the field {name!r} is missing. {fix}")
                 if fields[name].annotation != verdict:
-                    raise InputError(
-                        f"signature: the field {name!r} must keep its type. For other verdicts, set the style's scale."
-                    )
+                    fix = "For other verdicts, set the style's scale."
+                    raise InputError(f"signature: the field {name!r} must keep its type. {fix}")
         self._signature = signature
 
-    def signature_for(self, tools: Sequence[Tool]) -> Any:
+    def _signature_for(self, tools: Sequence[Tool]) -> Any:
         """With the fields of these tools alone."""
         task = self.task
         if len(tools) == len(task.tools):
@@ -229,7 +283,7 @@ class ToolPredictor(Predictor):
                 stacklevel=2,
             )
         for demo in demos:
-            labels, task = _labels(demo), self._program.scored_task
+            labels, task = _labels(demo), self._program.scored.task
             if unknown := set(labels) - task.match(labels).keys():
                 hint = suggest(min(unknown), task.names)
                 raise InputError(f"A demo names {min(unknown)!r}, which is no tool. {hint}")
@@ -242,6 +296,9 @@ class ToolPredictor(Predictor):
     @property
     def shown(self) -> list[Demo]:
         return list(self.learned.demos)
+
+    async def ademos_for(self, message: str) -> list[Demo]:
+        return await off_loop(lambda: self.demos_for(message)) if self.learned.nearest else self.shown
 
     def demos_for(self, message: str) -> list[Demo]:
         program, demos, nearest = self.program, self.shown, self.learned.nearest
@@ -256,15 +313,12 @@ class ToolPredictor(Predictor):
         found, key = [demos[index] for index in order[: nearest + 2]], Demo(message=message).key
         return [demo for demo in found if demo.but(history=()).key != key][:nearest][::-1]
 
-    async def ademos_for(self, message: str) -> list[Demo]:
-        return await off_loop(lambda: self.demos_for(message)) if self.learned.nearest else self.shown
-
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
-        task, message = self._program.scored_task, message_of(example)
+        task, message = self._program.scored.task, message_of(example)
         if "tools" in example:
             labels = set(task.match(_labels(example)).values())
-        elif any(field in example for field in self._fields.values()):
-            labels = {name for name, field in self._fields.items() if example.get(field) in AFFIRMATIVE}
+        elif any(field in example for field in self._tool_fields().values()):
+            labels = {name for name, field in self._tool_fields().items() if example.get(field) in AFFIRMATIVE}
         else:
             raise InputError(f"The demo {message!r:.60} has no label. Give it `tools`, a list of names.")
         kept = {key: example[key] for key in ("history", "calls", "today", "thinking", "reasons") if key in example}
@@ -284,7 +338,7 @@ class ToolPredictor(Predictor):
     def messages(
         self, conversation: Conversation, tools: Sequence[Tool], demos: list[Demo], lm: dspy.BaseLM | None = None
     ) -> list[dict[str, Any]]:
-        signature = self.signature_for(tools).with_instructions(self.learned.instructions)
+        signature = self._signature_for(tools).with_instructions(self.learned.instructions)
         return prompt_to_openai_messages(self.adapter(lm).format(signature, demos, conversation.inputs))
 
     @property
@@ -293,27 +347,42 @@ class ToolPredictor(Predictor):
         with on_day(date.min):  # The prompt is the same on every day.
             return digest([self.messages(Conversation("?"), tools, []), self.learned])
 
+    def warn_if_stale(self, where: str | Path) -> None:
+        """If the thresholds were fitted for another model, prompt or tools."""
+        program, causes = self._program, []
+        if (fitted := program.fitted_for) is None:
+            return
+        model, scored = getattr(self.lm, "model", self.model.name(program.task.model)), program.scored
+        if model.lower() not in (NO_MODEL, fitted.model.lower()):
+            causes.append(f"they were fitted for {fitted.model}, not {model}")
+        if unfitted := [d.subject for d in scored.task.demands if fitted.demands.get(d.subject) != d.setting]:
+            causes.append(f"there is a new max_false_calls, min_recall or min_precision: {', '.join(unfitted)}")
+        if scored.changed:
+            causes.append(f"these tools were added or reworded: {', '.join(scored.changed)}")
+        elif program.lm_route in program.calibration and fitted.prompt != self.prompt_hash:
+            causes.append("the prompt has changed")
+        if causes:
+            warnings.warn(f"{where}: the thresholds are stale: {'; '.join(causes)}. Compile again.", StaleWarning, 3)
+
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
         return self.program.to_json()
 
     def load_state(self, state: dict[str, Any], **_: Any) -> Self:
         self.adopt(parse_program(state, "saved state"))
+        self.warn_if_stale("saved state")
         return self
 
     def default_lm(self) -> dspy.BaseLM | None:
-        check_api_base(lm := self.chosen_lm(), self._program.task)
-        return lm
+        if not self.lm:
+            check_api_base(self.chosen_lm(), self._program.task)
+        return self.chosen_lm()
 
     def chosen_lm(self) -> dspy.BaseLM | None:
         """Not for calling, since it may lack its server's address."""
-        return self.model.resolve(self._program.task.model, self._program.task.lm_options)
+        return self.lm or self.model.resolve(self._program.task.model, self._program.task.lm_options)
 
-    def current_lm(self) -> dspy.BaseLM | None:
-        return self.lm or self.default_lm()
-
-    @property
-    def _fields(self) -> dict[str, str]:
-        return field_names(self._program.scored_task)
+    def _tool_fields(self) -> dict[str, str]:
+        return field_names(self._program.scored.task)
 
     def _with_edits(self, program: Program, signature: Any) -> Program:
         """The same object if nothing has changed, since its screen is kept with it."""
@@ -324,20 +393,16 @@ class ToolPredictor(Predictor):
             steps["gate"] = self.gate.learned
         if program.steps | steps != program.steps:
             program = program.but(steps=program.steps | steps)
-        return program.with_descriptions(edited_descriptions(signature, program.tuned_task))
+        return program.with_descriptions(edited_descriptions(signature, program.scored.tuned))
 
     def _for_call(self, signature: Any, lm: dspy.BaseLM) -> Any:
-        if signature.output_fields.keys().isdisjoint(self._fields.values()):
+        if signature.output_fields.keys().isdisjoint(self._tool_fields().values()):
             raise InputError("signature: it has no tool's field. Start from this predictor's own signature.")
         signature = super()._for_call(signature, lm)
         if lm.supports_decision_requests:  # DSPy refuses any other output for such a model.
-            for name in signature.output_fields.keys() - self._fields.values():
+            for name in signature.output_fields.keys() - self._tool_fields().values():
                 signature = signature.delete(name)
         return signature
-
-    def _frame_fields(self, signature: Any) -> dict[str, str | None]:
-        of_tools = set(self._fields.values())
-        return {name: text for name, text in descriptions(signature).items() if name not in of_tools}
 
     def _gate_adapter(self, tools: Sequence[Tool] | None = None) -> NltAdapter:
         return Gate(self.task, tools or self.task.tools, keeps_demos=not self.learned.nearest)
@@ -356,15 +421,15 @@ def _embedded(encoder: Encoder, messages: tuple[str, ...]) -> np.ndarray:
 class GatePredictor(Predictor):
     """Says whether a message needs any tool. It uses the tools and the model of the predictor that it guards."""
 
-    def __init__(self, adapter_for: Callable[..., NltAdapter], lm: Callable[[], Any]) -> None:
+    def __init__(self, adapter: Callable[[], NltAdapter], lm: Callable[[], Any]) -> None:
         super().__init__(gate_signature())
-        self.adapter_for, self._lm = adapter_for, lm
+        self._adapter, self._lm = adapter, lm
 
     def default_lm(self) -> dspy.BaseLM | None:
         return self._lm()
 
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
-        return self.adapter_for()
+        return self._adapter()
 
 
 class NltModule(dspy.Module):

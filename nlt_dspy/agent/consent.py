@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import dspy
-import numpy as np
 from dspy.lm15 import Request, Response
 
 from nlt_dspy.concurrency import off_loop
@@ -109,7 +108,9 @@ class Consent:
         """The tools that the screen finds only spoken of, and those that it finds asked for."""
         if self._screened is None:
             return set(), set()
-        scores, relevance = (_by_name(self.program, own) for own in (self._screened.scores, self._screened.relevance))
+        scores, relevance = (
+            self.program.scored.by_name(own) for own in (self._screened.scores, self._screened.relevance)
+        )
         refused = {name for name in scores if scores[name] < relevance[name] / 2 and relevance[name] >= _SPOKEN_OF}
         spared = {tool.name for tool in self.program.task.tools if tool.min_recall}  # A refusal may not lower these.
         return refused, {name for name in scores if scores[name] >= SELECTED} - spared
@@ -130,7 +131,7 @@ class Consent:
         if self.conversation.steps or not (screened := await off_loop(lambda: self._screened)) or not screened.reading:
             return False
         agrees = screened.reading.leans > SELECTED and screened.reading.assent > SELECTED
-        return agrees and _by_name(self.program, screened.scores)[tool.name] >= SELECTED
+        return agrees and self.program.scored.by_name(screened.scores)[tool.name] >= SELECTED
 
     async def _has_reservation(self, tool: Tool) -> bool:
         return await self._chance_asked(tool) < _CLEAR_LOOKUP
@@ -141,14 +142,14 @@ class Consent:
         if not screened or screened.asked is None or (screened.reading and screened.reading.foreign):
             return _CLEAR_LOOKUP  # The encoder cannot tell, so a change gets a look.
         least = screened.asked[screened.relevance >= _SPOKEN_OF].min(initial=1)
-        return min(least, _by_name(self.program, screened.asked)[tool.name])
+        return min(least, self.program.scored.by_name(screened.asked)[tool.name])
 
     async def _screen_score(self, tool: Tool) -> float:
         """Without a screen, a score that leans neither way."""
         if not (self.program.screen or self.screens):
             return SELECTED
         screened = await off_loop(lambda: self._screened)
-        return _by_name(self.program, screened.scores)[tool.name] if screened else SELECTED
+        return self.program.scored.by_name(screened.scores)[tool.name] if screened else SELECTED
 
     @cached_property
     def _screened(self) -> Screened | None:
@@ -158,7 +159,7 @@ class Consent:
 def screen_scores(program: Program, conversation: Conversation) -> dict[str, float] | None:
     """How far the screen finds each tool asked for. None if its embedder cannot be had."""
     screened = _judged(program, conversation)
-    return _by_name(program, screened.scores) if screened else None
+    return program.scored.by_name(screened.scores) if screened else None
 
 
 def _judged(program: Program, conversation: Conversation) -> Screened | None:
@@ -166,11 +167,6 @@ def _judged(program: Program, conversation: Conversation) -> Screened | None:
         return screen_of(program).judge([conversation])[0]
     except ModelError:
         return None
-
-
-def _by_name(program: Program, values: np.ndarray) -> dict[str, float]:
-    scores = dict(zip(program.scored_task.names, values.tolist(), strict=True))
-    return {name: scores[scored] for name, scored in program.scored_names.items()}
 
 
 def _wanted(told: str, name: str, description: str) -> str:

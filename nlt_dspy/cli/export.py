@@ -51,8 +51,9 @@ def export(
     file.check()
     opened = open_program(program)
     names, definitions, tuned = _allowed_names(opened.task.names, form), [], 0
+    descriptions = opened.scored.by_name(opened.scored.descriptions)
     for tool in opened.task.tools:
-        description = opened.tuned_task.by_name[opened.scored_names[tool.name]].description
+        description = descriptions.get(tool.name, tool.description)
         tuned += description != tool.description
         definitions.append(_definition(tool, names[tool.name], description, form))
     document = {"tools": definitions} if form is Form.mcp else definitions

@@ -103,11 +103,13 @@ def _explained(selector: "nlt.Selector", row: dict[str, Any]) -> list[dict[str, 
     from nlt_dspy.screen.screen import screen_of
 
     program, scores = selector.program, row["scores"]
-    words = screen_of(program).telling_words(Conversation.of(row["message"], row.get("history")))
+    words = program.scored.by_name(
+        screen_of(program).telling_words(Conversation.of(row["message"], row.get("history")))
+    )
     cuts = program.thresholds(with_lm=row["source"] in ("lm", "both"))
     others = [name for name in sorted(scores, key=lambda name: -scores[name]) if name not in row["tools"]]
     return [
-        {"tool": name, "score": scores[name], "threshold": cuts[name], **words[program.scored_names[name]]}
+        {"tool": name, "score": scores[name], "threshold": cuts[name], **words[name]}
         for name in [*row["tools"], *others[:_RUNNERS_UP]]
     ]
 

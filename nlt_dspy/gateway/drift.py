@@ -65,7 +65,7 @@ class Drift:
             for counter in (self._messages, self._doubtful, self._unlike):
                 counter.labels(via)
             shares = baseline.selected if via == "select" else baseline.needed
-            for name, scored in program.scored_names.items():
+            for name, scored in program.scored.names.items():
                 self._tools.labels(via, name)
                 self._usual_tools.labels(via, name).set(shares.get(scored, 0))
             if program.screen or via == "select":

@@ -1,6 +1,7 @@
 """The program: a task and all that was learned for it. It decides with no I/O, and is saved as one JSON file."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +11,14 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.errors import InputError
+from nlt_dspy.errors import InputError, ModelError, StaleWarning
 from nlt_dspy.files import write_text
 from nlt_dspy.program.baseline import Baseline
 from nlt_dspy.program.decision import FEATURES, Basis, Calibration, Decider, Route, features
 from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.program.privacy import by_any_name, storable
 from nlt_dspy.program.row import Demo
+from nlt_dspy.program.scored import ScoredTools
 from nlt_dspy.program.task import Style, Task
 from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.redaction import redacted
@@ -58,11 +60,8 @@ class Decision(NamedTuple):
 
 
 class Program(Frozen):
-    """Thresholds belong to the catalog that they were fitted on. So a program that is given other tools still scores
-    `fitted_tools`, and answers for those of `task`. Arrays of scores follow `scored_task`."""
-
     task: Task
-    fitted_tools: tuple[Tool, ...] = ()
+    fitted_tools: tuple[Tool, ...] = ()  # Once it was given other tools. See `scored`.
     descriptions: dict[str, str] = Field(default={})
     steps: dict[StepName, Learned] = Field(default={})
     calibration: dict[Route, Calibration] = Field(default={})
@@ -89,10 +88,15 @@ class Program(Frozen):
             raise ValueError("screen: is missing, but the calibration needs it. Restore the file or compile again.")
         return self
 
+    @cached_property
+    def scored(self) -> ScoredTools:
+        wording = self.fitted_for.tools if self.fitted_for else None
+        return ScoredTools(self.task, self.fitted_tools, wording, self.descriptions)
+
     def with_tools(self, tools: Sequence[Tool], where: str) -> Self:
         fitted = self.fitted_tools or (self.task.tools if self.fitted_for else ())
         before = {tool.name: tool for tool in (*fitted, *self.task.tools)}
-        for name, scored in self.scored_names.items():  # A tool that was renamed before counts once.
+        for name, scored in self.scored.names.items():  # A tool that was renamed before counts once.
             if scored != name and scored in before[name].aliases:
                 del before[scored]
         known, in_use = match_tools(tools, list(before.values())), {name for tool in tools for name in tool.all_names}
@@ -107,17 +111,15 @@ class Program(Frozen):
             filled.append(tool)
         retired = [name for name in self.task.retired if name not in in_use]
         task = Task.parse(dict(self.task) | {"tools": filled, "retired": retired}, where)
-        program = self.but(task=task, fitted_tools=fitted)
-        return program if fitted else program.relabelled({old: new for new, old in known.items()})
-
-    def relabelled(self, names: Mapping[str, str]) -> Self:
-        """With no fitted tools to be scored under, demos and descriptions follow the names."""
+        if fitted:
+            return self.but(task=task, fitted_tools=fitted)
+        # With no fitted tools to be scored under, demos and descriptions follow the names.
+        names = {old: new for new, old in known.items()}
         steps = {
-            key: step.but(demos=tuple(demo.relabelled(names) for demo in step.demos))
-            for key, step in self.steps.items()
+            key: step.but(demos=tuple(d.relabelled(names) for d in step.demos)) for key, step in self.steps.items()
         }
         descriptions = {names.get(name, name): text for name, text in self.descriptions.items()}
-        return self.but(steps=steps, descriptions=descriptions)
+        return self.but(task=task, steps=steps, descriptions=descriptions)
 
     def with_settings(self, settings: Mapping[str, Any], where: str) -> Self:
         """With those of these task keys that are not None."""
@@ -143,37 +145,11 @@ class Program(Frozen):
         return self.but(steps=self.steps | {name: learned})
 
     def with_descriptions(self, edited: Mapping[str, str]) -> Self:
-        """By scored name. Those of `changed_tools` go into the task, since tuning for them is dropped."""
+        """By scored name. Those of changed tools go into the task, since tuning for them is dropped."""
         if not edited:
             return self
-        changed = edited.keys() & set(self.changed_tools)
-        reworded = {name: edited[scored] for name, scored in self.scored_names.items() if scored in changed}
+        reworded = self.scored.by_name({name: edited[name] for name in self.scored.changed if name in edited})
         return self.but(task=self.task.with_descriptions(reworded), descriptions=self.descriptions | dict(edited))
-
-    @cached_property
-    def scored_names(self) -> dict[str, str]:
-        """For each of the task's tools, the name under which it is scored."""
-        known = match_tools(self.task.tools, self.fitted_tools) if self.fitted_tools else {}
-        return {name: known.get(name, name) for name in self.task.names}
-
-    @cached_property
-    def scored_task(self) -> Task:
-        tools = {tool.name: tool for tool in self.fitted_tools}
-        for tool, name in zip(self.task.tools, self.scored_names.values(), strict=True):
-            tools[name] = tool.renamed(name) if tool.aliases else tool.but(name=name)
-        return self.task.but(tools=tuple(tools.values()))
-
-    @cached_property
-    def tuned_task(self) -> Task:
-        """The scored task with its tuned descriptions. Tuning for a tool that was since reworded is dropped."""
-        tuned = {name: text for name, text in self.descriptions.items() if name not in self.changed_tools}
-        return self.scored_task.with_descriptions(tuned)
-
-    @cached_property
-    def changed_tools(self) -> list[str]:
-        """Tools added or reworded since the thresholds were fitted."""
-        fitted = self.fitted_for
-        return [tool.name for tool in self.scored_task.tools if fitted and fitted.tools.get(tool.name) != tool.wording]
 
     @property
     def first_style(self) -> Style:
@@ -186,11 +162,11 @@ class Program(Frozen):
         return "both" if "both" in self.calibration else "lm"
 
     def thresholds(self, with_lm: bool) -> dict[str, float]:
-        return self._by_name(self._deciders[self.lm_route if with_lm else "screen"].thresholds)
+        return self.scored.by_name(self._deciders[self.lm_route if with_lm else "screen"].thresholds)
 
     def shown(self, screen: np.ndarray | None) -> Sequence[Tool]:
         """The tools that the LM sees: all, or the screen's likeliest and those that must not be lost."""
-        task = self.tuned_task
+        task = self.scored.tuned
         if screen is None or self.screen is None or task.shortlist is None:
             return task.tools
         likeliest = set(np.argsort(-screen, kind="stable")[: task.shortlist].tolist())
@@ -205,20 +181,38 @@ class Program(Frozen):
 
     def is_sure(self, screen: np.ndarray) -> bool:
         # The bound says nothing about a tool that it was not fitted with.
-        if self.sure is None or self.changed_tools:
+        if self.sure is None or self.scored.changed:
             return False
-        return bool(self._deciders["screen"].sureness(self._calibrated(screen))[0] >= self.sure)
+        return bool(self._deciders["screen"].sureness(self._calibrated("screen", None, screen, None))[0] >= self.sure)
 
-    def decide_by_screen(self, screen: np.ndarray) -> Decision:
-        return self._decision("screen", self._deciders["screen"], self._calibrated(screen), screen)
+    def decide(
+        self, screen: np.ndarray | None, lm: Mapping[str, float] | None = None, basis: Basis | None = None
+    ) -> Decision:
+        """From the screen's scores, the LM's, or both. Without a `basis`, the LM's are not calibrated."""
+        scored = self.scored
+        route: Route | None = "screen" if lm is None else self.lm_route if basis else None
+        said = None if lm is None else np.array([lm.get(name, np.nan) for name in scored.task.names])
+        scores = self._calibrated(route, said, screen, basis)
+        # Among equal scores, `min_tools` takes the screen's likeliest, and never a tool that is not offered.
+        offered, ties = np.full_like(scores, np.nan), np.full(scores.shape[1], -np.inf)
+        offered[:, scored.places], ties[scored.places] = scores[:, scored.places], 0
+        chosen = scored.by_name(self._deciders[route].choose(offered, ties if screen is None else ties + screen)[0])
+        tools = [name for name, is_chosen in chosen.items() if is_chosen]
+        return Decision(tools, scored.by_name(np.nan_to_num(scores[0])), route or "lm")
 
-    def decide(self, said: Mapping[str, float], basis: Basis | None, screen: np.ndarray | None) -> Decision:
-        """From the LM's scores. Without a `basis`, they are not calibrated."""
-        route, scores = self.lm_route, np.array([[said.get(name, np.nan) for name in self.scored_task.names]])
-        if basis is None or route not in self.calibration:
-            return self._decision("lm", self._deciders[None], scores, screen)
-        measured = features(route, scores, None if screen is None else screen[None], basis)
-        return self._decision(route, self._deciders[route], self._deciders[route].calibrate(measured), screen)
+    def trusted_basis(self, model: str, basis: Basis | None) -> Basis | None:
+        """None if the calibration was fitted on scores of another kind."""
+        fitted = self.fitted_for
+        if self.lm_route not in self.calibration or fitted is None or basis in (None, fitted.basis):
+            return basis
+        if fitted.basis == "probabilities" and model == fitted.model:
+            raise ModelError(
+                f"The thresholds were fitted on token probabilities, and the server of {model} now gives no "
+                "logprobs. Use a server that does, or compile again against this one."
+            )
+        cause = f"they were fitted on {fitted.basis} scores, and {model} gives {basis} scores"
+        warnings.warn(f"The thresholds are stale: {cause}. Its own verdicts are used. Compile again.", StaleWarning, 2)
+        return None
 
     def to_json(self) -> dict[str, Any]:
         body = self.redacted().model_dump(mode="json", exclude_defaults=True)
@@ -242,24 +236,11 @@ class Program(Frozen):
     @cached_property
     def _deciders(self) -> dict[Route | None, Decider]:
         calibrations = {None: None} | {route: self.calibration.get(route) for route in FEATURES}
-        return {route: Decider(self.scored_task, calibration) for route, calibration in calibrations.items()}
+        return {route: Decider(self.scored.task, calibration) for route, calibration in calibrations.items()}
 
-    @cached_property
-    def _places(self) -> np.ndarray:
-        place = {name: index for index, name in enumerate(self.scored_task.names)}
-        return np.array([place[name] for name in self.scored_names.values()])
-
-    def _calibrated(self, screen: np.ndarray) -> np.ndarray:
-        if "screen" not in self.calibration:
-            return screen[None]
-        return self._deciders["screen"].calibrate(features("screen", None, screen[None], None))
-
-    def _decision(self, route: Route, decider: Decider, scores: np.ndarray, screen: np.ndarray | None) -> Decision:
-        # Among equal scores, `min_tools` takes the screen's likeliest, and never a tool that is not offered.
-        offered, ties = np.full_like(scores, np.nan), np.full(scores.shape[1], -np.inf)
-        offered[:, self._places], ties[self._places] = scores[:, self._places], 0
-        chosen = self._by_name(decider.choose(offered, ties if screen is None else ties + screen)[0])
-        return Decision([name for name in chosen if chosen[name]], self._by_name(np.nan_to_num(scores[0])), route)
-
-    def _by_name(self, values: np.ndarray) -> dict[str, Any]:
-        return dict(zip(self.task.names, values[self._places].tolist(), strict=True))
+    def _calibrated(self, route: Route | None, lm: Any, screen: Any, basis: Basis | None) -> np.ndarray:
+        """One message's scores, as a table of one row."""
+        lm, screen = (None if scores is None else scores[None] for scores in (lm, screen))
+        if route in self.calibration:
+            return self._deciders[route].calibrate(features(route, lm, screen, basis))
+        return screen if lm is None else lm

@@ -192,7 +192,7 @@ def once_per_program(make: Callable[[Program], T]) -> Callable[[Program], T]:
 
 @once_per_program
 def screen_of(program: Program) -> Screen:
-    return Screen(program.scored_task, program.screen, program.changed_tools)
+    return Screen(program.scored.task, program.screen, program.scored.changed)
 
 
 def unreadable(subject: str, encoder: Encoder) -> str:

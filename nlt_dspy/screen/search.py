@@ -27,12 +27,12 @@ class MatchedTools:
     def __init__(self, weak: ref[Program], tools: tuple[Offered, ...]) -> None:
         self.tools, self.key, self._weak = tools, hash(tools), weak
         program = self._program
-        self._task = program.scored_task
+        self._task = program.scored.task
         self.places = {tool.name: place for place, tool in enumerate(tools)}
         columns = {name: column for column, name in enumerate(self._task.names)}
         named = [place for place, tool in enumerate(tools) if tool.name and not tool.is_for_output]
         # What was fitted says nothing about a tool that has been reworded since.
-        changed = set(program.changed_tools)
+        changed = set(program.scored.changed)
         unchanged = [name for name in columns if name not in changed]
         names = match_names([tools[i].name for i in named], unchanged, self._task.aliases)
         self.known = {place: names[tools[place].name] for place in named if tools[place].name in names}

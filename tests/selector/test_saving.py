@@ -121,14 +121,11 @@ def test_a_nested_selector_survives_its_parents_save_and_load(saved):
     assert desk("Hello").tools == [RETURN, STATUS]
 
 
-def test_a_nested_selector_loaded_for_another_model_warns_on_its_first_call(saved):
+def test_a_nested_selector_loaded_for_another_model_warns(saved):
     Desk(saved).save("desk.json")
     desk = Desk(nlt.Selector(TOOLS, lm=steady("scripted/other")))
-    desk.load("desk.json")
-    with pytest.warns(nlt.StaleWarning, match="not scripted/other") as caught:
-        desk("Hello")
-        desk("Hello")
-    assert len(caught) == 1
+    with pytest.warns(nlt.StaleWarning, match="not scripted/other"):
+        desk.load("desk.json")
 
 
 @pytest.mark.parametrize("had_gate", [True, False])

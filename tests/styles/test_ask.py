@@ -11,7 +11,6 @@ from nlt_dspy import lab
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.selector import ask_lm
 from nlt_dspy.tools.tool import Tool
 
 
@@ -72,7 +71,7 @@ def test_a_shortlist_limits_the_questions_and_a_small_catalog_stays_cached(size,
     lm = scripted_lm(lambda request: "No")
     choice = nlt.Selector(tools, lm=lm, style="ask").choice
     for shortlist in (tools[:2], tools[2:4]):
-        reading = blocking(ask_lm(choice, lm, Conversation("Hi"), shortlist, Usage()))
+        reading = blocking(choice.ask(lm, Conversation("Hi"), shortlist, Usage()))
         assert list(reading.scores) == [tool.name for tool in shortlist]
     [system] = {sent.system for sent in lm.engine.requests}
     assert ("does job 49." in system, "does job 3." in asked(lm.engine.requests[-1])) == (whole, not whole)

@@ -31,7 +31,7 @@ class McpCatalog:
         # A name that the program knows as shared stays so while the other server is away.
         shared = [item.name for server, item in listed if with_server(server.name, item.name) in program.task.by_name]
         names = public_names([(server.name, item.name) for server, item in listed], [*PROXY_TOOLS, *shared])
-        known, core = program.scored_task.match(names), _core(program)
+        known, core = program.scored.task.match(names), _core(program)
         self.entries: dict[str, ProxiedTool] = {}
         for name, (connection, item) in zip(names, listed, strict=True):
             tool, learned = as_tool(item, name, connection.config), known.get(name, "")
@@ -39,7 +39,7 @@ class McpCatalog:
             shown = item.model_copy(update={"name": name, "description": description, "execution": None})
             is_core = learned in core or connection.config.pins(item.name)
             others = {item.name, with_server(connection.name, item.name)}
-            if learned and (before := program.scored_task.by_name[learned]).aliases:
+            if learned and (before := program.scored.task.by_name[learned]).aliases:
                 others.update(before.all_names)
             self.entries[name] = ProxiedTool(connection, item.name, tool, shown, is_core, others)
 
@@ -67,12 +67,12 @@ class McpCatalog:
 def _core(program: Program) -> set[str]:
     """The smallest core that a compile found worthwhile. Picks need the conversation, which a server never sees."""
     cores = [rule.core for rule in program.plans if not rule.picks and len(rule.core) + len(PROXY_TOOLS) <= TOOL_LIMIT]
-    return {*min(cores, key=len, default=()), *(tool.name for tool in program.scored_task.tools if tool.always)}
+    return {*min(cores, key=len, default=()), *(tool.name for tool in program.scored.task.tools if tool.always)}
 
 
 def _description(tool: Tool, learned: str, program: Program) -> str:
     """Tuning for a tool that its server has since reworded is dropped."""
-    before = program.scored_task.by_name.get(learned)
+    before = program.scored.task.by_name.get(learned)
     if before and learned in program.descriptions and before.description.split() in ([], tool.description.split()):
-        return program.tuned_task.by_name[learned].description or tool.description
+        return program.scored.tuned.by_name[learned].description or tool.description
     return tool.description

@@ -73,7 +73,7 @@ class Inputs:
         old, task = self.replaces, self.program.task
         if old is None or self.program.fitted_for or old.task.name != task.name:
             return None
-        return old if old.but(task=task).changed_tools or set(old.task.names) - set(task.names) else None
+        return old if old.but(task=task).scored.changed or set(old.task.names) - set(task.names) else None
 
     @property
     def tunes_selection(self) -> bool:

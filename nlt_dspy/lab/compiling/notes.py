@@ -20,7 +20,7 @@ def changes(before: Program, after: Program) -> list[str]:
 
 
 def _told(program: Program, other: Program) -> list[str]:
-    task, style = program.tuned_task, program.task.style
+    task, style = program.scored.tuned, program.task.style
     lines = [] if task.model in (None, NO_MODEL) else [f"language model: {task.model}"]
     lines.append(f"style: {style.kind}" if style.scale == "yes_no" else f"style: {style.kind}, {style.scale}")
     lines += [f"{tool.name}: {' '.join(tool.description.split())}" for tool in task.tools]

@@ -99,15 +99,11 @@ def _offer_previous(search: PromptSearch, previous: Program) -> None:
         learned = learned.but(instructions=untuned)
     # A demo may need a new tool, so its labels come from the rows as they are now.
     current = {row.key: row for row in search.splits.unseen(())}
-    present = {scored: name for name, scored in previous.scored_names.items()}
+    present = previous.scored.present
     demos = [demo.relabelled(present) for demo in learned.demos]
     demos = [demo.but(tools=current[demo.key].tools) if demo.key in current else demo for demo in demos]
-    stale = [name for name, scored in previous.scored_names.items() if scored in previous.changed_tools]
-    descriptions = {
-        name: previous.descriptions[scored]
-        for name, scored in previous.scored_names.items()
-        if scored in previous.descriptions and name not in stale
-    }
+    stale = [present[name] for name in previous.scored.changed if name in present]
+    descriptions = previous.scored.by_name(previous.scored.descriptions)
     learned = learned.but(instructions=learned.instructions or untuned)
     kept = start.but(task=task, descriptions=descriptions).with_step("select", learned)
     kept = with_demos(kept, demos, learned.nearest)

@@ -9,9 +9,8 @@ from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lab.measuring.workers import each, threads_for
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.sending import Usage
 from nlt_dspy.screen.screen import screen_of
-from nlt_dspy.selector import Selector, as_row, by_screen
+from nlt_dspy.selector import Selection, Selector, as_row
 from nlt_dspy.settings import digest
 
 Asked = tuple[str, list[Any], str]  # A message, its history, and where it is from.
@@ -55,9 +54,7 @@ def answers(
     def many(items: list[Asked]) -> list[Any]:
         program, conversations = selector.program, [Conversation.of(*item[:2]) for item in items]
         scored = zip(conversations, screen_of(program).judge(conversations), strict=True)
-        rows = [
-            as_row(conversation, by_screen(program, seen.scores, "screen", Usage())) for conversation, seen in scored
-        ]
+        rows = [as_row(conversation, Selection.of(program, seen)) for conversation, seen in scored]
         keep(list(zip(items, rows, strict=True)))
         return rows
 

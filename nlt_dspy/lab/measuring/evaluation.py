@@ -58,7 +58,7 @@ def measure(
         notes = ["The program was fitted on these very rows, so the figures flatter it."]
     if program.screen:
         counts = dict(zip(program.screen.tools, program.screen.rows, strict=True))
-        training_rows = {name: counts.get(scored, 0) for name, scored in program.scored_names.items()}
+        training_rows = dict.fromkeys(program.task.names, 0) | program.scored.by_name(counts)
         run = run.but(narrowing=narrowing_figures(program, rows) if narrowing else {}, training_rows=training_rows)
     return run.but(notes=(*run.notes, *notes))
 

@@ -116,7 +116,7 @@ def _judged_by(
 ) -> Iterator[tuple[Row, np.ndarray]]:
     rows = random.Random(seed).sample(rows, _MOST_JUDGED) if len(rows) > _MOST_JUDGED else rows
     program = program.with_tools(task.tools, "--program")
-    columns = [program.scored_task.names.index(program.scored_names[name]) for name in task.names]
+    columns = program.scored.places
     for start in range(0, len(rows), _CHUNK):
         chunk = rows[start : start + _CHUNK]
         judged = screen_of(program).judge([row.conversation for row in chunk])

@@ -14,7 +14,6 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Style
 from nlt_dspy.screen.screen import screen_of
-from nlt_dspy.selector import ask_lm
 from nlt_dspy.styles.by_kind import styled_for
 from nlt_dspy.tools.tool import Tool
 
@@ -60,7 +59,7 @@ class Labeller:
         return not _contradicted(self._read(row, tools).scores, row.tools)
 
     def _read(self, row: Row, tools: Sequence[Tool] = ()) -> Any:
-        return blocking(ask_lm(self._choice, self._lm, row.conversation, tools or self._shown(row), Usage()))
+        return blocking(self._choice.ask(self._lm, row.conversation, tools or self._shown(row), Usage()))
 
     def _shown(self, row: Row) -> Sequence[Tool]:
         """In a large catalog, the screen picks the tools."""
@@ -72,7 +71,7 @@ class Labeller:
         return [tool for tool in task.tools if tool.name in shown]
 
     def _screen(self, row: Row) -> dict[str, float]:
-        return self._program.decide_by_screen(screen_of(self._program).judge([row.conversation])[0].scores).scores
+        return self._program.decide(screen_of(self._program).judge([row.conversation])[0].scores).scores
 
 
 def _contradicted(scores: dict[str, float], tools: Sequence[str]) -> list[str]:

@@ -81,7 +81,7 @@ def program_files(program: Program) -> dict[str, str]:
 
 def _prompt(program: Program) -> str:
     choice, message = ToolPredictor(program.redacted()), "{{message}}"
-    tools = program.tuned_task.tools[: program.task.shortlist if program.screen else None]
+    tools = program.scored.tuned.tools[: program.task.shortlist if program.screen else None]
     return chat_text(choice.messages(Conversation(message), tools, choice.demos_for(message)))
 
 
