@@ -6,7 +6,7 @@ SELDOM_IMPORTED := /(tests|testing|pip|databricks|transformers/models|litellm/pr
 # Many tests start a process, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install lint check test pytest check-install demo
+.PHONY: install lint check test pytest check-install docs demo
 
 install: .venv/installed
 
@@ -38,8 +38,14 @@ pytest: install
 check-install:
 	PYTHON="$(PYTHON)" .ci/check-install
 
+# The pages show timings, so run this on an idle machine. Read its diff: prose is not rewritten.
+docs: install
+	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m scripts.examples
+	$(BIN)/python -m scripts.pictures
+
 demo: install
-	$(BIN)/nlt compile datasets/shop --out shop.json --max-time 420
+	$(BIN)/nlt compile datasets/shop --out shop.json
 	@for message in \
 		"My kettle came with a cracked lid, can I swap it?" \
 		"Has order 5521 shipped yet? And is there a student deal?" \
