@@ -60,10 +60,9 @@ _SECRET_FIELDS = [
 # A slash is part of one only in base64 that ends with its padding. Elsewhere it divides a path.
 _LONG_WORD = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{32,}+(?==)|[A-Za-z0-9+]{32,}")
 _IBAN = re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b")
-_DIGIT_GROUPS = re.compile(r"(?<!\d)(?<!\b0\.)\d{3,}(?:(?:[\s./_+\u2010-\u2015-]{1,3})\d+)*")
-_CARD_START = re.compile(r"[3-6]|2[2-7]")
+# It looks ahead, since a card may begin at any group of a longer run.
+_DIGIT_GROUPS = re.compile(r"(?<!\d)(?<!\b0\.)(?=(\d{4,19}+(?:[\s./_+\u2010-\u2015-]{1,3}\d{1,19}+){0,4})(?!\d))")
 _CARD_LENGTHS = (16, 15, 19, 14, 13, 18, 17)  # The likeliest first, since an expiry date may follow.
-_CARD_GROUPS = 5
 _EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}", re.ASCII)
 # A whole run of digits and separators, unless it opens with a date or is a decimal number.
 _PHONE = re.compile(
@@ -80,23 +79,21 @@ def redacted(value: T, contacts: bool = False) -> T:
 
     With `contacts`, email addresses and phone numbers count as secrets. A team's own prompts may rightly hold those.
     """
-    found = [secret for secret in _secrets_in(value, contacts) if not (_is_stand_in(secret) or _has_card_shape(secret))]
+    found = [secret for secret in _secrets_in(value, contacts) if not _is_stand_in(secret)]
     # Secrets that end alike share a variant, so that one number, written in two ways, stays one number.
     variants = {ending: number for number, ending in enumerate(dict.fromkeys(map(_ending, found)))}
     stand_ins = {secret: _stand_in(secret, variants[_ending(secret)]) for secret in found}
     longest_first = "|".join(map(_as_pattern, sorted(stand_ins, key=len, reverse=True)))
-    cards: dict[str, str] = {}
 
     def replaced(text: str) -> str:
-        text = re.sub(longest_first, lambda match: stand_ins[match[0]], text) if stand_ins else text
-        return _without_cards(text, cards)
+        return re.sub(longest_first, lambda match: stand_ins[match[0]], text) if found else text
 
     return with_texts(value, replaced)
 
 
-def _ending(secret: str) -> str:
+def _ending(secret: str) -> str | int:
     plain = re.sub(r"[\W_]", "", secret).casefold()
-    return plain[-7:] if plain.isdecimal() else plain
+    return int(plain[-7:]) if plain.isdecimal() else plain
 
 
 def _as_pattern(secret: str) -> str:
@@ -126,8 +123,9 @@ def _secrets_in(value: Any, contacts: bool, field: str = "") -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _secrets_in(item, contacts, field)
-    elif isinstance(value, str) or type(value) is int:
-        text = str(value)
+    elif isinstance(value, str) or (type(value) in (int, float) and value % 1 == 0):
+        text = value if isinstance(value, str) else str(int(value))
+        yield from _cards(text)
         found = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
         found += _apart(found, [match.span() for match in _LONG_WORD.finditer(text) if _looks_random(match[0])], text)
         found += _apart(found, [match.span() for match in _OPAQUE.finditer(text) if _is_near_a_key(match)], text)
@@ -189,58 +187,20 @@ def _is_stand_in(secret: str) -> bool:
     return any(_stand_in(secret, variant) == secret for variant in range(_VARIANTS))
 
 
-def _has_card_shape(secret: str) -> bool:
-    """A card, or its stand-in, that the text calls a token is still treated as a card."""
-    if not secret.isdecimal():
-        return False
-    return bool(_card_at([secret])) or (len(secret) in _CARD_LENGTHS and _is_card_stand_in(secret))
+def _cards(text: str) -> Iterator[str]:
+    """A stand-in counts as one, so that no part of it joins the digits after it in a new card."""
+    taken = 0
+    for run in _DIGIT_GROUPS.finditer(text):
+        parts = (run[1][: group.end()] for group in re.finditer(r"\d+", run[1]))
+        by_length = {sum(map(str.isdecimal, part)): part for part in parts}
+        numbers = [by_length[length] for length in _CARD_LENGTHS if length in by_length and run.start() >= taken]
+        if card := next(filter(_is_stand_in, numbers), None) or next(filter(_is_card, numbers), None):
+            taken = run.start() + len(card)
+            yield card
 
 
-def _is_card_stand_in(digits: str) -> bool:
-    return any(_card_stand_in(digits, variant) == digits for variant in range(_VARIANTS))
-
-
-def _without_cards(text: str, cards: dict[str, str]) -> str:
-    """`cards` holds the stand-ins so far by their digits, since one card may be written with spaces and without."""
-
-    def replaced(run: re.Match[str]) -> str:
-        parts = re.split(r"(\D+)", run[0])
-        groups, start = parts[::2], 0
-        while start < len(groups):
-            if card := _card_at(groups[start : start + _CARD_GROUPS]):
-                digits = _ascii_digits("".join(card))
-                fake = iter(cards.setdefault(digits, _card_stand_in(digits, len(cards))))
-                groups[start : start + len(card)] = ["".join(next(fake) for _ in group) for group in card]
-            start += len(card) or 1
-        parts[::2] = groups
-        return "".join(parts)
-
-    return _DIGIT_GROUPS.sub(replaced, text)
-
-
-def _ascii_digits(digits: str) -> str:
-    """Japanese and Arabic keyboards, among others, type digits of their own."""
-    return "".join(str(int(digit)) for digit in digits)
-
-
-def _card_at(groups: list[str]) -> list[str]:
-    """Those of the first groups that make a card's number, if any do."""
-    if len(groups[0]) < 4 or not _CARD_START.match(_ascii_digits(groups[0][:2])):
-        return []
-    by_length = {len("".join(groups[:count])): groups[:count] for count in range(1, len(groups) + 1)}
-    candidates = [by_length[length] for length in _CARD_LENGTHS if length in by_length]
-    card = next((candidate for candidate in candidates if _passes_luhn("".join(candidate))), [])
-    # A stand-in may pass the check together with the digits after it.
-    return [] if card and any(_is_card_stand_in("".join(candidate)) for candidate in candidates) else card
-
-
-def _card_stand_in(digits: str, variant: int) -> str:
-    """It fails the check digit, so it is nobody's card."""
-    start = ("22" if digits[0] == "2" else digits[0]).ljust(2, "0")
-    body = start + _stand_in(digits[3:], variant)
-    return body + ("1" if _passes_luhn(body + "0") else "0")
-
-
-def _passes_luhn(digits: str) -> bool:
-    doubled = (sum(divmod(int(digit) * (1 + place % 2), 10)) for place, digit in enumerate(reversed(digits)))
-    return sum(doubled) % 10 == 0
+def _is_card(number: str) -> bool:
+    """By its issuer's range and Luhn's check. Japanese and Arabic keyboards, among others, type digits of their own."""
+    digits = [int(char) for char in number if char.isdecimal()]
+    doubled = (sum(divmod(digit * (1 + place % 2), 10)) for place, digit in enumerate(reversed(digits)))
+    return ([2, 2] <= digits[:2] <= [2, 7] or 3 <= digits[0] <= 6) and sum(doubled) % 10 == 0
