@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from nlt_dspy.tools.schema import alternatives, choices_in, conform, kinds_of, matches
+from nlt_dspy.tools.schema import alternatives, choices_in, conform, finder, kinds_of
 from nlt_dspy.tools.tool import Call, Tool
 
 _BLANK = re.compile(r"unknown|missing|null|none|n/a|not (?:given|provided|specified)|\?+|<[\w ]*>|\[[\w ]*\]", re.I)
@@ -61,14 +61,14 @@ def _is_given(tool: Tool, name: str, value: Any, said: str) -> bool:
         return True
     if value is not None and (_is_listed(tool, name, value) or value == tool.defaults.get(name)):
         return True
-    if value is None or (value in ("null", "None") and "null" in kinds_of(schema, tool.parameters)):
-        return "null" in kinds_of(schema, tool.parameters)
+    if value in (None, "null", "None") and "null" in kinds_of(schema, tool.parameters):
+        return True
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    if not text:
-        return _may_be_empty(tool, name)
+    if value is None or not text:
+        return value is not None and _may_be_empty(tool, name)
     if _BLANK.fullmatch(text):
         return bool(_letters(text)) and bool(re.search(rf"(?<!\w){re.escape(text.casefold())}(?!\w)", said))
-    return not _is_free_id(tool, name) or holds(said, text) or _is_code_for(text, schema, said)
+    return not _COPIED.search(name) or holds(said, text) or _is_code_for(text, schema, said)
 
 
 def _is_code_for(text: str, schema: dict[str, Any], said: str) -> bool:
@@ -81,43 +81,23 @@ def _is_code_for(text: str, schema: dict[str, Any], said: str) -> bool:
     return any(word in said for word in meanings[text] - set.intersection(*meanings.values()))
 
 
-def _options(tool: Tool, name: str) -> list[dict[str, Any]]:
-    return list(alternatives(tool.properties.get(name), tool.parameters))
-
-
 def _is_listed(tool: Tool, name: str, value: Any) -> bool:
-    choices = [choice for option in _options(tool, name) for choice in choices_in(option) if choice is not None]
+    choices = [one for one in choices_in(*alternatives(tool.properties.get(name), tool.parameters)) if one is not None]
     return value in choices or str(value).casefold() in (str(choice).casefold() for choice in choices)
-
-
-def _is_free(tool: Tool, name: str) -> bool:
-    """Whether it takes values that its schema does not list."""
-    options = _options(tool, name)
-    if not any(map(choices_in, options)):
-        return True
-    plain = [option for option in options if not {"enum", "const", "$ref", "anyOf", "oneOf", "allOf"} & option.keys()]
-    is_union = any({"anyOf", "oneOf"} & option.keys() for option in options)
-    return is_union and any(option.get("type") != "null" for option in plain)
-
-
-def _is_free_id(tool: Tool, name: str) -> bool:
-    return bool(_COPIED.search(name)) and _is_free(tool, name)
 
 
 def _may_be_empty(tool: Tool, name: str) -> bool:
     """Empty text clears a note or a phone number. Where it could be no value, it says that none was given."""
-    if _OTHER_ID.search(name):
+    if _OTHER_ID.search(name) or (_COPIED.search(name) and (name in tool.required or not _CONTACT.search(name))):
         return False
-    if _COPIED.search(name) and (name in tool.required or not _CONTACT.search(name)):
-        return False
-    kinds = kinds_of(tool.properties[name], tool.parameters)
-    needs_text = any(
+    schema = tool.properties[name]
+    return "string" in (kinds_of(schema, tool.parameters) or ["string"]) and not any(
         option.get("minLength")
+        or choices_in(option)
         or _FIXED_FORMAT.search(option.get("format", ""))
-        or not matches(option.get("pattern", ""), "")
-        for option in _options(tool, name)
+        or not finder(option.get("pattern", ""))("")
+        for option in alternatives(schema, tool.parameters)
     )
-    return (not kinds or "string" in kinds) and _is_free(tool, name) and not needs_text
 
 
 def holds(text: str, value: str) -> bool:
@@ -139,7 +119,7 @@ def plain_ids(tool: Tool, call: Call, typed: str) -> dict[str, str]:
     """Ids that are a word which the user typed, or any phrase. "alice" may be an id, and "latest" only describe one."""
     found = {}
     for name, value in call.arguments.items():
-        is_free_id = _is_free_id(tool, name) and not _is_listed(tool, name, value)
+        is_free_id = _COPIED.search(name) and not _is_listed(tool, name, value)
         is_words = isinstance(value, str) and _WORDS.fullmatch(value)
         if is_free_id and is_words and (" " in value or holds(typed, value)):
             found[name] = value

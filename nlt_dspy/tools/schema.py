@@ -3,10 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from decimal import Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
@@ -18,38 +17,46 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InvalidCallError
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,300}(?:\.[0-9]{0,300})?|\.[0-9]{1,300})(?:[eE][-+]?[0-9]{1,2})?")
-_WORDS = {"true": True, "false": False}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_NO_FIT = object()
 _OPENING = {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"}  # They may allow keys beyond `properties`.
+# Keywords that hold a schema or a list of them, and those that hold schemas by name.
+_SUBSCHEMAS = {"items", "prefixItems", "contains", "additionalProperties", "unevaluatedProperties", "propertyNames"}
+_SUBSCHEMAS |= {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "unevaluatedItems"}
+_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+
+
+def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """With `change` applied to a copy of the schema, and then of each schema inside. Data, such as a default, stays."""
+    if isinstance(schema, list):
+        return [rewritten(part, change) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    found = change(dict(schema))
+    for key, value in found.items():
+        if key in _SUBSCHEMAS:
+            found[key] = rewritten(value, change)
+        elif key in _NAMED_SUBSCHEMAS and isinstance(value, dict):
+            found[key] = {str(name): rewritten(part, change) for name, part in value.items()}
+    return found
+
+
+def modernized(schema: dict[str, Any]) -> dict[str, Any]:
+    """Draft 3 marks a property as `required: true`, where later drafts list names. Gemini has types in capitals."""
+    if isinstance(schema.get("type"), str):
+        schema["type"] = schema["type"].lower()
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
+    if "draft-03" in str(schema.get("$schema")):
+        del schema["$schema"]
+    fields = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    if marked := [name for name, field in fields.items() if isinstance(field, dict) and field.get("required") is True]:
+        schema["required"] = list(dict.fromkeys([*schema.get("required", ()), *marked]))
+    return schema
 
 
 def validator_for(schema: dict[str, Any]) -> Any:
     """Of the draft that it declares, or else of the newest that it fits. Raises SchemaError if there is none."""
     return _validator(json.dumps(schema, default=str))
-
-
-def modernized(schema: Any) -> Any:
-    """Draft 3 marks a property as `required: true`, where later drafts list names. Gemini has types in capitals."""
-    if not isinstance(schema, dict) or limits.too_deep(schema):
-        return schema
-    found = {key: modernized(value) if key == "items" else value for key, value in schema.items()}
-    if isinstance(found.get("type"), str):
-        found["type"] = found["type"].lower()
-    if isinstance(found.get("anyOf"), list):
-        found["anyOf"] = list(map(modernized, found["anyOf"]))
-    if isinstance(found.get("required"), bool):
-        del found["required"]
-    if "draft-03" in str(found.get("$schema")):
-        del found["$schema"]
-    if isinstance(properties := found.get("properties"), dict):
-        found["properties"] = {name: modernized(inner) for name, inner in properties.items()}
-        marked = [
-            name for name, inner in properties.items() if isinstance(inner, dict) and inner.get("required") is True
-        ]
-        if marked:
-            found["required"] = list(dict.fromkeys([*found.get("required", ()), *marked]))
-    return found
 
 
 @lru_cache(maxsize=limits.TOOLS)
@@ -58,7 +65,7 @@ def _validator(text: str) -> Any:
     from referencing import Registry
 
     schema, formats, errors = json.loads(text), jsonschema.FormatChecker(()), []
-    formats.checks("regex", regress.RegressError)(lambda text: not isinstance(text, str) or bool(_finder(text)))
+    formats.checks("regex", regress.RegressError)(lambda text: not isinstance(text, str) or bool(finder(text)))
     drafts: list[Any] = [jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator]
     if isinstance(schema.get("$schema"), str):
         drafts.insert(0, jsonschema.validators.validator_for(schema, drafts[0]))
@@ -66,12 +73,9 @@ def _validator(text: str) -> Any:
     for draft in dict.fromkeys(drafts):
         try:
             draft.check_schema(schema, format_checker=formats)
+            return _with_exact_rules(draft)(schema, registry=Registry())  # An empty one cannot fetch a remote $ref.
         except jsonschema.SchemaError as error:
             errors.append(error)
-        else:
-            return _with_exact_rules(draft)(
-                schema, registry=Registry()
-            )  # An empty registry cannot fetch a remote $ref.
     raise errors[0]
 
 
@@ -81,7 +85,7 @@ def _with_exact_rules(draft: Any) -> Any:
     from jsonschema import ValidationError, validators
 
     def check_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-        if isinstance(value, str) and not matches(pattern, value):
+        if isinstance(value, str) and not finder(pattern)(value):
             yield ValidationError(f"{value!r} does not match {pattern!r}")
 
     def check_multiple(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
@@ -96,11 +100,7 @@ def _with_exact_rules(draft: Any) -> Any:
     return validators.extend(draft, {"pattern": check_pattern, "multipleOf": check_multiple, "enum": check_enum})
 
 
-def matches(pattern: str, text: str) -> bool:
-    return _finder(pattern)(text) is not None
-
-
-def _finder(pattern: str) -> Callable[[str], Any]:
+def finder(pattern: str) -> Callable[[str], Any]:
     try:
         return re.compile(pattern).search
     except re.error:
@@ -118,8 +118,6 @@ def _is_null(value: Any) -> bool:
 def check_schema(schema: dict[str, Any], tool: str) -> None:
     from jsonschema import SchemaError
 
-    if limits.too_deep(schema):
-        raise ValueError(f"the parameters of {tool!r} nest deeper than {limits.NESTING} levels. Flatten them.")
     try:
         validator_for(schema)
     except SchemaError as error:
@@ -137,9 +135,8 @@ def conform(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> dic
 
     if limits.too_deep(arguments):
         raise InvalidCallError(f"{name}: the arguments nest deeper than {limits.NESTING} levels")
-    if not {"additionalProperties", *_OPENING} & schema.keys():
+    if schema.get("additionalProperties", False) is False and not _OPENING & schema.keys():
         schema = schema | {"additionalProperties": False}  # An invented argument would crash the function.
-    if schema.get("additionalProperties") is False and not _OPENING & schema.keys():
         known = schema.get("properties", {})  # One that is null says nothing, so it is no reason to fail.
         arguments = {key: value for key, value in arguments.items() if key in known or not _is_null(value)}
     try:
@@ -155,22 +152,19 @@ def conform(name: str, arguments: dict[str, Any], schema: dict[str, Any]) -> dic
     return coerced
 
 
-def alternatives(schema: Any, root: dict[str, Any], seen: set[str] | None = None) -> Iterator[dict[str, Any]]:
-    """The plain schemas behind local references and unions."""
-    seen = set() if seen is None else seen
+def alternatives(schema: Any, root: dict[str, Any], seen: set[str] | None = None) -> list[dict[str, Any]]:
+    """The plain schemas behind local references and unions, and then this one."""
     if not isinstance(schema, dict):
-        return
-    reference = schema.get("$ref")
-    if isinstance(reference, str) and reference.startswith("#") and reference not in seen:
+        return []
+    seen = set() if seen is None else seen
+    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in schema.get(key, ())]
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#") and reference not in seen:
         seen.add(reference)
-        yield from alternatives(_pointed_at(reference, root), root, seen)
-    for key in ("anyOf", "oneOf", "allOf"):
-        for option in schema.get(key, ()):
-            yield from alternatives(option, root, seen)
-    yield schema
+        parts.insert(0, pointed_at(reference, root))
+    return [*(option for part in parts for option in alternatives(part, root, seen)), schema]
 
 
-def _pointed_at(reference: str, root: dict[str, Any]) -> Any:
+def pointed_at(reference: str, root: dict[str, Any]) -> Any:
     """A JSON Pointer may pass through a list, as in `#/properties/plan/anyOf/0`."""
     target: Any = root
     for part in unquote(reference).split("/")[1:]:
@@ -180,8 +174,23 @@ def _pointed_at(reference: str, root: dict[str, Any]) -> Any:
     return target
 
 
-def choices_in(option: dict[str, Any]) -> list[Any]:
-    return [option["const"]] if "const" in option else option.get("enum", [])
+def choices_in(*options: dict[str, Any]) -> list[Any]:
+    return [choice for part in options for choice in ([part["const"]] if "const" in part else part.get("enum", ()))]
+
+
+def fields_in(options: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
+    """The properties of all these schemas, and the names that any of them requires."""
+    properties = {name: inner for option in options for name, inner in option.get("properties", {}).items()}
+    return properties, list(dict.fromkeys(name for option in options for name in option.get("required", ())))
+
+
+def has_branches(options: Sequence[dict[str, Any]]) -> bool:
+    """Under `anyOf` or `oneOf`, what one branch needs another may forbid."""
+    return any("anyOf" in option or "oneOf" in option for option in options)
+
+
+def _first(keyword: str, options: Sequence[dict[str, Any]]) -> Any:
+    return next((option[keyword] for option in options if keyword in option), None)
 
 
 def defaults_of(properties: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
@@ -199,19 +208,17 @@ def completed(value: Any, schema: Any, root: dict[str, Any], strict: bool) -> An
 
     A `strict` tool's call must have every key.
     """
-    options = list(alternatives(schema, root))
+    options = alternatives(schema, root)
     if isinstance(value, list):
-        items = next((option["items"] for option in options if "items" in option), None)
-        return [completed(item, items, root, strict) for item in value]
-    shapes = [option for option in options if "properties" in option]
+        return [completed(item, _first("items", options), root, strict) for item in value]
     if not isinstance(value, dict):
         return value
-    if len(shapes) > 1 and any({"anyOf", "oneOf"} & option.keys() for option in options):
+    shapes = [option for option in options if "properties" in option]
+    if len(shapes) > 1 and has_branches(options):
         shapes = [shape for shape in shapes if value.keys() <= shape["properties"].keys()]
-        if len(shapes) != 1:  # What one branch needs, another may forbid.
+        if len(shapes) != 1:
             return value
-    known = {name: inner for shape in shapes for name, inner in shape["properties"].items()}
-    required = {name for shape in shapes for name in shape.get("required", ())}
+    known, required = fields_in(shapes)
     found = {name: completed(item, known.get(name), root, strict) for name, item in value.items()}
     defaults = defaults_of(known, root)
     for name, inner in known.items():
@@ -232,63 +239,51 @@ def kinds_of(schema: Any, root: dict[str, Any]) -> list[str]:
 
 def coerce(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     """Change a value's type to the schema's where nothing is lost; else leave it for validation to refuse."""
-    options, kinds = list(alternatives(schema, root)), kinds_of(schema, root)
+    options, kinds = alternatives(schema, root), kinds_of(schema, root)
     if isinstance(value, dict):
-        known = {key: sub for option in options for key, sub in option.get("properties", {}).items()}
-        required = {key for option in options for key in option.get("required", ())}
-        rest: Any = next((option["additionalProperties"] for option in options if "additionalProperties" in option), {})
+        (known, required), rest = fields_in(options), _first("additionalProperties", options)
         coerced = {str(key): coerce(item, known.get(key, rest), root) for key, item in value.items()}
         unset = {key for key in known.keys() - required if "null" not in (kinds_of(known[key], root) or ["null"])}
         return {key: item for key, item in coerced.items() if item is not None or key not in unset}
     if isinstance(value, list):
-        items: Any = next((option["items"] for option in options if "items" in option), {})
+        items = _first("items", options)
         places = items if isinstance(items, list) else [items] * len(value)  # Older drafts list one for each place.
         return [coerce(item, places[index] if index < len(places) else {}, root) for index, item in enumerate(value)]
     if _is_null(value):
         return None
-    if isinstance(value, str) and "string" not in kinds and (parsed := _as_structure(value, kinds)) is not None:
-        return coerce(parsed, schema, root)
     if isinstance(value, str):
-        return _from_text(value, kinds, options)
+        parsed = _parsed(value, kinds)
+        return _as_listed(str(value), options) if parsed is None else coerce(parsed, schema, root)
+    if isinstance(value, bool) and "boolean" not in kinds:
+        return _as_listed(value, options)
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidCallError(f"{value} is not a number that JSON can hold")
     if isinstance(value, float) and value.is_integer() and "integer" in kinds and "number" not in kinds:
         return int(value)
     if type(value) in (int, float) and "string" in kinds and not {"integer", "number"} & set(kinds):
         return json.dumps(value)
-    if isinstance(value, bool) and "boolean" not in kinds:  # For choices that spell it as text, such as "True".
-        spelled = (choice for option in options for choice in choices_in(option))
-        return next((choice for choice in spelled if str(choice).casefold() == str(value).casefold()), value)
     return value
 
 
-def _as_structure(text: str, kinds: list[str]) -> Any:
-    """An object or a list that a model wrote as JSON text."""
-    if {"{": "object", "[": "array"}.get(text.lstrip()[:1]) in kinds:
+def _as_listed(value: str | bool, options: list[dict[str, Any]]) -> Any:
+    """The one choice that spells it, in whatever case."""
+    texts = [choice for choice in choices_in(*options) if isinstance(choice, str)]
+    alike = [choice for choice in texts if choice.casefold() == str(value).casefold()]
+    return alike[0] if len(alike) == 1 else value
+
+
+def _parsed(text: str, kinds: list[str]) -> Any:
+    """The value of one of these kinds that a model wrote as text, or None. What may be text stays so, unless bare."""
+    if "string" not in kinds and {"{": "object", "[": "array"}.get(text.lstrip()[:1]) in kinds:
         with suppress(ValueError, RecursionError):
             return None if limits.too_deep(parsed := json.loads(text)) else parsed
-    return None
-
-
-def _from_text(text: str, kinds: list[str], options: list[dict[str, Any]]) -> Any:
-    may_be_text = not kinds or "string" in kinds
-    keeps_zeros = re.match(r"[-+]?0[0-9]|\+", text)
-    if not may_be_text or (isinstance(text, Bare) and not keeps_zeros):
-        for kind in kinds or ("boolean", "number"):
-            if (value := _as_kind(text.strip(), kind)) is not _NO_FIT:
-                return value
-    choices = [choice for option in options for choice in choices_in(option) if isinstance(choice, str)]
-    alike = [choice for choice in choices if choice.casefold() == text.casefold()]
-    return alike[0] if len(alike) == 1 else str(text)
-
-
-def _as_kind(text: str, kind: str) -> Any:
-    if kind == "boolean" and text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if kind in ("integer", "number") and _NUMBER.fullmatch(text):
-        number = Decimal(text)
-        if number == number.to_integral_value() and (kind == "integer" or text.lstrip("+-").isdigit()):
-            return int(number)
-        if kind == "number" and math.isfinite(float(number)):
-            return float(number)
-    return _NO_FIT
+    if (not kinds or "string" in kinds) and (not isinstance(text, Bare) or re.match(r"[-+]?0[0-9]|\+", text)):
+        return None
+    text, kinds = text.strip().lower(), kinds or ["boolean", "number"]
+    if "boolean" in kinds and text in ("true", "false"):
+        return text == "true"
+    if not _NUMBER.fullmatch(text):
+        return None
+    if "number" in kinds:
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return int(number) if "integer" in kinds and (number := Fraction(text)).denominator == 1 else None

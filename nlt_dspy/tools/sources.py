@@ -82,8 +82,10 @@ def _one(item: Any, where: str) -> Tool:
         return Tool.parse({"name": item}, where)
     if isinstance(item, Mapping):
         return Tool.parse(_from_json(item), where)
-    if callable(item) or hasattr(item, "ainvoke"):
-        return from_object(item)
+    if _is_a(item, "langchain_core", "BaseTool"):
+        return _from_langchain(item)
+    if callable(item):
+        return _from_dspy(item) if _is_a(item, "dspy", "Tool") else _from_function(item)
     raise InputError(f"{where}: {item!r:.60} is no tool. Give a name and a description, or a function.")
 
 
@@ -121,14 +123,6 @@ def _takes_a_call(function: Any) -> bool:
     """A tool too may be called `approve`."""
     parameters = list(inspect.signature(function).parameters.values()) if callable(function) else []
     return any(first.name == "call" or first.annotation in (Call, "Call", "nlt.Call") for first in parameters[:1])
-
-
-def from_object(source: Any) -> Tool:
-    if _is_a(source, "langchain_core", "BaseTool"):
-        return _from_langchain(source)
-    if _is_a(source, "dspy", "Tool"):
-        return _from_dspy(source)
-    return _from_function(source)
 
 
 def _is_a(source: Any, package: str, name: str) -> bool:
@@ -173,35 +167,29 @@ def _parameter_model(function: Any, origin: Any, about: dict[str, str | None]) -
 
 def _typed(function: Callable[..., Any], model: type[BaseModel]) -> Callable[..., Any]:
     """Turns JSON values into the annotated types (dates, enums, models) before the call."""
-
     parameters = inspect.signature(function).parameters
 
-    def call(arguments: dict[str, Any]) -> Any:
+    def call(**arguments: Any) -> Any:
         try:
-            values, named = model.model_validate(arguments), dict(arguments)
+            values = model.model_validate(arguments)
         except ValidationError as error:
             first = error.errors()[0]
             raise ToolError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
         for key, field in model.model_fields.items():
             # A function's own default is left to it, unless that default is a pydantic Field.
             if key in values.model_fields_set or isinstance(parameters[str(field.alias)].default, FieldInfo):
-                named[str(field.alias)] = getattr(values, key)
-        placed = [named.pop(name, p.default) for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        return function(*placed, **named)
+                arguments[str(field.alias)] = getattr(values, key)
+        placed = [arguments.pop(name, p.default) for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        return function(*placed, **arguments)
 
     async def awaited(**arguments: Any) -> Any:
-        return await call(arguments)
+        return await call(**arguments)
 
-    def blocking(**arguments: Any) -> Any:
-        return call(arguments)
-
-    return awaited if inspect.iscoroutinefunction(function) else blocking
+    return awaited if inspect.iscoroutinefunction(function) else call
 
 
 def _from_dspy(tool: Any) -> Tool:
-    properties = tool.args or {}
-    required = [name for name, schema in properties.items() if "default" not in schema]
-    parameters = {"type": "object", "properties": properties, "required": required}
+    parameters = tool.as_function_tool().parameters
     function = tool.acall if inspect.iscoroutinefunction(tool.func) else tool
     fields = {"name": tool.name, "description": (tool.desc or "").strip(), "parameters": parameters}
     return Tool.parse(fields | {"function": function}, str(tool.name))

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from nlt_dspy import limits
 from nlt_dspy.settings import Frozen, digest
-from nlt_dspy.tools.schema import alternatives, check_schema, completed, defaults_of, modernized
+from nlt_dspy.tools import schema
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _CUTS = ["min_recall", "min_precision", "threshold"]
@@ -73,7 +73,9 @@ class Tool(Frozen):
     @field_validator("parameters")
     @classmethod
     def _current_draft(cls, parameters: dict[str, Any]) -> dict[str, Any]:
-        return modernized(parameters)
+        if limits.too_deep(parameters):
+            raise ValueError(f"they nest deeper than {limits.NESTING} levels. Flatten them.")
+        return schema.rewritten(parameters, schema.modernized)
 
     @field_validator("aliases", "examples", mode="before")
     @classmethod
@@ -88,7 +90,7 @@ class Tool(Frozen):
         if 1 in (self.min_recall, self.min_precision):
             raise ValueError(f"{self.name!r}: no number of rows can prove a {demands[0]} of 1. Use 0.99 or less.")
         if self.parameters:
-            check_schema(self.parameters, self.name)
+            schema.check_schema(self.parameters, self.name)
         return self
 
     def filled_from(self, earlier: "Tool") -> Self:
@@ -110,22 +112,19 @@ class Tool(Frozen):
 
     @property
     def properties(self) -> dict[str, Any]:
-        parts = alternatives(self.parameters, self.parameters)
-        return {name: schema for part in parts for name, schema in part.get("properties", {}).items()}
+        return schema.fields_in(schema.alternatives(self.parameters, self.parameters))[0]
 
     @property
     def required(self) -> list[str]:
-        """Under `anyOf` or `oneOf`, what one branch needs another may not."""
-        parts = list(alternatives(self.parameters, self.parameters))
-        binding = [self.parameters] if any({"anyOf", "oneOf"} & part.keys() for part in parts) else parts
-        return list(dict.fromkeys(name for part in binding for name in part.get("required", ())))
+        parts = schema.alternatives(self.parameters, self.parameters)
+        return schema.fields_in([self.parameters] if schema.has_branches(parts) else parts)[1]
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return defaults_of(self.properties, self.parameters)
+        return schema.defaults_of(self.properties, self.parameters)
 
     def completed(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return completed(arguments, self.parameters, self.parameters, bool(self.strict))
+        return schema.completed(arguments, self.parameters, self.parameters, bool(self.strict))
 
     @property
     def wording(self) -> str:
@@ -151,11 +150,9 @@ def match_names(given: Iterable[str], known: Sequence[str], aliases: Mapping[str
     Either name may bear its server's, as `mcp__shop__order_status` does. Two servers' tools never match.
     A known name that is still free is then matched by its `aliases`.
     """
-    given = list(given)
-    if not aliases:
-        return _match(given, known)
+    aliases = aliases or {}
     # All at once, since a server's prefix shows only in several names.
-    matched, free, found = _match(given, [*known, *aliases]), set(known), {}
+    matched, free, found = _match(list(given), [*known, *aliases]), set(known), {}
     for name, other in sorted(matched.items(), key=lambda pair: pair[1] not in free):
         if (present := other if other in free else aliases.get(other)) in free:
             found[name] = present

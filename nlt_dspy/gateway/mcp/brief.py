@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from mcp.types import ToolAnnotations
+
+from nlt_dspy.tools.schema import rewritten
 from nlt_dspy.tools.tool import name_key
 
 CUT = " […]"
 _OPENING = re.compile(r".*?(?:[.!?](?=\s+[^a-z])|[。！？]|(?=\n\s*\n)|$)", re.S)
 _HINTS = {"read_only_hint", "destructive_hint"}  # The others do not bear on which tool to run, or how.
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def brief(tools: Sequence[Any]) -> list[dict[str, Any]]:
@@ -20,14 +21,12 @@ def brief(tools: Sequence[Any]) -> list[dict[str, Any]]:
     """
     found = []
     for place, tool in enumerate(tools):
-        hints = (
-            tool.annotations.model_dump(include=_HINTS, by_alias=True, exclude_none=True) if tool.annotations else {}
-        )
+        hints = (tool.annotations or ToolAnnotations()).model_dump(include=_HINTS, by_alias=True, exclude_none=True)
         description = tool.description.strip()
         if hints.get("readOnlyHint"):
             hints = {"readOnlyHint": True}
             description = _opening(description) if place else description
-        entry = {"name": tool.name, "description": description, "inputSchema": _lean(tool.input_schema)}
+        entry = {"name": tool.name, "description": description, "inputSchema": rewritten(tool.input_schema, _lean)}
         found.append(entry | {"annotations": hints} if hints else entry)
     return found
 
@@ -37,16 +36,16 @@ def _opening(text: str) -> str:
     return opening + CUT if len(opening + CUT) < len(text) else text
 
 
-def _lean(schema: Any, name: str = "") -> Any:
+def _lean(schema: dict[str, Any]) -> dict[str, Any]:
     """Without its draft, and without the titles that pydantic makes from the names."""
-    if isinstance(schema, list):
-        return list(map(_lean, schema))
-    if not isinstance(schema, dict):
-        return schema
-    lean = {}
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            lean[key] = {inner: _lean(part, inner) for inner, part in value.items()}
-        elif key != "$schema" and not (key == "title" and name_key(str(value)) == name_key(name)):
-            lean[key] = _lean(value) if key in _SCHEMAS else value
-    return lean
+    schema.pop("$schema", None)
+    for key in ("properties", "$defs"):
+        if isinstance(schema.get(key), dict):
+            schema[key] = {name: _untitled(part, name) for name, part in schema[key].items()}
+    return schema
+
+
+def _untitled(schema: Any, name: str) -> Any:
+    if isinstance(schema, dict) and name_key(str(schema.get("title"))) == name_key(name):
+        return {key: value for key, value in schema.items() if key != "title"}
+    return schema
