@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from io import StringIO
 from os.path import expanduser, realpath
 from pathlib import Path
@@ -34,9 +34,9 @@ _TRANSPORTS = {"": "", "stdio": "", "local": "", "remote": "", "sse": "sse", "ht
 _MILLISECONDS_FROM = 1000  # Some clients give `timeout` in seconds, and others in milliseconds.
 _ALIKE = 0.75  # As difflib counts it: one or two slips in a name.
 
-_LEAVING_OUT = ("disabledTools", "excludeTools")
-_KEEPING_ONLY = ("includeTools", "enabledTools", "tools")
-_TOOL_LISTS = (*_LEAVING_OUT, *_KEEPING_ONLY, "pinnedTools")
+_LEAVING_OUT = ("disabledTools", "excludeTools", "disabledMcpServers", "excluded")
+_SERVER_LISTS = ("disabledMcpServers", "excluded", "allowed")  # Claude Code and Gemini CLI keep these beside them.
+_TOOL_LISTS = ("disabledTools", "excludeTools", "includeTools", "enabledTools", "tools", "pinnedTools")
 _SWITCHES = ("disabled", "enabled", *_TOOL_LISTS)
 _ADDRESS = ("command", "args", "cwd", "url", "serverUrl", "httpUrl", "oauth")
 # These only tell a client how to show a server, how to schedule it, or when to ask its user.
@@ -75,16 +75,6 @@ class _Entry(_Model):
 _KEYS = ("scopes", *_ADDRESS, *_TOOL_LISTS, *map(to_camel, _Entry.__annotations__))
 
 
-class _ServerLists(_Model):
-    """Claude Code and Gemini CLI also switch servers in lists beside them."""
-
-    excluded: list[str] = Field(default=[], validation_alias="disabledMcpServers")
-    allowed: list[str] = Field(default=["*"])
-
-    def allow(self, server: str) -> bool:
-        return any(_fits(server, name) for name in self.allowed) and not any(_fits(server, n) for n in self.excluded)
-
-
 class OAuthClient(_Model):
     """For a server that lets no client register itself."""
 
@@ -105,32 +95,13 @@ class ServerConfig(_Model):
     env: dict[str, str] = Field(default={}, repr=False)
     cwd: str | None = None
     url: _Trimmed = Field(default="", repr=False, validation_alias=AliasChoices("serverUrl", "httpUrl"))
-    headers: dict[str, str] = Field(default={}, repr=False)
+    headers: dict[str, _Trimmed] = Field(default={}, repr=False)
     oauth: OAuthClient = OAuthClient()
     transport: str = ""  # "http" or "sse". Without one, a URL is tried with both.
     timeout: float = Field(default=limits.SILENCE_SECONDS, gt=0)
     tool_lists: dict[str, list[str]] = Field(default={})  # By key, such as disabledTools. A name may have a `*`.
     variables: dict[str, str] = Field(default={}, repr=False)  # Those that were filled in.
     problem: str = ""
-
-    def offered(self, tools: Collection[str]) -> tuple[set[str], list[str]]:
-        """Those of the server's tools that are switched on, and a sentence for each listed name that fits none."""
-        kept, notes = set(tools), []
-        for key, patterns in self.tool_lists.items():
-            named = set()
-            for pattern in patterns:
-                fitting = [tool for tool in tools if _fits(tool, pattern)]
-                if not fitting:
-                    advice = suggest(pattern, tools)
-                    if key in _LEAVING_OUT and (fitting := _alike(pattern, tools)):
-                        advice = f"Until that is mended, these are left out: {', '.join(fitting)}."
-                    notes.append(f"{key} has {pattern!r}, which is none of its tools. {advice}".strip())
-                named.update(fitting)
-            if key in _LEAVING_OUT:
-                kept -= named
-            elif key in _KEEPING_ONLY:
-                kept &= named
-        return kept, notes
 
     def pins(self, tool: str) -> bool:
         return any(_fits(tool, pattern) for pattern in self.tool_lists.get("pinnedTools", ()))
@@ -139,6 +110,23 @@ class ServerConfig(_Model):
     def secrets(self) -> Secrets:
         settings = [*self.env.items(), *self.headers.items(), ("secret", self.oauth.client_secret)]
         return Secrets(secrets_in(self.url, self.args, settings, self.variables))
+
+
+def switched_on(names: Collection[str], lists: Mapping[str, list[str]]) -> tuple[set[str], list[str]]:
+    """The servers or tools that these lists leave on, and a sentence for each listed name that fits none."""
+    kept, notes = set(names), []
+    for key, patterns in lists.items():
+        named = set()
+        for pattern in patterns:
+            if not (fitting := [name for name in names if _fits(name, pattern)]):
+                advice = suggest(pattern, names)
+                if key in _LEAVING_OUT and (fitting := _alike(pattern, names)):
+                    advice = f"Until that is mended, these are left out: {', '.join(fitting)}."
+                notes.append(f"{key} has {pattern!r}, but there is none of that name. {advice}".strip())
+            named.update(fitting)
+        if key != "pinnedTools":
+            kept = kept - named if key in _LEAVING_OUT else kept & named
+    return kept, notes
 
 
 def _fits(name: str, pattern: str) -> bool:
@@ -157,50 +145,43 @@ def lists_servers(path: Path) -> bool:
         return False
     if path.stat().st_size > _CONFIG_BYTES or not _LISTS_SERVERS.search(read_text(path)):
         return False
-    return bool(_entries(_parsed(path)))
+    return bool(_entries(_parts(path)))
 
 
 def read_servers(path: Path) -> list[ServerConfig]:
     """The servers that are switched on, from a file of Claude, Cursor, VS Code, Codex or the like."""
-    data = _parsed(path)
-    try:
-        lists = [_ServerLists.model_validate(part) for part in _parts(data)]
-    except ValidationError as error:
-        raise InputError(f"{path}: {error.errors()[0]['loc'][0]} must be a list of servers' names.") from None
-    entries = {name: entry for name, entry in _entries(data).items() if all(part.allow(name) for part in lists)}
-    servers = [server for name, entry in entries.items() if (server := _server(name, entry, path))]
+    entries = _entries(parts := _parts(path))
+    kept = set(entries)
+    for key, names in ((key, part[key]) for part in parts for key in _SERVER_LISTS if key in part):
+        if not isinstance(names, list):
+            raise InputError(f"{path}: {key} must be a list of servers' names.")
+        left_on, notes = switched_on(entries, {key: list(map(str, names))})
+        kept &= left_on
+        for note in notes:
+            warnings.warn(f"{path}: {note}", stacklevel=2)
+    servers = [server for name, entry in entries.items() if name in kept and (server := _server(name, entry, path))]
     if not servers:
         form = '{"mcpServers": {"NAME": {"command": "...", "args": []}}}'
         raise InputError(f"{path}: it lists no server that is switched on. Write {form}.")
     return servers
 
 
-def _parsed(path: Path) -> Any:
-    if path.suffix.lower() != ".toml":
-        return read_json(path, _CONFIG_BYTES)
+def _parts(path: Path) -> list[dict[str, Any]]:
+    """VS Code's settings hold servers under `mcp`, and Claude Code's hold further ones for each project."""
+    is_toml = path.suffix.lower() == ".toml"
     try:
-        return tomllib.loads(read_text(path, _CONFIG_BYTES))
+        data = tomllib.loads(read_text(path, _CONFIG_BYTES)) if is_toml else read_json(path, _CONFIG_BYTES)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML ({error}). Correct it there.") from None
-
-
-def _parts(data: Any) -> list[Mapping[str, Any]]:
-    """VS Code's settings hold servers under `mcp`, and Claude Code's hold further ones for each project."""
-    if not isinstance(data, Mapping):
+    if not isinstance(data, dict):
         return []
-    projects = data["projects"] if isinstance(data.get("projects"), Mapping) else {}
-    return [data, *_parts(data.get("mcp")), *_parts(projects.get(str(Path.cwd())))]
+    project = data["projects"].get(str(Path.cwd())) if isinstance(data.get("projects"), dict) else None
+    return [part for part in (data, data.get("mcp"), project) if isinstance(part, dict)]
 
 
-def _entries(data: Any) -> dict[str, Any]:
-    listed, bare = dict[str, Any](), dict[str, Any]()
-    for part in _parts(data):
-        for key, value in part.items():
-            if isinstance(value, Mapping) and name_key(key) in ("mcpservers", "servers"):
-                listed.update(value)
-            elif isinstance(value, Mapping) and value.keys() & {"command", "url"}:
-                bare[key] = value
-    return listed or bare
+def _entries(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    tables = [value for part in parts for key, value in part.items() if name_key(key) in ("mcpservers", "servers")]
+    return {name: entry for table in tables if isinstance(table, dict) for name, entry in table.items()}
 
 
 def _server(name: str, entry: Any, path: Path) -> ServerConfig | None:
@@ -230,22 +211,14 @@ def _read_entry(name: str, entry: Any, path: Path) -> ServerConfig | None:
     _check_keys(entry, known, f"{path}, server {name!r}")
     if (kind := name_key(settings.type or settings.transport)) not in _TRANSPORTS:
         raise InputError(f"its type {kind!r} is none of stdio, http and sse")
-    timeout = settings.timeout / 1000 if settings.timeout >= _MILLISECONDS_FROM else settings.timeout
+    timeout = settings.tool_timeout_sec or settings.timeout / (1000 if settings.timeout >= _MILLISECONDS_FROM else 1)
     lists = {key: given[key] for key in _TOOL_LISTS if key in given and not _only_says_when_to_ask(given[key])}
     address = {key: given[key] for key in _ADDRESS if key in given}
     if not isinstance(address.get("oauth"), Mapping):  # Some clients switch it on or off there.
         address["oauth"] = {"scopes": given.get("scopes")}  # Codex has them beside the url.
-    variables = _Variables(path)
+    address = _with_variables(address, settings, path)
     server = ServerConfig(
-        name=name,
-        file=str(path),
-        transport=_TRANSPORTS[kind],
-        timeout=settings.tool_timeout_sec or timeout,
-        tool_lists=lists,
-        env=variables.define(settings),
-        headers=variables.headers(settings),
-        **with_texts(address, variables.expand),
-        variables=variables.used,
+        name=name, file=str(path), transport=_TRANSPORTS[kind], timeout=timeout, tool_lists=lists, **address
     )
     if bool(server.command) == bool(server.url):
         raise InputError('it needs either a "command" or a "url"')
@@ -280,49 +253,39 @@ def _only_says_when_to_ask(tools: Any) -> bool:
     )
 
 
-class _Variables:
-    """What `${NAME}` stands for in one entry. Codex names variables instead, and passes over those that are not set."""
+def _with_variables(address: dict[str, Any], entry: _Entry, path: Path) -> dict[str, Any]:
+    """With its `env` and `headers`, and each `${NAME}` filled in. Codex names variables, and skips those not set."""
+    folder, used = path.resolve().parent, dict[str, str]()
+    workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
+    values = {"workspaceFolder": str(workspace), "workspaceFolderBasename": workspace.name}
+    values |= {"userHome": str(Path.home()), "pathSeparator": os.sep, "/": os.sep, **os.environ}
 
-    def __init__(self, path: Path) -> None:
-        folder = path.resolve().parent
-        self._workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
-        self._values = {"workspaceFolder": str(self._workspace), "workspaceFolderBasename": self._workspace.name}
-        self._values |= {"userHome": str(Path.home()), "pathSeparator": os.sep, "/": os.sep, **os.environ}
-        self.used: dict[str, str] = {}
-
-    def expand(self, text: str) -> str:
-        return _VARIABLE.sub(lambda match: self._value(*match.groups()), text)
-
-    def define(self, entry: _Entry) -> dict[str, str]:
-        """The server's environment, which the rest of its entry may use too."""
-        env = _read_env(self._workspace / Path(self.expand(entry.env_file)).expanduser()) if entry.env_file else {}
-        self._values |= env
-        env |= {name: os.environ[name] for name in entry.env_vars if name in os.environ}
-        for name, value in entry.env.items():
-            if value is not None:
-                env[name] = self.expand(value if isinstance(value, str) else json.dumps(value, default=str))
-        self._values |= env
-        return env
-
-    def headers(self, entry: _Entry) -> dict[str, str]:
-        found = {key: self.expand(value) for key, value in (entry.http_headers | entry.headers).items()}
-        found |= {key: self._value("env", name) for key, name in entry.env_http_headers.items() if os.environ.get(name)}
-        if entry.bearer_token_env_var:
-            found["Authorization"] = f"Bearer {self._value('env', entry.bearer_token_env_var)}"
-        return {key: value.strip() for key, value in found.items()}
-
-    def _value(self, kind: str | None, name: str, default: str | None = None) -> str:
+    def value_of(variable: re.Match[str]) -> str:
+        kind, name, default = variable.groups()
         if kind == "input":  # VS Code would ask its user, and here nobody can be asked.
             name = re.sub(r"\W", "_", name).upper()
-        if name not in self._values and default is None:
+        if name not in values and default is None:
             raise InputError(f"it needs the environment variable {name}, which is not set")
-        self.used[name] = self._values.get(name) or default or ""
-        return self.used[name]
+        used[name] = values.get(name) or default or ""
+        return used[name]
+
+    expand = partial(_VARIABLE.sub, value_of)
+    env = _read_env(workspace / Path(expand(entry.env_file)).expanduser()) if entry.env_file else {}
+    values |= env
+    env |= {name: os.environ[name] for name in entry.env_vars if name in os.environ}
+    for name, value in entry.env.items():
+        if value is not None:
+            env[name] = expand(value if isinstance(value, str) else json.dumps(value, default=str))
+    headers = entry.http_headers | entry.headers
+    headers |= {key: f"${{{name}}}" for key, name in entry.env_http_headers.items() if os.environ.get(name)}
+    if entry.bearer_token_env_var:
+        headers["Authorization"] = f"Bearer ${{{entry.bearer_token_env_var}}}"
+    values |= env  # The rest of the entry may use these too.
+    return with_texts(address | {"headers": headers}, expand) | {"env": env, "variables": used}
 
 
 def _read_env(path: Path) -> dict[str, str]:
     require("mcp")
     from dotenv import dotenv_values
 
-    values = dotenv_values(stream=StringIO(read_text(path)))
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in dotenv_values(stream=StringIO(read_text(path))).items() if value is not None}

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError
-from nlt_dspy.tools.mcp_config import ServerConfig
+from nlt_dspy.tools.mcp_config import ServerConfig, switched_on
 
 Lists = dict[str, list[Any]]
 NO_LISTS: Lists = {"tools": [], "prompts": [], "resources": [], "resource_templates": []}
@@ -33,10 +33,10 @@ class ListReader:
         able, lists = client.server_capabilities, dict(before)
         if able.tools or not (able.prompts or able.resources):
             tools = {tool.name: tool for tool in await _all_pages(client, "tools")}
-            switched_on, notes = self._config.offered(tools)
+            kept, notes = switched_on(tools, self._config.tool_lists)
             for note in notes:
                 self._warn(note)
-            lists["tools"] = [tool for name, tool in tools.items() if name in switched_on and self._can_run(tool)]
+            lists["tools"] = [tool for name, tool in tools.items() if name in kept and self._can_run(tool)]
         side_lists = {"prompts": able.prompts, "resources": able.resources, "resource_templates": able.resources}
         for kind, is_offered in side_lists.items():
             try:

@@ -6,7 +6,7 @@ from mcp import types
 
 from nlt_dspy import InputError
 from nlt_dspy.tools.mcp import as_tool, public_names
-from nlt_dspy.tools.mcp_config import ServerConfig, lists_servers, read_servers
+from nlt_dspy.tools.mcp_config import ServerConfig, lists_servers, read_servers, switched_on
 
 ENTRY = '{"notes": {"command": "npx", "args": ["-y", "notes"]}}'
 
@@ -54,6 +54,20 @@ def test_lists_beside_the_servers_switch_them_too():
         read(json.dumps(servers | {"mcp": {"excluded": "a"}}))
 
 
+@pytest.mark.parametrize(
+    ("lists", "kept", "said"),
+    [
+        ({"mcp": {"excluded": ["githbu"]}}, ["notes"], "excluded has 'githbu'.*left out: github"),
+        ({"disabledMcpServers": ["gone"]}, ["github", "notes"], "disabledMcpServers has 'gone'"),
+        ({"mcp": {"allowed": ["notes", "githbu"]}}, ["notes"], "allowed has 'githbu'.*Did you mean 'github'"),
+    ],
+)
+def test_a_misspelt_server_in_such_a_list_is_named_and_stays_off(lists, kept, said):
+    servers = {"mcpServers": {name: {"command": name} for name in ("github", "notes")}}
+    with pytest.warns(UserWarning, match=f"servers.json: {said}"):
+        assert [server.name for server in read(json.dumps(servers | lists))] == kept
+
+
 def test_variables_are_filled_in(monkeypatch):
     monkeypatch.setenv("MY_KEY", "abc")
     Path(".env").write_text("FROM_FILE='x y'\n")
@@ -78,7 +92,7 @@ def test_urls_timeouts_and_lists_of_tools_are_read():
     }
     [server] = read({"a": entry})
     assert (server.url, server.transport, server.timeout) == ("http://127.0.0.1/mcp", "http", 30)
-    assert server.offered(["ls", "rm"]) == ({"ls"}, [])
+    assert switched_on(["ls", "rm"], server.tool_lists) == ({"ls"}, [])
 
 
 def test_codexs_file_is_read(monkeypatch):
@@ -104,7 +118,8 @@ def test_codexs_file_is_read(monkeypatch):
         enabled = false
     """
     notes, web = read(text, "config.toml")
-    assert (notes.env, notes.timeout, notes.offered(["ls", "rm", "mv"])[0]) == ({"MY_KEY": "hunter2"}, 1800, {"ls"})
+    assert (notes.env, notes.timeout) == ({"MY_KEY": "hunter2"}, 1800)
+    assert switched_on(["ls", "rm", "mv"], notes.tool_lists)[0] == {"ls"}
     assert web.headers == {"X-Team": "red", "X-Key": "hunter2", "Authorization": "Bearer hunter2"}
     assert web.oauth.scopes == ["read"] and lists_servers(Path("config.toml"))
     with pytest.raises(InputError, match=r"config\.toml: not valid TOML.*line 1"):
@@ -149,7 +164,7 @@ def test_a_switch_that_is_not_understood_keeps_its_server_off_and_is_named(switc
 )
 def test_all_lists_of_tools_apply_and_a_name_that_fits_none_is_reported(lists, offered, named):
     [server] = read({"a": {"command": "a", **lists}})
-    kept, notes = server.offered(["list", "delete_file", "delete_row"])
+    kept, notes = switched_on(["list", "delete_file", "delete_row"], server.tool_lists)
     assert kept == offered and [named in note for note in notes] == ([True] if named else [])
 
 

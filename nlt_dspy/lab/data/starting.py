@@ -79,7 +79,7 @@ def training_file(rows: Mapping[str, list[Any]], columns: Columns) -> tuple[str,
 def _catalog(source: str) -> list[Tool]:
     path = Path(source)
     if "://" not in source and (path.is_file() or (path.suffix.lower() in _CATALOGS and not {" ", ":"} & set(source))):
-        if lists_servers(path) and not is_openapi(read_json(path)):  # Its `externalDocs` has a `url`, as a server does.
+        if lists_servers(path):
             return tools_of_servers(path)
         try:
             return read_tools(path)
