@@ -93,12 +93,20 @@ class Responder(NltModule):
         self.respond = AnswerPredictor(ModelChoice(lm), name, context)
 
     def forward(self, message: str, history: Any = None, results: Mapping[str, Any] | None = None) -> dspy.Prediction:
-        return blocking(self._answer(message, history, results))
+        return blocking(Responder.aforward(self, message, history, results))  # A subclass's may call `forward`.
 
     async def aforward(
         self, message: str, history: Any = None, results: Mapping[str, Any] | None = None
     ) -> dspy.Prediction:
-        return await self._answer(message, history, results)
+        if (lm := self.get_lm()) is None:
+            raise InputError("An answer needs a model, and the screen alone has none. Name one, such as local.")
+        conversation, usage = Conversation.of(message, history), Usage()
+        inputs = conversation.inputs | {"results": dict(results or {})}
+        can_stream = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
+        sink = (streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None
+        with dspy.context(send_stream=sink), self.respond.adapter(lm, inputs).bound(usage):
+            written = await self.respond.acall(lm=lm, **inputs)
+        return dspy.Prediction(text=written.text, usage=usage)
 
     def stream(self, message: str, history: Any = None, results: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Pieces of text as they are written, then the prediction."""
@@ -111,17 +119,6 @@ class Responder(NltModule):
 
     def get_lm(self) -> dspy.BaseLM | None:
         return self.respond.lm or self.respond.default_lm()
-
-    async def _answer(self, message: str, history: Any, results: Mapping[str, Any] | None) -> dspy.Prediction:
-        if (lm := self.get_lm()) is None:
-            raise InputError("An answer needs a model, and the screen alone has none. Name one, such as local.")
-        conversation, usage = Conversation.of(message, history), Usage()
-        inputs = conversation.inputs | {"results": dict(results or {})}
-        can_stream = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
-        sink = (streaming.SINK.get() or dspy.settings.send_stream) if can_stream else None
-        with dspy.context(send_stream=sink), self.respond.adapter(lm, inputs).bound(usage):
-            written = await self.respond.acall(lm=lm, **inputs)
-        return dspy.Prediction(text=written.text, usage=usage)
 
 
 class Prose(NltAdapter):
@@ -152,28 +149,21 @@ class Prose(NltAdapter):
         return {"text": f"{text} […]" if completion.finish_reason == "length" else text}
 
     def _asked(self, message: str, results: Mapping[str, Any] | None, done: Any = ()) -> lm15.Message:
-        lines = [f"- {name}: {as_text(result)}" for name, result in (*done, *(results or {}).items())]
-        message, lines = inert(message), list(map(one_line, lines))
-        if not lines:
-            return lm15.Message.user(message)
-        told = "\n".join(lines)
-        return lm15.Message.user(
-            f"Message: {message}\n\nTool results:\n{told}\n\nReply to the message with these results."
-        )
+        found = (*done, *(results or {}).items())
+        if told := "\n".join(one_line(f"- {name}: {as_text(result)}") for name, result in found):
+            return lm15.Message.user(
+                f"Message: {inert(message)}\n\nTool results:\n{told}\n\nReply to the message with these results."
+            )
+        return lm15.Message.user(inert(message))
 
 
 def _with_results_told(turns: list[Turn]) -> list[Turn]:
     """Only user and assistant turns, which every chat template takes, and never two of a kind in a row."""
     told: list[Turn] = []
     for turn in turns:
-        text = (
-            one_line(f"(Result of {turn.tool or 'a tool'}: {turn.content})")
-            if turn.role == "tool"
-            else inert(turn.content)
-        )
-        spoken = Turn("user" if turn.role == "tool" else turn.role, text)
-        if told and told[-1].role == spoken.role and text.strip():
-            told[-1] = spoken._replace(content=f"{told[-1].content}\n\n{text}")
-        elif text.strip():
-            told.append(spoken)
+        role, text = turn.role, inert(turn.content)
+        if role == "tool":
+            role, text = "user", one_line(f"(Result of {turn.tool or 'a tool'}: {turn.content})")
+        if text.strip():
+            told.append(Turn(role, f"{told.pop().content}\n\n{text}" if told and told[-1].role == role else text))
     return told

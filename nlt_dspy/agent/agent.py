@@ -1,7 +1,7 @@
 """The Agent: select, fill in arguments, run the tools, answer."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -84,37 +84,27 @@ class Agent(NltModule):
             return await super().acall(*args, **kwargs)
 
     def forward(self, message: str, history: Any = None, today: date | str | None = None) -> Answer:
-        conversation = Conversation.of(message, history)
-        inputs, tools = conversation.inputs, self._tools()
-        with on_day(today), dspy.context(nlt_agent=self._context()):
-            draft = (
-                in_thread(lambda: streaming.unstreamed(self.responder, **inputs, results={})) if self._draft else None
-            )
-            work = self._work(conversation, tools)
+        with self._turn(message, history, today) as work:
+            inputs = work.conversation.inputs
+            draft = self._draft and in_thread(lambda: streaming.unstreamed(self.responder, **inputs, results={}))
             while work.wants_selection:
                 work.selected(self.selector(**work.conversation.inputs))
                 while planned := blocking(work.next_calls()):
-                    work.record(self._executor.run(planned, tools))
+                    work.record(self._executor.run(planned, work.tools))
             results = _labelled(work.results)
-            written = draft.result() if draft and not results else self.responder(**inputs, results=results)
-        return _answer(work, written)
+            return _answer(work, draft.result() if draft and not results else self.responder(**inputs, results=results))
 
     async def aforward(self, message: str, history: Any = None, today: date | str | None = None) -> Answer:
-        conversation = Conversation.of(message, history)
-        inputs, tools = conversation.inputs, self._tools()
-        with (
-            on_day(today),
-            dspy.context(nlt_agent=self._context()),
-            streaming.drafted(self.responder, inputs, self._draft) as draft,
-        ):
-            work = self._work(conversation, tools)
-            while work.wants_selection:
-                work.selected(await self.selector.acall(**work.conversation.inputs))
-                while planned := await work.next_calls():
-                    work.record(await self._executor.arun(planned, tools))
-            results = _labelled(work.results)
-            written = await (draft if draft and not results else self.responder.acall(**inputs, results=results))
-        return _answer(work, written)
+        with self._turn(message, history, today) as work:
+            inputs = work.conversation.inputs
+            with streaming.drafted(self.responder, inputs, self._draft) as draft:
+                while work.wants_selection:
+                    work.selected(await self.selector.acall(**work.conversation.inputs))
+                    while planned := await work.next_calls():
+                        work.record(await self._executor.arun(planned, work.tools))
+                results = _labelled(work.results)
+                written = draft if draft and not results else self.responder.acall(**inputs, results=results)
+                return _answer(work, await written)
 
     def stream(self, message: str, history: Any = None, today: date | str | None = None) -> Iterator[Any]:
         """Pieces of the answer's text as they are written, then the Answer."""
@@ -155,17 +145,17 @@ class Agent(NltModule):
         task = self.selector.task
         return AgentContext(self.responder.respond.own_lm or self.get_lm(), task.name, task.context)
 
-    def _context(self) -> AgentContext:
+    @contextmanager
+    def _turn(self, message: str, history: Any, today: date | str | None) -> Iterator[AgentTurn]:
+        conversation, tools = Conversation.of(message, history), self._tools()
         if (lent := self._lent()).lm is None:
             raise InputError(
                 "An agent needs a model that writes, for its arguments and answers. Load the program with one, or "
                 "name a second model with --answer-model or Responder(lm)."
             )
-        return lent
-
-    def _work(self, conversation: Conversation, tools: dict[str, Tool]) -> AgentTurn:
         planner = Planner(self.selector.program, self.arguments, self.get_lm(), Usage())
-        return AgentTurn(conversation, planner, tools, self._max_steps)
+        with on_day(today), dspy.context(nlt_agent=lent):
+            yield AgentTurn(conversation, planner, tools, self._max_steps)
 
 
 def _if_set(today: date | str | None) -> dict[str, Any]:
@@ -229,12 +219,7 @@ def bind_functions(task: Task, functions: Sequence[Tool]) -> dict[str, Tool]:
 
 def _can_take(function: Tool, declared: Tool) -> bool:
     """The task's schema is usually the richer one, but only serves if the function accepts all that it allows."""
-    accepts = (
-        function.parameters.get("additionalProperties") is True
-        or declared.properties.keys() <= function.properties.keys()
-    )
-    return (
-        accepts
-        and set(function.required) <= set(declared.required)
-        and bool(declared.properties or not function.properties)
-    )
+    is_open = function.parameters.get("additionalProperties") is True
+    accepts = is_open or declared.properties.keys() <= function.properties.keys()
+    says_enough = set(function.required) <= set(declared.required) and (declared.properties or not function.properties)
+    return bool(accepts and says_enough)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -62,7 +63,8 @@ class ArgumentPredictor(Predictor):
     ) -> list[Call | Incomplete]:
         """The calls that the adapter asks for. Raises ReplyError if one repair fails."""
         if not any(tool.properties or tool.required for tool in adapter.tools):
-            return [Call(tool.name, {}) for tool in adapter.tools]
+            # A schema may demand values without listing any properties.
+            return [Call(tool.name, conform(tool.name, {}, tool.parameters)) for tool in adapter.tools]
         names = ", ".join(tool.name for tool in adapter.tools)
         with adapter.bound(usage):
             return (await self.acall(lm=self.lm or lm, tool=names, **conversation.inputs)).calls.written
@@ -183,19 +185,12 @@ class JointValues(_Filling):
         return for_several(signature.instructions, self.tools, self._read_inputs(inputs))
 
     def parse(self, signature: Any, completion: Response) -> Fields:
-        try:
-            actions = read_actions(visible(whole_text(completion)), self.tools)[0]
-        except ReplyError:
-            actions = []
-        return {"calls": Calls([call for tool in self.tools for call in self._sound_calls(tool, actions)])}
-
-    def _sound_calls(self, tool: Tool, actions: list[tuple[Tool, dict[str, Any]]]) -> list[Call | Incomplete]:
-        """All the tool's calls, or none if any is empty, incomplete or invalid."""
-        written = [values for called, values in actions if called.name == tool.name]
-        if not all(written) or len(written) > _MOST_CALLS:
-            return []
-        try:
-            calls = self._calls(tool, written)
-        except InvalidCallError:
-            return []
-        return calls if all(isinstance(call, Call) for call in calls) else []
+        """Of each tool, all its calls, or none if any is empty, incomplete or invalid."""
+        calls: list[Call | Incomplete] = []
+        for tool in self.tools:
+            with suppress(ReplyError):
+                actions = read_actions(visible(whole_text(completion)), self.tools)[0]
+                written = [values for called, values in actions if called.name == tool.name]
+                found = self._calls(tool, written) if all(written) and len(written) <= _MOST_CALLS else []
+                calls += found if all(isinstance(call, Call) for call in found) else []
+        return {"calls": Calls(calls)}

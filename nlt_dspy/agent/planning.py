@@ -4,8 +4,7 @@ import uuid
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from nlt_dspy.agent.arguments import ArgumentPredictor, ForcedValues, JointValues, Values
 from nlt_dspy.agent.consent import Consent, YesOrNo
@@ -20,28 +19,26 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.selector import Selection
 from nlt_dspy.tools.grounding import Incomplete, plain_ids
 from nlt_dspy.tools.repeats import Repeats
-from nlt_dspy.tools.schema import conform
 from nlt_dspy.tools.tool import Call, Tool
 
 _NOT_MADE = ("missing", "invalid", "declined")
+_DECLINED = "Not done, since the user did not ask for it."
 _IS_ID = (
     "A word of a message was taken for an id. Reply Yes if that word is the id itself, such as a name or a code. "
     "Reply No if it only describes which one is meant, so that the id must still be looked up."
 )
+
+
+def _question(message: str, parameter: str, word: str) -> str:
+    return f'Message: {one_line(message[:2000])}\nIs "{word}" the {parameter} itself?'
+
+
 _IS_ID_DEMOS = [
-    ("Close the oldest ticket", "ticket_id", "oldest", "No"),
-    ("Show the profile of marta", "account_id", "marta", "Yes"),
-    ("Restart the broken server", "server_id", "broken server", "No"),
-    ("Check me in, my reference is QXWPLM", "booking_id", "QXWPLM", "Yes"),
+    (_question("Close the oldest ticket", "ticket_id", "oldest"), "No"),
+    (_question("Show the profile of marta", "account_id", "marta"), "Yes"),
+    (_question("Restart the broken server", "server_id", "broken server"), "No"),
+    (_question("Check me in, my reference is QXWPLM", "booking_id", "QXWPLM"), "Yes"),
 ]
-
-
-class _Drafts(NamedTuple):
-    """The calls that exist before any tool is asked about alone."""
-
-    selected: list[Tool]
-    by_style: list[Call | Incomplete]
-    joint: list[Call | Incomplete]
 
 
 @dataclass(frozen=True)
@@ -65,13 +62,30 @@ class Planner:
         same = {tool.name for tool in tools if tool.parameters == self.program.task.by_name[tool.name].parameters}
         written = [call for call in written or () if call.name in same]
         unwritten = [tool for tool in tools if not any(call.name == tool.name for call in written)]
-        calls_of = partial(self._calls_of, consent, _Drafts(tools, written, await self._joint(unwritten, conversation)))
+        joint = await self._joint(unwritten, conversation)
+
+        async def calls_of(tool: Tool, is_asked: bool) -> list[Call | Result]:
+            """Empty if the user did not ask for the tool."""
+            calls = [call for call in (*written, *joint) if call.name == tool.name]
+            skips_arguments = tool not in unwritten or not (tool.properties or tool.required)
+            try:
+                if not is_asked and (skips_arguments or await consent.in_doubt(tool)):
+                    if not await consent.is_wanted(tool):
+                        return []
+                    is_asked = True
+                alone = Values(tool, self.system, is_asked, [other.name for other in tools if other is not tool])
+                calls = calls or await self.filler.fill(alone, conversation, self.lm, self.usage)
+            except ReplyError as error:
+                return [Result(tool.name, {}, "invalid", f"Not done: the request could not be made valid ({error})")]
+            return [asking_for(call) if isinstance(call, Incomplete) else call for call in calls]
+
         found = await together(calls_of(tool, tool.read_only or tool.name in asked) for tool in tools)
-        lacking = _lacking(tools, found, conversation)
-        for place, tool in enumerate(tools):
-            if not found[place] and await consent.spares(tool, lacking):
-                found[place] = await calls_of(tool, True)
-        return [item for tool, items in zip(tools, found, strict=True) for item in items or [declined(tool.name)]]
+        lacking = [tool.name for tool, items in zip(tools, found, strict=True) if _lack(tool, items, conversation)]
+        planned: list[Call | Result] = []
+        for tool, items in zip(tools, found, strict=True):
+            spared = await calls_of(tool, True) if not items and await consent.spares(tool, lacking) else []
+            planned += items or spared or [Result(tool.name, {}, "declined", _DECLINED)]
+        return planned
 
     async def forced(self, tool: Tool, conversation: Conversation) -> Call:
         """For a caller that demands a call, even if a value has to be guessed."""
@@ -84,39 +98,13 @@ class Planner:
                 return await self.filler.fill(JointValues(tools, self.system), conversation, self.lm, self.usage)
         return []
 
-    async def _calls_of(self, consent: Consent, drafts: _Drafts, tool: Tool, asked: bool) -> list[Call | Result]:
-        """Empty if the user did not ask for the tool."""
-        calls: list[Call | Incomplete] = [call for call in drafts.by_style if call.name == tool.name]
-        skips_arguments = bool(calls) or not (tool.properties or tool.required)
-        calls += [call for call in drafts.joint if call.name == tool.name]
-        try:
-            if not asked and (skips_arguments or await consent.in_doubt(tool)):
-                if not await consent.is_wanted(tool):
-                    return []
-                asked = True
-            others = [other.name for other in drafts.selected if other.name != tool.name]
-            alone = Values(tool, self.system, asked, others)
-            calls = calls or await self.filler.fill(alone, consent.conversation, self.lm, self.usage)
-            for call in calls:
-                if isinstance(call, Call):  # A schema may demand values without listing any properties.
-                    conform(tool.name, call.arguments, tool.parameters)
-        except ReplyError as error:
-            return [Result(tool.name, {}, "invalid", f"Not done: the request could not be made valid ({error})")]
-        return [asking_for(call) if isinstance(call, Incomplete) else call for call in calls]
 
-
-def _lacking(tools: list[Tool], found: list[list[Call | Result]], conversation: Conversation) -> list[str]:
-    """The tools with a call that lacks a value, or that has a plain word for an id."""
-    return [
-        tool.name
-        for tool, items in zip(tools, found, strict=True)
+def _lack(tool: Tool, items: list[Call | Result], conversation: Conversation) -> bool:
+    """Whether a call lacks a value, or has a plain word for an id."""
+    return any(
+        item.status == "missing" if isinstance(item, Result) else plain_ids(tool, item, conversation.message)
         for item in items
-        if (item.status == "missing" if isinstance(item, Result) else plain_ids(tool, item, conversation.message))
-    ]
-
-
-def declined(name: str) -> Result:
-    return Result(name, {}, "declined", "Not done, since the user did not ask for it.")
+    )
 
 
 def asking_for(call: Incomplete) -> Result:
@@ -128,7 +116,7 @@ class AgentTurn:
     """The caller selects while `wants_selection`, and runs and records `next_calls` until there are none."""
 
     def __init__(self, conversation: Conversation, planner: Planner, tools: dict[str, Tool], max_steps: int) -> None:
-        self.turns, self.planner, self._tools = list(conversation.turns), planner, tools
+        self.turns, self.planner, self.tools = list(conversation.turns), planner, tools
         self.selections: list[Selection] = []
         self.conversation, self._max_steps, self._progressed = conversation, max_steps, True
         self._results: list[tuple[int, Result]] = []
@@ -145,7 +133,7 @@ class AgentTurn:
     @property
     def results(self) -> list[Result]:
         """By step, and then in catalog order. A call that lacked a value, and was made later, counts once."""
-        order, latest = list(self._tools), {result.name: step for step, result in self._results}
+        order, latest = list(self.tools), {result.name: step for step, result in self._results}
         kept = [(step, r) for step, r in self._results if r.status not in _NOT_MADE or latest[r.name] == step]
         return [result for _, result in sorted(kept, key=lambda pair: (pair[0], order.index(pair[1].name)))]
 
@@ -158,7 +146,7 @@ class AgentTurn:
 
     async def next_calls(self) -> list[Call | Result]:
         """Calls that are ready. One that lacks a value or an id waits, and is filled in from the others' results."""
-        tools, self._pending = [self._tools[name] for name in self._pending], []
+        tools, self._pending = [self.tools[name] for name in self._pending], []
         absent = [Result(tool.name, {}, "unavailable", "Not available here.") for tool in tools if not tool.function]
         present = [tool for tool in tools if tool.function]
         planned = await self.planner.plan(present, self.conversation, self._written, self._asked)
@@ -170,7 +158,7 @@ class AgentTurn:
         ready = [item for item in planned if item not in waiting]
         if any(isinstance(item, Call) for item in ready):
             planned, self._pending = ready, list(dict.fromkeys(item.name for item in waiting))
-        self._made.add([item for item in planned if isinstance(item, Call)])
+        self._made.rounds.append([item for item in planned if isinstance(item, Call)])
         return [*planned, *absent]
 
     def record(self, results: list[Result]) -> None:
@@ -201,28 +189,18 @@ class AgentTurn:
 
     def _doubts(self, item: Call | Result) -> dict[str, str]:
         typed = "\n".join(turn.content for turn in self.turns if turn.role == "user")
-        words = plain_ids(self._tools[item.name], item, typed) if isinstance(item, Call) else {}
+        words = plain_ids(self.tools[item.name], item, typed) if isinstance(item, Call) else {}
         return {name: word for name, word in words.items() if not self._is_id.get((name, word))}
 
     async def _settled(self, item: Call | Result) -> Call | Result:
         """The model is asked once about each word. One that only describes an id is as good as not given."""
         for key in self._doubts(item).items() - self._is_id.keys():
             self._is_id[key] = False
+            question = YesOrNo(_IS_ID, _IS_ID_DEMOS, _question(self.conversation.message, *key))
             with suppress(ReplyError):
-                question = _is_id(self.conversation.message, *key)
                 self._is_id[key] = await question.chance(self.planner.lm, self.planner.usage) > 0.5
         if not (vague := self._doubts(item)):
             return item
-        if missing := tuple(name for name in self._tools[item.name].required if name in vague):
+        if missing := tuple(name for name in self.tools[item.name].required if name in vague):
             return asking_for(Incomplete(item.name, missing))
         return Call(item.name, {name: value for name, value in item.arguments.items() if name not in vague})
-
-
-def _is_id(message: str, parameter: str, word: str) -> YesOrNo:
-    """Asks whether a word of the message is an id, or only describes one."""
-    shown = [(_question(*demo[:3]), demo[3]) for demo in _IS_ID_DEMOS]
-    return YesOrNo(_IS_ID, shown, _question(message, parameter, word))
-
-
-def _question(message: str, parameter: str, word: str) -> str:
-    return f'Message: {one_line(message[:2000])}\nIs "{word}" the {parameter} itself?'

@@ -36,13 +36,15 @@ def ask(
     \b
     nlt ask shop.json "Cancel order 55102" --tools shop/tools.py
     """
-    from nlt_dspy.agent.execution import approved_by_all
+    from nlt_dspy.agent.execution import finished
     from nlt_dspy.conversation.conversation import Conversation
     from nlt_dspy.selector import as_row
     from nlt_dspy.tools.sources import read_tools_and_approve
     from nlt_dspy.tools.tool import written_call
 
     def confirmed(call: "nlt.Call") -> bool:
+        if check and (verdict := finished(check(call))) is not True:
+            return verdict
         return confirm(plain(f"Run {written_call(call.name, call.arguments)}?"), err=True)
 
     if tools is None:
@@ -50,10 +52,8 @@ def ask(
     selector, turns = model.load(program), options.read_history(history)
     with redirect_stdout(sys.stderr):  # What the user's own code prints is no result.
         functions, check = read_tools_and_approve(tools)
-    check = approved_by_all(check, confirmed) if approve else check
-    agent = nlt.Agent(
-        selector, functions, responder=nlt.Responder(answer_model), approve=check, timeout=timeout, max_steps=max_steps
-    )
+    responder, guard = nlt.Responder(answer_model), confirmed if approve else check
+    agent = nlt.Agent(selector, functions, responder=responder, approve=guard, timeout=timeout, max_steps=max_steps)
     if trace:
         options.trace_to_mlflow(selector)
     if as_json:

@@ -113,6 +113,7 @@ TOOLS = {name: nlt.Tool(name=name, read_only=name == "show_file") for name in NA
         ("Charge my card. If it fails, wait and charge it again", "charge_card", 1),
         ("Charge my card, and charge it again, if it bounces", "charge_card", 1),
         ("Charge my card. Should it bounce, charge it again", "charge_card", 1),
+        ("Send the invoice. Send the email, if you can. Send it again.", "send_invoice", 1),
         ("Charge, email, charge", "charge_card", 1),
         ("Charge my card again", "charge_card", 1),
         ("Charge my card and send the email again", "charge_card", 1),
