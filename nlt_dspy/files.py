@@ -19,14 +19,13 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 
 OWNER_ONLY = 0o600
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16")
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
-_LATIN_PAGES = ("cp1250", "cp1252", "cp1254", "cp1257", "cp1258")
-_OTHER_PAGES = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", "cp1251", "cp1253", "cp1255", "cp1256")
-_OTHER_WORD = re.compile(rb"[\x80-\xff]{3}")  # Other scripts have whole words outside ASCII. Italian "è" is no "и".
-# Set by hand. On a few letters a page may lead by chance, so the commonest has a start, which shrinks with more.
-_HEAD_START = 0.04
-_LEAST_SCORE = 0.001
+# Unicode and the code pages of Windows, each with the least confidence at which the detector is believed. Set by hand:
+# a few accents fit several pages, and three lines of Italian passed for Cyrillic at 0.17.
+_ENCODINGS = {
+    **dict.fromkeys(("utf-8", "utf-8-sig", "utf-16", "cp1252"), 0.0),
+    **dict.fromkeys(("cp1250", "cp1254", "cp1257", "cp1258"), 0.1),
+    **dict.fromkeys(("cp874", "cp932", "gb18030", "cp949", "big5hkscs", "cp1251", "cp1253", "cp1255", "cp1256"), 0.2),
+}
 _COMMENTED_CHARS = 200_000  # The parser for JSON with comments is slow.
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _NOT_PLAIN_JSON = re.compile(r"/[/*]|,\s*+[\]}]")
@@ -47,31 +46,25 @@ def read_bytes(path: Path, limit: int = limits.FILE_BYTES) -> bytes:
 def decode(data: bytes, where: str) -> str:
     import chardet
 
-    # The detector weighs only the start of what it is given, and plain lines say nothing of a code page.
+    # Lines of plain ASCII say nothing of an encoding, and would outweigh those that do.
     lines = {number: line for number, line in enumerate(data.splitlines(), 1) if not line.isascii()}
-    sample = data if data.startswith(_UTF16_MARKS) else b"\n".join(lines.values())
-    known = (*_UNICODE, *_LATIN_PAGES, *(_OTHER_PAGES if _OTHER_WORD.search(sample) else ()))
-    letters = 1 + len(sample.translate(None, bytes(range(128))))
-    found = chardet.detect_all(sample, True, max_bytes=len(sample) + 1, include_encodings=known, compat_names=False)
-    starts = {"cp1252": _HEAD_START / letters**0.5}
-    # It names no encoding for text that holds control characters.
-    scores = {guess["encoding"] or "utf-8": guess["confidence"] + starts.get(guess["encoding"], 0) for guess in found}
-    encoding = max(scores, key=scores.__getitem__)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = None
-    if encoding not in _UNICODE or text is None:  # A code page would garble any lines that are UTF-8.
-        others = {number for number, line in lines.items() if line.decode("utf-8", "ignore").encode() != line}
-        if others and any(_SURELY_UTF8.search(line) for number, line in lines.items() if number not in others):
-            raise InputError(
-                f"{where}, line {min(others)}: this line is not UTF-8, and others are. Retype it, and save as UTF-8."
-            )
-    if text is None or "\0" in text or scores[encoding] < _LEAST_SCORE:
-        raise InputError(f"{where}: this is not text in UTF-8, UTF-16 or a code page of Windows. Save it as UTF-8.")
-    if encoding not in _UNICODE:  # A few letters may fit several code pages.
-        warnings.warn(f"{where}: read as {encoding}. If its letters come out wrong, save it as UTF-8.", stacklevel=2)
-    return text
+    sample = b"\n".join(lines.values())
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # It names none for text that holds control characters.
+    if is_code_page := not encoding.startswith("utf"):
+        _refuse_mixed(lines, where)
+    with suppress(UnicodeDecodeError):
+        if found["confidence"] >= _ENCODINGS[encoding] and "\0" not in (text := data.decode(encoding)):
+            if is_code_page:
+                warnings.warn(f"{where}: read as {encoding}. If letters come out wrong, save as UTF-8.", stacklevel=2)
+            return text
+    raise InputError(f'{where}: its encoding cannot be told. Save it as UTF-8 (in Excel, as "CSV UTF-8").')
+
+
+def _refuse_mixed(lines: dict[int, bytes], where: str) -> None:
+    others = {number for number, line in lines.items() if line.decode("utf-8", "ignore").encode() != line}
+    if others and any(_SURELY_UTF8.search(lines[number]) for number in lines.keys() - others):
+        raise InputError(f"{where}, line {min(others)}: it is not UTF-8, as others are. Retype it, and save as UTF-8.")
 
 
 def read_text(path: Path, limit: int = limits.FILE_BYTES) -> str:

@@ -89,14 +89,15 @@ def _sample(name: str) -> dict[str, str]:
 def _from(sources: list[str], folder: Path, flags: options.ColumnNames) -> dict[str, Any]:
     from nlt_dspy.lab.data.columns import Columns
     from nlt_dspy.lab.data.starting import read_sources, training_file
-    from nlt_dspy.lab.syncing.origins import first_origins, origins_path, origins_text
+    from nlt_dspy.lab.syncing.origins import Origin, origins_path, origins_text, source_label
 
     columns = Columns(*astuple(flags))
     found = read_sources(sources, columns)
     for note in found.notes:
         tell(note)
-    files = _task_files({"name": folder.resolve().name, "tools": [sourced.tool for sourced in found.tools]})
-    if origins := first_origins(found, folder):
+    files = _task_files({"name": folder.resolve().name, "tools": found.tools})
+    listings = {source_label(source, folder): tools for source, tools in found.catalogs.items()}
+    if origins := {tool.name: Origin.of(tool, label) for label, tools in listings.items() for tool in tools}:
         files[origins_path(folder / "task.yaml").name] = origins_text(origins)
     if not found.rows:
         return files

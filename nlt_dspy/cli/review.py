@@ -1,5 +1,6 @@
 """nlt review"""
 
+import secrets
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from nlt_dspy.cli import options
 from nlt_dspy.cli.hints import compile_hint
 from nlt_dspy.cli.output import show, tell
+from nlt_dspy.cli.serve import listen
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.files import check_writable
@@ -34,13 +36,14 @@ def review(
     nlt review shop --program shop.json --data chats.jsonl
     """
     require("lab")
+    import uvicorn
+
     from nlt_dspy.lab.data.corrections import FILE_NAME, Corrections
     from nlt_dspy.lab.data.reading import NoRowsError
     from nlt_dspy.lab.data.tables import data_beside
     from nlt_dspy.lab.progress import Progress
     from nlt_dspy.lab.review.ordering import review_order
-    from nlt_dspy.lab.review.server import ReviewServer
-    from nlt_dspy.lab.review.session import ReviewSession
+    from nlt_dspy.lab.review.server import ReviewSession, review_app
     from nlt_dspy.program.opening import open_program, task_file
     from nlt_dspy.program.row import Row
 
@@ -65,12 +68,13 @@ def review(
         tell(f"Scored {scored:,} of the {len(rows):,} rows. After some answers, a new review draws another sample.")
     if not candidates:
         return show(f"There is nothing left to review: {file} has an answer for each row.")
-    session = ReviewSession(opened, candidates, file)
+    session, root = ReviewSession(opened, candidates, file), f"/{secrets.token_hex(16)}/"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with ReviewServer(session, port) as server, suppress(KeyboardInterrupt):
+    with listen("127.0.0.1", port) as listening, suppress(KeyboardInterrupt):
         wrong = sum(candidate.reason == "wrong" for candidate in candidates)
-        print(f"Labels that are likely wrong: {wrong}. Open {server.url} and stop with Ctrl+C.", flush=True)
-        server.serve_forever()
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}{root}"
+        print(f"Labels that are likely wrong: {wrong}. Open {url} and stop with Ctrl+C.", flush=True)
+        uvicorn.Server(uvicorn.Config(review_app(session, root), log_config=None)).run([listening])
     done = session.progress()
     show(f"Answered {len(done['answered'])} and changed {done['changed']}, in {file}.")
     # New rows add to the old, and rows that are kept for measuring stay out.

@@ -1,6 +1,5 @@
 """nlt sync"""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,13 +11,12 @@ from nlt_dspy.cli.init import SOURCES_HELP, listed_sources
 from nlt_dspy.cli.output import show, tell
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
-from nlt_dspy.files import check_writable, read_json, write_text
+from nlt_dspy.files import check_writable, write_text
 
 if TYPE_CHECKING:
-    from nlt_dspy.lab.syncing.changes import Changes, Listing
+    from nlt_dspy.lab.syncing.changes import Changes
     from nlt_dspy.lab.syncing.origins import Origin
     from nlt_dspy.program.task import Task
-    from nlt_dspy.tools.tool import Tool
 
 _SHOWN_CHARS = 200
 
@@ -39,32 +37,40 @@ def sync(
     nlt sync desk --from tools.json --rename find_order=order_status
     """
     require("lab")
-    from nlt_dspy.lab.syncing.changes import ToolComparison
+    from nlt_dspy.lab.data.columns import Columns
+    from nlt_dspy.lab.data.starting import read_sources
+    from nlt_dspy.lab.syncing.changes import changes_between
     from nlt_dspy.lab.syncing.editing import holds_openapi, planned_writes, tools_file
-    from nlt_dspy.lab.syncing.origins import origins_path, origins_text, read_origins
+    from nlt_dspy.lab.syncing.origins import origins_path, origins_text, read_origins, source_label
+    from nlt_dspy.program.opening import open_program, task_file
+    from nlt_dspy.tools.tool import match_names
 
-    path, before = _opened(task)
+    before = open_program(path := task_file(task)).task
     origins, sources = read_origins(origins_path(path)), listed_sources(sources, more)
     separate, earlier = tools_file(path), dict[str, "Origin"]()
     is_source = separate is not None and any(Path(source).resolve() == separate.resolve() for source in sources)
     if separate and is_source:
         before, earlier = _as_last_compiled(before, path, separate)
-    comparison = ToolComparison(before, origins | earlier, dict(map(_old_and_new, rename or ())), retire or ())
-    changes = comparison.changes(*_read(sources, path))
+    renames, found = dict(map(_old_and_new, rename or ())), read_sources(sources, Columns())
+    listings = {source_label(source, path.parent): tools for source, tools in found.catalogs.items()}
+    changes = changes_between(before, origins | earlier, listings, renames, retire or ())
+    # Logs and labels show only the tools that were used, so they are no tool's source. Old ones hold former names.
+    known = [*before.names, *before.aliases, *before.retired, *changes.origins]
+    changes.added += [tool for tool in found.further if not match_names([tool.name], known)]
     _show_changes(changes, before)
     # Neither kind of file can hold `aliases`: the next export would drop them.
-    if copy_in := bool(changes and separate and (is_source or holds_openapi(separate))):
+    if changes and separate and (is_source or holds_openapi(separate)):
         show(f"{separate} stays as it is. {path} will hold the tools itself, and sync will keep them up to date.")
-    writes = planned_writes(path, before, changes, copy_in) if changes else []
+        separate = None
+    writes = planned_writes(path, before, changes, separate) if changes else []
     if changes.origins != origins:
         writes.append((origins_path(path), origins_text(changes.origins)))
     if not (files := list(dict(writes))):
         return
     names = ", ".join(map(str, files))
     shown = _contents(files)
-    if not (yes or _agrees(f"Write {names}?")):
-        tell("Nothing was written. Give --yes to write without being asked.")
-        raise typer.Exit(1)
+    if not yes:
+        typer.confirm(f"Write {names}? Give --yes to skip this question.", abort=True, err=True)
     if _contents(files) != shown:
         raise InputError(f"{names}: edited while this waited for an answer. Nothing was written, so run it again.")
     for file in files:
@@ -76,18 +82,8 @@ def sync(
         show(f"Next: {compile_hint(task)}")
 
 
-def _contents(files: Iterable[Path]) -> list[bytes | None]:
+def _contents(files: list[Path]) -> list[bytes | None]:
     return [file.read_bytes() if file.exists() else None for file in files]
-
-
-def _opened(source: Path) -> tuple[Path, "Task"]:
-    from nlt_dspy.program.opening import open_program, task_file
-
-    path = task_file(source)
-    task = open_program(path).task
-    if path.suffix.lower() == ".json" and "format" in read_json(path):
-        raise InputError(f"{path}: this is a compiled program. Sync its task folder, and compile that again.")
-    return path, task
 
 
 def _as_last_compiled(task: "Task", path: Path, separate: Path) -> tuple["Task", dict[str, "Origin"]]:
@@ -118,24 +114,6 @@ def _old_and_new(rename: str) -> tuple[str, str]:
     return old, new
 
 
-def _read(sources: list[str], path: Path) -> tuple[list["Listing"], list["Tool"]]:
-    """Each catalog's tools, and those that only logs and labels have."""
-    from nlt_dspy.lab.data.columns import Columns
-    from nlt_dspy.lab.data.starting import read_sources
-    from nlt_dspy.lab.syncing.changes import Listing
-    from nlt_dspy.lab.syncing.origins import source_label
-
-    found = read_sources(sources, Columns())
-    listings = [
-        Listing(
-            source_label(source, path.parent), [sourced.tool for sourced in found.tools if sourced.source == source]
-        )
-        for source in dict.fromkeys(sources)
-        if source not in found.rows
-    ]
-    return listings, [sourced.tool for sourced in found.tools if sourced.source in found.rows]
-
-
 def _show_changes(changes: "Changes", task: "Task") -> None:
     for tool in changes.added:
         show(f"added    {tool.name}")
@@ -151,18 +129,8 @@ def _show_changes(changes: "Changes", task: "Task") -> None:
         show(f"removed  {name} (it will be retired)")
     if not changes:
         show("No tool has changed.")
-    for source, names in changes.elsewhere.items():
-        show(f"Kept, since {source} was not named or listed no tools: {', '.join(names)}.")
-    if changes.unlisted:
-        show(
-            f"Kept, since their source is not known: {', '.join(changes.unlisted)}. For one that is gone: --retire NAME"
-        )
-    if changes.added and (changes.removed or changes.unlisted):
+    for source, names in changes.kept.items():
+        reason = f"{source} was not named or listed no tools" if source else "their source is not known"
+        show(f"Kept, since {reason}: {', '.join(names)}. For one that is gone: --retire NAME")
+    if changes.added and (changes.removed or "" in changes.kept):
         show("If an added tool is an old one under a new name, give --rename OLD=NEW, so that it keeps its rows.")
-
-
-def _agrees(question: str) -> bool:
-    try:
-        return typer.confirm(question, err=True)
-    except typer.Abort:
-        return False

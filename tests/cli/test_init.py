@@ -92,9 +92,9 @@ def test_an_openapi_file_is_not_taken_for_rows():
 def test_clashing_names_get_their_source_in_front_and_equal_tools_are_kept_once():
     write_json("mail.json", {"search": "in mail", "help": "a person"})
     write_json("files.json", {"search": "in files", "help": "a person"})
-    tools = read_sources(["mail.json", "files.json"], Columns()).tools
-    found = [(own.tool.name, own.source) for own in tools]
-    assert found == [("mail__search", "mail.json"), ("help", "mail.json"), ("files__search", "files.json")]
+    catalogs = read_sources(["mail.json", "files.json"], Columns()).catalogs
+    found = {source: [tool.name for tool in tools] for source, tools in catalogs.items()}
+    assert found == {"mail.json": ["mail__search", "help"], "files.json": ["files__search"]}
     write_log("chats.jsonl", "search")
     ran = nlt("init", "desk", "--from", "mail.json", "files.json", "chats.jsonl")
     assert ran.code == 2 and "could mean mail__search or files__search" in ran.err

@@ -186,6 +186,17 @@ def test_the_user_can_name_a_rename_or_deny_one(started):
     assert (task.aliases, task.retired) == ({"fax": "gift"}, ("find_order",))
 
 
+@pytest.mark.parametrize("flags", [["--rename", "hours=gift"], ["--retire", "fax"]])
+def test_orders_that_contradict_each_other_are_refused(started, flags):
+    ran = nlt("sync", "desk", "--from", catalog(NEW), "--rename", "fax=gift", *flags, "--yes")
+    assert ran.code == 2 and "each tool once" in ran.err
+
+
+def test_a_compiled_program_is_not_edited(started):
+    Path("desk.json").write_text(open_program("desk").to_text())
+    assert "this is a compiled program" in nlt("sync", "desk.json", "--from", catalog(NEW), "--yes").err
+
+
 def test_compiling_again_keeps_what_was_learned_under_the_old_name():
     def reply(body):
         *earlier, message = (str(turn["content"]) for turn in body["messages"])

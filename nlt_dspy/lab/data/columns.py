@@ -25,7 +25,6 @@ _OTHERS = {
     name_key(field): field for field in ("history", "calls", "results", "must_mention", "group", "offered", "today")
 }
 IMPLY_LABELS = {"calls", "results"}
-UNSAVED = "\0formula"  # Stands for a workbook's formula whose value was never saved.
 LABEL_SEPARATOR = re.compile(r"[|;,\n]")
 NO_TOOL = {"", "none", "notool", "notools", "null"}
 # The items of a list, as JSON, Python or a person prints it.
@@ -71,6 +70,8 @@ class Columns:
         message = self.message_in(header)
         labels = self.labels_in(name for name in header if name != message)
         found = ", ".join(map(repr, header[:12]))
+        if message is None and {"rasa_nlu_data", "isTemplate", "userSays", "trainingPhrases"}.intersection(header):
+            raise InputError(f"{where}: the JSON of Rasa and Dialogflow is not supported. Give nlu.yml, or a table.")
         if message is None:
             raise InputError(
                 f"{where}: no column is called {self.message or 'message'!r} (found {found}). "
@@ -138,8 +139,6 @@ def tool_columns(records: list[Record], names: list[str], strict: bool = True) -
         marks = [(mark_in(record.cells.get(name)), record.where) for record in records]
         odd = [(mark, where) for mark, where in marks if mark not in YES and mark not in _NO]
         ticks = sum(mark != "" for mark, _ in marks) - len(odd)
-        if ticks > 0 and strict:
-            refuse_unsaved(records, name)
         if name.casefold() in _NOT_TOOLS or ticks <= len(odd) or (odd and not strict):
             continue
         if odd:
@@ -165,15 +164,6 @@ def without_total(records: list[Record], names: list[str]) -> list[Record]:
 
 def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, list) and not cell)
-
-
-def refuse_unsaved(records: list[Record], column: str) -> None:
-    for record in records:
-        if record.cells.get(column) == UNSAVED:
-            raise InputError(
-                f"{record.where}, column {column!r}: the formula has no saved value. "
-                "Open the workbook in a spreadsheet program, and save it."
-            )
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Labels that a person gave in `nlt review`. They lie beside the task, and replace those of rows that say the same."""
 
 import json
-import os
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
@@ -10,7 +9,7 @@ from typing import Any, Self
 
 from nlt_dspy.conversation.turns import write_turns
 from nlt_dspy.errors import InputError
-from nlt_dspy.files import OWNER_ONLY, read_text, write_text
+from nlt_dspy.files import read_bytes, read_text, write_text
 from nlt_dspy.lab.data.tables import from_lines
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.row import TEACHER, Row
@@ -124,19 +123,13 @@ def line_for(row: Row, tools: Sequence[str]) -> bytes:
 
 def append_line(file: Path, line: bytes) -> None:
     """On disk when this returns. A new file is its owner's alone, since it holds what users wrote."""
-    if file.exists() and (text := read_text(file)).encode() != file.read_bytes():
-        write_text(file, text.encode())  # An editor saved it in another encoding, and two must not mix.
-    with open(file, "a+b", opener=lambda path, flags: os.open(path, flags, OWNER_ONLY)) as stream:
-        stream.seek(max(stream.tell() - 1, 0))
-        is_open_ended = stream.read(1) not in (b"", b"\n")
-        stream.write((b"\n" if is_open_ended else b"") + line + b"\n")
-        stream.flush()
-        os.fsync(stream.fileno())
+    earlier = read_text(file).rstrip("\n") if file.exists() else ""  # An editor may have changed its encoding.
+    write_text(file, f"{earlier}\n".lstrip("\n").encode() + line + b"\n", private=True)
 
 
 def remove_line(file: Path, line: bytes) -> None:
     """Its last occurrence, in one step. All other lines stay as they are."""
-    before, found, after = file.read_bytes().rpartition(line + b"\n")
+    before, found, after = read_bytes(file).rpartition(line + b"\n")
     if not found:
         raise InputError(f"{file} was edited since this answer. Remove its line there.")
     write_text(file, before + after)

@@ -12,7 +12,6 @@ from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.tools.tool import Call, NameIndex, match_names, name_key
 
-_LONGEST_NAME = 8  # In pieces, for a name that holds separators.
 _UNKNOWN_LABEL = (
     "Add it to the task or, if it means no tool, give --none-label. A former name goes in `aliases` or `retired`."
 )
@@ -30,8 +29,12 @@ def rows_for(task: Task, data: Any, corrections: Corrections | None = None) -> l
     for row in rows_of(data_read):
         calls = row.calls and tuple(Call(n, c.arguments) for c in row.calls for n in names.of([c.name], row.place))
         rows.append(row.but(tools=tools_of(row), calls=calls, offered=names.offered(row.offered)))
-    if isinstance(first := data_read[0], ReadExample):
-        names.warn_of_unread(first.read_info.unread, first.place.rpartition(",")[0], rows)
+    # A tool's column that holds no marks would otherwise read as a tool that is never needed.
+    unused = set(task.names).difference(*(row.tools for row in rows))
+    for column in getattr(data_read[0], "columns_unread", ()):
+        if names.index.get(column) in unused:
+            where = rows[0].place.rpartition(",")[0]
+            warnings.warn(f"{where}: no row marks the column {column!r}. Marks are 1, yes, true or x.", stacklevel=3)
     corrections = Corrections.beside(data) if corrections is None else corrections
     rows = corrections.applied(rows, tools_of)
     by_user = {row.key for row in rows if not row.by_model}
@@ -53,35 +56,34 @@ def _read(data: Any) -> list[Any]:
 class _Labels:
     def __init__(self, task: Task) -> None:
         self._task, self._names = task, [*task.names, *task.aliases, *task.retired]
-        self._index, self._retired = NameIndex(self._names), set(task.retired)
-        present_last = [*task.retired, *task.aliases, *task.names]
-        self._by_key = {name_key(LABEL_SEPARATOR.sub("", name)): name for name in present_last}
-        self._by_key |= {name_key(name): name for name in present_last}
+        self.index = NameIndex(self._names)
+        compound = filter(LABEL_SEPARATOR.search, reversed(self._names))
+        self._by_pieces = {tuple(map(name_key, LABEL_SEPARATOR.split(name))): name for name in compound}
         self._offers: dict[tuple[str, ...], tuple[str, ...] | None] = {}
 
     def of(self, labels: Sequence[str], where: str) -> Iterator[str]:
-        """A former name gives the present one, and a retired name gives none."""
-        names = self._as_written(labels, where)
-        return (self._task.aliases.get(name, name) for name in names if name not in self._retired)
+        """A former name gives the present one, and a retired name gives none.
 
-    def _as_written(self, labels: Sequence[str], where: str) -> Iterator[str]:
-        """A name such as "Hours, address" was split like a list, so neighbouring pieces are tried together."""
-        pieces = [p for x in labels for p in ([x] if name_key(x) in self._by_key else LABEL_SEPARATOR.split(x))]
-        keys, start = list(map(name_key, pieces)), 0
-        while start < len(keys):
-            ends = range(min(len(keys), start + _LONGEST_NAME), start, -1)
-            end = next((end for end in ends if "".join(keys[start:end]) in self._by_key), None)
-            if end is not None:
-                yield (end == start + 1 and self._index.get(pieces[start])) or self._by_key["".join(keys[start:end])]
-            elif served := match_names([pieces[start].strip()], self._names):
-                yield from served.values()
-            elif keys[start] not in NO_TOOL:
-                label = pieces[start].strip()
-                fix = suggest(label, self._task.names) or _UNKNOWN_LABEL
-                if label.lstrip("-").replace(".", "").isdigit():
-                    fix = "The labels are numbers. Write the tools' names, or give each tool a column of 1 and 0."
-                raise InputError(f"{where}: the label {label[:80]!r} is no tool. {fix}")
-            start = end or start + 1
+        A name such as "Hours, address" was split like a list, so neighbouring pieces are tried together.
+        """
+        pieces = [piece.strip() for label in labels for piece in LABEL_SEPARATOR.split(label)]
+        while pieces:
+            fitting = (keys for keys in self._by_pieces if keys == tuple(map(name_key, pieces[: len(keys)])))
+            keys = max(fitting, key=len, default=())
+            name = self._by_pieces[keys] if keys else self._named(pieces[0], where)
+            del pieces[: len(keys) or 1]
+            if name and name not in self._task.retired:
+                yield self._task.aliases.get(name, name)
+
+    def _named(self, label: str, where: str) -> str | None:
+        if (name := self.index.get(label)) or name_key(label) in NO_TOOL:
+            return name
+        if name := match_names([label], self._names).get(label):
+            return name
+        fix = suggest(label, self._task.names) or _UNKNOWN_LABEL
+        if label.lstrip("-").replace(".", "").isdigit():
+            fix = "The labels are numbers. Write the tools' names, or give each tool a column of 1 and 0."
+        raise InputError(f"{where}: the label {label[:80]!r} is no tool. {fix}")
 
     def offered(self, given: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """The task's tools among these, or None for all of them. A request may offer others too."""
@@ -90,15 +92,6 @@ class _Labels:
             known = tuple(name for name in self._task.names if name in found)
             self._offers[given] = None if len(known) == len(self._task.names) else known
         return None if given is None else self._offers[given]
-
-    def warn_of_unread(self, columns: Sequence[str], where: str, rows: list[Row]) -> None:
-        """A tool's column that holds no marks would otherwise read as a tool that is never needed."""
-        used = {name for row in rows for name in row.tools}
-        for column in columns:
-            if (name := self._by_key.get(name_key(column))) in self._task.by_name and name not in used:
-                warnings.warn(
-                    f"{where}: no row marks the column {column!r}. Marks are 1, yes, true or x.", stacklevel=4
-                )
 
 
 def _disagree(first: Row, second: Row) -> bool:

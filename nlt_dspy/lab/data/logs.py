@@ -3,10 +3,8 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import date
 from itertools import accumulate, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.conversation import KEPT_TURNS
@@ -14,7 +12,7 @@ from nlt_dspy.conversation.hearing import heard, may_be_notes
 from nlt_dspy.conversation.turns import ATTACHMENT, Turn, turns_in
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.columns import Record
-from nlt_dspy.lab.data.log_lines import Expected, Line, Offer, read_lines
+from nlt_dspy.lab.data.log_lines import Line, Offer, read_lines
 from nlt_dspy.lab.data.log_messages import BUILT_IN_CALL
 from nlt_dspy.lab.data.log_overlaps import chains, mark_of
 from nlt_dspy.program.row import LOGGED, Row
@@ -32,26 +30,17 @@ _BUILT_IN = "were answered by the provider's own tools"
 _UNREAD = "have a reply that failed, is in a form that is not known, or was not recorded, as a stream may not be"
 _ON_SERVER = "continue a conversation that the server keeps, and whose earlier turns are not in the log"
 
-
-class _Logged(NamedTuple):
-    """A turn, with the line that has it, and what was offered in answer to it."""
-
-    turn: Turn
-    place: str
-    offer: Offer
-    today: date | None
-    expected: Expected | None
+Logged = list[tuple[Turn, Line]]  # Each turn, and its line with the place, offer and expectation of that turn.
 
 
 def rows_in(records: Sequence[Record], labelled: bool) -> list[Row]:
-    read = read_lines(records)
+    read = [line for record in records for line in read_lines(record)]
     lines = _with_earlier_turns(read)
-    conversations = list(_conversations(lines))
     # Only an agent that takes several steps has anything to decide after results.
-    said = ([entry.turn for entry in logged] for logged, _ in conversations)
+    said = (line.turns for line in lines)
     multi_step = any(turn.role == "tool" and _calls_after(turns, i) for turns in said for i, turn in enumerate(turns))
     rows, left_out = [], Counter({_ON_SERVER: len(read) - len(lines)})
-    for logged, group in conversations:
+    for logged, group in _conversations(lines):
         for row, reason in _rows(logged, group, multi_step, labelled):
             if reason and labelled:
                 left_out[reason] += 1
@@ -70,7 +59,7 @@ def rows_in(records: Sequence[Record], labelled: bool) -> list[Row]:
 def tools_in(records: Sequence[Record]) -> list[Tool]:
     """Those that the lines list, in their latest wording. A tool that is only called is made from its calls."""
     latest, called = dict[str, tuple[Any, str]](), dict[str, dict[str, Any]]()
-    for line in read_lines(records):
+    for line in (line for record in records for line in read_lines(record)):
         for tool in line.tools:
             if (name := name_in(tool)) and (isinstance(tool, Mapping) or name not in latest):
                 latest[name] = tool, line.where
@@ -78,23 +67,18 @@ def tools_in(records: Sequence[Record]) -> list[Tool]:
             kinds = {name: {"type": JSON_TYPES[type(v)]} for name, v in call.arguments.items() if type(v) in JSON_TYPES}
             called.setdefault(call.name, {"type": "object", "properties": {}})["properties"].update(kinds)
     latest |= {name: (name, "calls") for name in called if name not in latest}
-    return [tool for name, (given, where) in latest.items() if (tool := _defined(given, called.get(name, {}), where))]
+    return [_defined(given, called.get(name, {}), where) for name, (given, where) in latest.items()]
 
 
-def _defined(given: Any, from_calls: dict[str, Any], where: str) -> Tool | None:
+def _defined(given: Any, from_calls: dict[str, Any], where: str) -> Tool:
     """A definition that cannot be read keeps its name and description."""
     fields = {key: value for key, value in unwrapped(given).items() if value is not None}
     plain = {"name": name_in(given), "description": str(fields.get("description", "")), "parameters": from_calls}
     try:
         return tools_from([{"function": fields} if isinstance(given, Mapping) else plain], where)[0]
     except InputError as error:
-        problem = str(error)
-    with suppress(InputError):
-        tool = Tool.parse(plain, where)
-        warnings.warn(f"{problem} For now, {tool.name!r} takes the arguments that its calls show.", stacklevel=2)
-        return tool
-    warnings.warn(f"{problem} This tool is left out.", stacklevel=2)
-    return None
+        warnings.warn(f"{error} For now, {plain['name']!r} takes the arguments that its calls show.", stacklevel=2)
+        return Tool.parse(plain, where)
 
 
 def _with_earlier_turns(lines: list[Line]) -> list[Line]:
@@ -111,7 +95,7 @@ def _with_earlier_turns(lines: list[Line]) -> list[Line]:
     return whole
 
 
-def _conversations(lines: list[Line]) -> Iterator[tuple[list[_Logged], str]]:
+def _conversations(lines: list[Line]) -> Iterator[tuple[Logged, str]]:
     """Each with its group. A client sends a conversation again with each request, so lines are joined."""
     marks = [list(map(mark_of, line.turns)) for line in lines]
     # For each turn of each line, a hash of the conversation up to there.
@@ -132,8 +116,8 @@ def _conversations(lines: list[Line]) -> Iterator[tuple[list[_Logged], str]]:
             line, hashes = lines[kept[place]], prefixes[kept[place]]
             offered = _offers(line, hashes, offers)
             for at in range(start, len(hashes)):
-                where = f"{line.where}, turn {at + 1}"
-                logged.append(_Logged(line.turns[at], where, offered[at], line.today, expected.get(hashes[at])))
+                where, wanted = f"{line.where}, turn {at + 1}", expected.get(hashes[at])
+                logged.append((line.turns[at], line._replace(where=where, offer=offered[at], expected=wanted)))
         yield logged, LOGGED + hashes[-1]
 
 
@@ -166,22 +150,23 @@ def _calls_after(turns: list[Turn], index: int) -> list[Call]:
     return [call for turn in _replies(turns, index) for call in turn.calls] if turns[index].role != "assistant" else []
 
 
-def _rows(logged: list[_Logged], group: str, multi_step: bool, labelled: bool) -> Iterator[tuple[Row, str]]:
+def _rows(logged: Logged, group: str, multi_step: bool, labelled: bool) -> Iterator[tuple[Row, str]]:
     """Each with the reason, if any, why its label teaches nothing."""
-    turns = [entry.turn for entry in logged]
+    turns = [turn for turn, _ in logged]
     message, said, start, size, is_corrected = "", "", 0, 0, False
-    for index, (turn, place, offer, today, expected) in enumerate(logged):
+    for index, (turn, line) in enumerate(logged):
+        place, offer, expected = line.where, line.offer, line.expected
         if turn.role == "user":
             message = turn.content.strip()
             if not (said and turns[index - 1].role == "user" and may_be_notes(message)):
                 said = heard(message)
-            is_corrected = expected is not None and not _were_made(expected, turns, index)
+            is_corrected = expected is not None
         # Rows share their turns, and keep a bounded number, so memory grows only with the file.
         while index - start > KEPT_TURNS or (size > _KEPT_CHARS and start < index - 1):
             size, start = size - len(turns[start].content), start + 1
         size += len(turn.content)
         answered = turns[index + 1].role == "assistant" if index + 1 < len(turns) else not labelled
-        # The steps after a corrected call follow from a call that should not have been made.
+        # A person's expectation covers the whole turn, and its logged steps may be the ones that were wrong.
         decides = turn.role == "user" or (turn.role == "tool" and multi_step and not is_corrected)
         if said in ("", ATTACHMENT) or not decides or not (answered or expected is not None):
             continue
@@ -198,26 +183,11 @@ def _rows(logged: list[_Logged], group: str, multi_step: bool, labelled: bool) -
             group=group,
             place=place,
             offered=offer.tools or None,
-            today=today,
+            today=line.today,
         )
         if expected is not None:
-            yield _corrected(row, expected) if is_corrected else row, ""
+            yield row.but(**expected), ""
         elif offer.forced or (offer.tools == () and not calls):
             yield row, _FORCED if offer.forced else _NO_TOOLS
         else:
             yield row, _BUILT_IN if not calls and BUILT_IN_CALL in _replies(turns, index) else ""
-
-
-def _were_made(expected: Expected, turns: list[Turn], index: int) -> bool:
-    """Whether these are the calls that answered this user turn, over all of its steps."""
-    made = [call for turn in takewhile(lambda turn: turn.role != "user", turns[index + 1 :]) for call in turn.calls]
-    same_arguments = all(Call(name, arguments) in made for name, arguments in expected if arguments is not None)
-    return same_arguments and {call.name for call in made} == {name for name, _ in expected}
-
-
-def _corrected(row: Row, expected: Expected) -> Row:
-    """A call with no arguments takes those that were logged. If there are none, the row teaches no arguments."""
-    logged = dict(row.calls or ())
-    found = [(name, logged.get(name) if arguments is None else arguments) for name, arguments in expected]
-    calls = tuple(Call(name, arguments) for name, arguments in found if arguments is not None)
-    return row.but(tools=tuple(name for name, _ in found), calls=calls if len(calls) == len(found) else None)

@@ -8,7 +8,6 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.chat_log import FORM, FORM_KEY, LISTS
 from nlt_dspy.lab.data.columns import Record
-from nlt_dspy.tools.offered import chosen_names, requires_a_call
 
 LINE_START = f'{{"{FORM_KEY}"'
 _MOST_ITEMS = 100_000  # In one list. Links can double a list with each line.
@@ -28,7 +27,8 @@ def expanded(records: Iterable[Record], where: str) -> Iterator[Record]:
             key = str(record.cells.get("id"))
             lists[key] = found
             if found["turns"]:  # Or the request did not hold its conversation.
-                lines[key] = line = _ordinary(record, found)
+                cells = {"messages": found["turns"], "tools": found["catalog"], "offered": found.get("sent")}
+                lines[key] = line = Record(record.where, cells | {"tool_choice": record.cells.get("tool_choice")})
                 for linked in {piece[0] for piece in record.cells["turns"] if isinstance(piece, list)}:
                     if linked in lines and _continues(line.cells, lines[linked].cells):
                         del lines[linked]
@@ -47,42 +47,22 @@ def _lists_in(record: Record, earlier: Mapping[str, Lists]) -> Lists | None:
         raise InputError(f"{record.where}: {FORM_KEY}: this release reads form {FORM}, not {form!r:.20}. Upgrade it.")
     found: Lists = {}
     for name in (name for name in LISTS if name != "sent" or name in record.cells):
-        damaged = InputError(f"{record.where}: {name}: it is not as nlt-dspy wrote it. Restore or remove this line.")
-        if not isinstance(pieces := record.cells.get(name), list):
-            raise damaged
-        items = found[name] = []
-        for piece in pieces:
+        items, pieces = found.setdefault(name, []), record.cells.get(name)
+        for piece in pieces if isinstance(pieces, list) else [None]:
             match piece:
-                case [str(line), int(start), int(count)]:
-                    if line not in earlier:
-                        return None
-                    run = earlier[line].get(name, [])[start : start + count]
-                    if len(run) != count:
-                        raise damaged
-                    items += run
+                case [str(line), int(), int()] if line not in earlier:
+                    return None
+                case [str(line), int(start), int(count)] if start + count <= len(earlier[line].get(name, ())):
+                    items += earlier[line].get(name, [])[start : start + count]
                 case _ if isinstance(piece, str if name == "sent" else dict):
                     items.append(piece)
                 case _:
-                    raise damaged
+                    raise InputError(f"{record.where}: {name}: it is not as nlt-dspy wrote it. Remove this line.")
             limits.at_most(len(items), _MOST_ITEMS, f"{record.where}: items in {name}", "Remove this line.")
     return found
-
-
-def _ordinary(record: Record, lists: Lists) -> Record:
-    """Every tool is listed, and OpenAI's `allowed_tools` says which of them the model saw."""
-    choice = record.cells.get("tool_choice")
-    if "sent" in lists and choice not in ("none", {"type": "none"}):
-        try:
-            named, mode = chosen_names(choice), "required" if requires_a_call(choice) else "auto"
-        except (AttributeError, TypeError):
-            raise InputError(f"{record.where}: tool_choice: its form is not known. Remove this line.") from None
-        allowed = [{"type": "function", "name": name} for name in lists["sent"] if name in named or not named]
-        choice = {"type": "allowed_tools", "mode": mode, "tools": allowed}
-    cells = {"messages": lists["turns"], "tools": lists["catalog"]}
-    return Record(record.where, cells | ({"tool_choice": choice} if choice else {}))
 
 
 def _continues(later: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
     said = earlier["messages"]
     is_longer = len(later["messages"]) > len(said) and later["messages"][: len(said)] == said
-    return is_longer and all(later.get(key) == earlier.get(key) for key in ("tools", "tool_choice"))
+    return is_longer and all(later.get(key) == earlier.get(key) for key in ("tools", "offered", "tool_choice"))

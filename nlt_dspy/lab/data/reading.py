@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from os import PathLike
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import dspy
 
@@ -26,7 +26,6 @@ from nlt_dspy.lab.data.columns import (
     items_in,
     label_columns,
     mark_in,
-    refuse_unsaved,
     without_total,
 )
 from nlt_dspy.lab.data.log_lines import conversation_key
@@ -40,38 +39,17 @@ class NoRowsError(InputError):
         self.where = where
 
 
-class ReadInfo(NamedTuple):
-    """How a table was read."""
-
-    used: str = "chat logs"
-    unread: Sequence[str] = ()  # The columns that were not understood.
-
-
 class ReadExample(dspy.Example):
-    """An example that knows where it was read, outside its fields."""
+    """An example that knows, outside its fields, where and how it was read."""
 
-    _place = ""
-    _read_info = ReadInfo()
-
-    @classmethod
-    def of(cls, row: Row, read_info: ReadInfo) -> Self:
-        example = cls(as_example(row).toDict()).with_inputs("message", "history")
-        example._place, example._read_info = row.place, read_info  # noqa: SLF001
-        return example
+    place = "data"
+    columns_used = "chat logs"
+    columns_unread: Sequence[str] = ()
 
     def as_row(self) -> Row:
         """From its fields, which its owner may have changed since it was read."""
-        return Row.parse(
-            {key: self[key] for key in Row.model_fields if key in self} | {"place": self.place}, self.place
-        )
-
-    @property
-    def place(self) -> str:
-        return self._place or "data"
-
-    @property
-    def read_info(self) -> ReadInfo:
-        return self._read_info
+        fields = {key: self[key] for key in Row.model_fields if key in self}
+        return Row.parse(fields | {"place": self.place}, self.place)
 
 
 def read_data(
@@ -117,12 +95,10 @@ def examples_from(found: Iterable[Record], where: str, columns: Columns, labelle
     if not records:
         raise NoRowsError(where)
     logged, records = logs_and_rows(records, where, columns)
-    if logged:
-        found_rows = [ReadExample.of(row, ReadInfo()) for row in tables.newest(logs.rows_in(logged, labelled), where)]
-        if not found_rows and not records:
-            raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
-        return found_rows + (_from_table(records, where, columns, labelled) if records else [])
-    return _from_table(records, where, columns, labelled)
+    examples = list(map(as_example, tables.newest(logs.rows_in(logged, labelled), where)))
+    if not examples and not records:
+        raise InputError(f"{where}: no user turn has an answer after it. Log the assistant's replies too.")
+    return examples + (_from_table(records, where, columns, labelled) if records else [])
 
 
 def logs_and_rows(records: list[Record], where: str, columns: Columns) -> tuple[list[Record], list[Record]]:
@@ -148,7 +124,7 @@ def _is_row(record: Record, columns: Columns, conversation: str = "") -> bool:
 def summary(examples: Sequence[Any], where: str, labelled: bool = True) -> str:
     """One line on what was read, in which a misreading shows."""
     quiet = sum(all(name_key(label) in NO_TOOL for label in example.tools) for example in examples)
-    used = " and ".join(list(dict.fromkeys(example.read_info.used for example in examples))[:2])
+    used = " and ".join(list(dict.fromkeys(example.columns_used for example in examples))[:2])
     rows = "1 row" if len(examples) == 1 else f"{len(examples):,} rows"
     ending = "; 1 needs no tool." if quiet == 1 else f"; {quiet:,} need no tool."
     return f"Read {rows} from {where} ({used}){ending if labelled else '.'}"
@@ -167,14 +143,17 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
         implying = [name for name in named if named[name] in IMPLY_LABELS]
         labels = marked or listed or ([] if columns.labels else implying)
         if not labels:
-            _refuse_lack_of_labels(records, others, where, columns)
+            raise InputError(
+                f"{where}: no column is called {columns.labels or 'tools'!r} (found {header[:12]}). "
+                "Name the labels' column with --label-column, or give each tool a column of 1 and 0."
+            )
         _refuse_unlabelled(records, [*labels, *implying])
         used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' if len(labels) > 4 else ''}"
     rows = [_row(record, fields[tuple(record.cells)], listed, marked) for record in records]
     if columns.none:
         rows = _without_label(rows, columns.none, where)
-    read_info = ReadInfo(used, [] if listed else [name for name in others if name not in marked])
-    return [ReadExample.of(row if labelled else row.but(tools=()), read_info) for row in rows]
+    unread = [] if listed else [name for name in others if name not in marked]
+    return [as_example(r if labelled else r.but(tools=()), columns_used=used, columns_unread=unread) for r in rows]
 
 
 def _without_label(rows: list[Row], label: str, where: str) -> list[Row]:
@@ -182,18 +161,6 @@ def _without_label(rows: list[Row], label: str, where: str) -> list[Row]:
     if all(row.tools == before.tools for row, before in zip(kept, rows, strict=True)):
         warnings.warn(f"{where}: no row has the label {label!r}. Check --none-label.", stacklevel=2)
     return kept
-
-
-def _refuse_lack_of_labels(records: list[Record], others: list[str], where: str, columns: Columns) -> None:
-    if columns.labels:
-        found = ", ".join(map(repr, list(records[0].cells)[:12]))
-        raise InputError(f"{where}: no column is called {columns.labels!r} (found {found}). Check --label-column.")
-    for name in others:
-        refuse_unsaved(records, name)
-    raise InputError(
-        f"{where}: no column holds labels. Call it 'tools', name it with --label-column, "
-        "or give each tool a column of 1 and 0."
-    )
 
 
 def _refuse_unlabelled(records: list[Record], columns: list[str]) -> None:
@@ -205,11 +172,13 @@ def _refuse_unlabelled(records: list[Record], columns: list[str]) -> None:
         )
 
 
-def as_example(row: Row) -> dspy.Example:
+def as_example(row: Row, **how_read: Any) -> ReadExample:
     values = row.model_dump(mode="json", exclude_defaults=True, exclude={"history", "offered"})
     values |= {"tools": list(row.tools)} | ({} if row.offered is None else {"offered": row.offered})
     values |= {"history": write_turns(row.history)} if row.history else {}  # This way no text is copied.
-    return dspy.Example(**values).with_inputs("message", "history")
+    example = ReadExample(**values).with_inputs("message", "history")
+    vars(example).update(how_read, place=row.place or "data")
+    return example
 
 
 def _row(record: Record, fields: dict[str, str], listed: list[str], marked: list[str]) -> Row:

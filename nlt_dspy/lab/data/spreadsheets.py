@@ -4,9 +4,8 @@ import csv
 import io
 import re
 import zipfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, repeat
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.files import read_bytes
-from nlt_dspy.lab.data.columns import UNSAVED, Columns, Record, read_as, refuse_unsaved
+from nlt_dspy.lab.data.columns import Columns, Record, read_as
 from nlt_dspy.tools.tool import name_key
 
 LINE_END = re.compile(r"\r\n?|\n")
@@ -23,12 +22,16 @@ _TITLE_LINES = 50
 _ALSO_VALUES = {"question", "request", "query", "input", "prompt", "sentence", "body"}
 _QUOTE_FIX = 'Close the quote, and write a quote inside a cell as "".'
 _MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
-_FORMULA = re.compile(rb"<(\w+:)?f[ >/]")
+# A cell with a formula and no value. One of the type "str" has the saved value "".
+_UNSAVED_FORMULA = re.compile(
+    rb'<(?:\w+:)?c(?= )(?![^>]* t="str")[^>]*? r="([A-Z]+)(\d+)"[^>]*>\s*<(?:\w+:)?f\b[^>]*>[^<]*+'
+    rb"(?:</(?:\w+:)?f>\s*)?+(?!<(?:\w+:)?v>[^<])"
+)
 # A spreadsheet would run such a cell as a formula. The reader takes the added apostrophe off again.
 _RUNS_AS_FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
-def header_in(lines: Lines, columns: Columns) -> tuple[int, list[str]]:
+def header_in(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tuple[int, list[str]]:
     """The line that names the message column. A title can say "Messages" too, so one that also names labels wins."""
     first = [(number, [cell.strip() for cell in cells]) for number, cells in islice(lines, _TITLE_LINES)]
     found = [index for index, (_, cells) in enumerate(first) if columns.message_in(cells)]
@@ -43,16 +46,16 @@ def header_in(lines: Lines, columns: Columns) -> tuple[int, list[str]]:
     return first[0] if is_row and not (columns.message or columns.labels_in(cells)) else first[index]
 
 
-def under_header(read: Callable[[], Lines], where: str, columns: Columns) -> Iterator[Record]:
-    start, header = header_in(read(), columns)
-    if not header:
-        if (first := next((cells for _, cells in read() if any(cells)), None)) is None:
-            return
-        header = [cell[:40] for cell in first]
+def under_header(lines: Lines, where: str, columns: Columns) -> Iterator[Record]:
+    lines = (line for line in lines if any(line[1]))
+    if not (first := list(islice(lines, _TITLE_LINES))):
+        return
+    start, header = header_in(first, columns)
+    header = header or [cell[:40] for cell in first[0][1]]
     fields = columns.fields_in(header, where)
     message = next(name for name, field in fields.items() if field == "message")
     width = 1 + max(index for index, name in enumerate(header) if name)  # Spreadsheets pad the header with blanks.
-    for number, cells in read():
+    for number, cells in chain(first, lines):
         if number <= start or [cell.strip() for cell in cells] == header:
             continue
         if stray := next((cell for cell in cells[width:] if cell.strip()), None):
@@ -62,10 +65,7 @@ def under_header(read: Callable[[], Lines], where: str, columns: Columns) -> Ite
             )
         # A cell that a short line lacks is not an empty one, which would mean no tool.
         named = {name: _as_typed(cell) for name, cell in zip(header, cells, strict=False) if name}
-        record = Record(f"{where}, row {number}", {message: ""} | named)
-        for name in fields:
-            refuse_unsaved([record], name)
-        yield record
+        yield Record(f"{where}, row {number}", {message: ""} | named)
 
 
 def _as_typed(cell: str) -> str:
@@ -91,7 +91,7 @@ def from_delimited(text: str, where: str, columns: Columns) -> Iterator[Record]:
         separator = max(",;\t|", key=text.lstrip().partition("\n")[0].count)
     elif len(header) == 1:
         separator = "\0"  # One column: commas belong to the message.
-    return under_header(lambda: _checked(text, separator, where), where, columns)
+    return under_header(_checked(text, separator, where), where, columns)
 
 
 def _loosely(text: str, separator: str) -> Lines:
@@ -142,50 +142,34 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
         size = sum(part.file_size for part in archive.infolist())
         limits.at_most(size, limits.FILE_BYTES, f"{path}: unpacked size in bytes", "Use a smaller file.")
         sheets = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
-        headers = {sheet: header_in(_lines(sheet), columns)[1] for sheet in sheets}
-        usable = [sheet for sheet in sheets if columns.message_in(headers[sheet])]
-        usable = [s for s in usable if name_key(columns.message_in(headers[s]) or "") != "body"] or usable
+        headers = {sheet: header_in(_lines(sheet), columns) for sheet in sheets}
+        usable = [sheet for sheet in sheets if columns.message_in(headers[sheet][1])]
+        usable = [s for s in usable if name_key(columns.message_in(headers[s][1]) or "") != "body"] or usable
         if len(usable) > 1:
             titles = " and ".join(repr(sheet.title) for sheet in usable)
             raise InputError(f"{path}: the sheets {titles} all hold messages. Save each as a file of its own.")
-        # openpyxl tells of merged cells only when it holds the whole sheet, at 50 times the size.
+        # openpyxl tells of merged cells and of formulas beside their values only at 50 times the memory.
         source = archive.read((sheet := (usable or sheets)[0])._worksheet_path)  # noqa: SLF001
-        merged = [range_boundaries(found.decode()) for found in _MERGED.findall(source)]
-        formulas = openpyxl.load_workbook(data, read_only=True)[sheet.title] if _FORMULA.search(source) else None
-        start, header = header_in(_lines(sheet), columns)
-        spans = [(left - 1, top, bottom) for left, top, _, bottom in merged if top > start and left <= len(header)]
-        yield from under_header(lambda: _filled_in(_lines(sheet, formulas), spans, len(header)), str(path), columns)
+        if unsaved := _UNSAVED_FORMULA.search(source):
+            raise InputError(
+                f"{path}, row {int(unsaved[2])}, column {unsaved[1].decode()}: the formula has no saved value. "
+                "Open the workbook in a spreadsheet program, and save it."
+            )
+        start, header = headers[sheet]
+        # A workbook does not store a row's last cells if they are empty.
+        rows = [cells + [""] * (len(header) - len(cells)) for _, cells in _lines(sheet)]
+        for left, top, _, bottom in (range_boundaries(found.decode()) for found in _MERGED.findall(source)):
+            for cells in filter(any, rows[top:bottom]) if top > start and left <= len(header) else ():
+                cells[left - 1] = rows[top - 1][left - 1]
+    return under_header(enumerate(rows, 1), str(path), columns)
 
 
-def _lines(sheet: Any, formulas: Any = None) -> Lines:
+def _lines(sheet: Any) -> Lines:
     from openpyxl.utils.escape import unescape
 
-    for view in filter(None, [sheet, formulas]):
-        view.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
-    typed = formulas.iter_rows() if formulas else repeat(())
-    for number, (cells, sources) in enumerate(zip(sheet.iter_rows(), typed, strict=False), 1):
-        texts = ["" if cell.value is None else unescape(str(cell.value)) for cell in cells]
-        for index, (cell, source) in enumerate(zip(cells, sources, strict=False)):
-            if source.data_type == "f" and cell.value is None and cell.data_type != "str":  # That is a saved "".
-                texts[index] = UNSAVED
-        yield number, texts
-
-
-def _filled_in(lines: Lines, spans: list[tuple[int, int, int]], width: int) -> Lines:
-    """With the empty cells that a workbook does not store, and a merged cell's value in each row that it spans.
-
-    A span is a column, its first row and its last.
-    """
-    starting, held = defaultdict(list), dict[int, tuple[int, str]]()
-    for column, top, bottom in spans:
-        starting[top].append((column, bottom))
-    for number, cells in lines:
-        cells += [""] * (width - len(cells))
-        held = {column: span for column, span in held.items() if span[0] >= number}
-        for column, (_, value) in held.items() if any(cells) else ():
-            cells[column] = value
-        held |= {column: (bottom, cells[column]) for column, bottom in starting.get(number, ())}
-        yield number, cells
+    sheet.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
+    for number, values in enumerate(sheet.values, 1):
+        yield number, ["" if value is None else unescape(str(value)) for value in values]
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -1,7 +1,7 @@
 """A task's tools and training file, from any mix of catalogs, MCP servers, chat logs and labelled rows."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -17,53 +17,53 @@ from nlt_dspy.lab.data import logs, tables, traces
 from nlt_dspy.lab.data.columns import LABEL_SEPARATOR, NO_TOOL, Columns
 from nlt_dspy.lab.data.log_lines import conversation_key
 from nlt_dspy.lab.data.reading import examples_from, filled, logs_and_rows, summary
+from nlt_dspy.settings import digest
 from nlt_dspy.tools.mcp import mcp_tools, tools_of_servers, with_server
 from nlt_dspy.tools.mcp_config import lists_servers
 from nlt_dspy.tools.openapi import is_openapi
 from nlt_dspy.tools.sources import NoToolsError, read_tools
 from nlt_dspy.tools.tool import Tool, match_names, name_key
 
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
+_OF_ROWS = (*tables.SUFFIXES, ".log")
 _CATALOGS = (".json", ".yaml", ".yml", ".py")
 
 
-class SourcedTool(NamedTuple):
-    tool: Tool
-    source: str  # As it was given. A command or URL may hold a secret, so it is not to be stored.
-
-
 class Sources(NamedTuple):
-    tools: list[SourcedTool]
-    rows: dict[str, list[Any]]  # The examples of each source that holds some.
+    """Keyed by each source as it was given. A command or URL may hold a secret, so it is not to be stored."""
+
+    catalogs: dict[str, list[Tool]]
+    further: list[Tool]  # Those that only logs and labels have.
+    rows: dict[str, list[Any]]
     notes: list[str]  # What was read, and what was renamed.
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [tool for tools in (*self.catalogs.values(), self.further) for tool in tools]
 
 
 def read_sources(sources: Sequence[str], columns: Columns) -> Sources:
     """Catalogs and servers define tools. Logs and labels add only the tools that none of them has."""
     sources = list(dict.fromkeys(sources))
     has_flags = columns != Columns()
-    with_rows = [source for source in sources if _holds_rows(source, columns, insist=has_flags and len(sources) == 1)]
+    with_rows = [source for source in sources if (has_flags and len(sources) == 1) or _holds_rows(source, columns)]
     if has_flags and not with_rows:
         raise InputError("No source holds rows, so the flags for columns and labels have no use. Leave them out.")
-    tools, renamed = _joined({source: _catalog(source) for source in sources if source not in with_rows})
+    catalogs, renamed = _joined({source: _catalog(source) for source in sources if source not in with_rows})
     notes = [f"Several sources have {name}, so there are now {', '.join(new)}." for name, new in renamed.items()]
-    rows = {}
+    found = Sources(catalogs, [], {}, notes)
     for source in with_rows:
         records = list(tables.from_path(source, columns))
-        rows[source] = examples_from(records, source, columns)
+        rows = found.rows[source] = examples_from(records, source, columns)
         logged = logs.tools_in(logs_and_rows(filled(records), source, columns)[0])
-        labels = [label for example in rows[source] for label in example.tools]
-        further = _further_tools(logged, labels, [sourced.tool.name for sourced in tools], renamed, source)
-        notes.append(summary(rows[source], source))
-        if further and len(with_rows) < len(sources):
+        labels = [label for example in rows for label in example.tools]
+        further = _further_tools(logged, labels, [tool.name for tool in found.tools], renamed, source)
+        notes.append(summary(rows, source))
+        if further and catalogs:
             notes.append(f"Added from {source}, since no catalog has them: {', '.join(t.name for t in further)}.")
-        tools += [SourcedTool(tool, source) for tool in further]
-    if with_rows and not tools:
-        raise InputError(
-            f"{', '.join(with_rows)}: no row names a tool. Label some rows, or start from a file of tools."
-        )
-    limits.at_most(len(tools), limits.TOOLS, "number of tools", "Give fewer sources.")
-    return Sources(tools, rows, notes)
+        found.further.extend(further)
+    if with_rows and not found.tools:
+        raise InputError(f"{', '.join(with_rows)}: no row names a tool. Label some rows, or give a file of tools.")
+    return found
 
 
 def training_file(rows: Mapping[str, list[Any]], columns: Columns) -> tuple[str, str | bytes]:
@@ -91,33 +91,21 @@ def _catalog(source: str) -> list[Tool]:
         return [tool.but(function=None) for tool in tools]
 
 
-def _joined(catalogs: Mapping[str, list[Tool]]) -> tuple[list[SourcedTool], dict[str, list[str]]]:
+def _joined(catalogs: Mapping[str, list[Tool]]) -> tuple[dict[str, list[Tool]], dict[str, list[str]]]:
     """The tools, and the new names of those that clashed. A tool that two sources define alike is kept once."""
-    by_name: dict[str, list[SourcedTool]] = defaultdict(list)
-    found = []
+    kept, seen, renamed = {}, set[str](), defaultdict(list)
     for source, tools in catalogs.items():
-        for tool in tools:
-            rivals = by_name[name_key(tool.name)]
-            if not any(rival.source != source and rival.tool.model_dump() == tool.model_dump() for rival in rivals):
-                rivals.append(SourcedTool(tool, source))
-                found.append(rivals[-1])
-    prefixes, joined, renamed = _prefixes(list(catalogs)), [], defaultdict(list)
-    for tool, source in found:
-        name = tool.name
-        if any(rival.source != source for rival in by_name[name_key(name)]):
-            name = with_server(tool.server or prefixes[source], name)
-            renamed[tool.name].append(name)
-        joined.append(SourcedTool(tool.but(name=name), source))
-    return joined, dict(renamed)
-
-
-def _prefixes(sources: list[str]) -> dict[str, str]:
-    """A file's name, with its place among the sources where that is not enough. A server has only its place."""
-    stems = [Path(source).stem if Path(source).is_file() else "server" for source in sources]
-    return {
-        source: f"{stem}{number}" if stem == "server" or stems.count(stem) > 1 else stem
-        for number, (source, stem) in enumerate(zip(sources, stems, strict=True), 1)
-    }
+        kept[source] = [tool for tool in tools if digest(tool) not in seen]
+        seen.update(map(digest, tools))
+    uses = Counter(key for tools in kept.values() for key in {name_key(tool.name) for tool in tools})
+    stems = [Path(source).stem if Path(source).is_file() else "server" for source in kept]
+    for number, (tools, stem) in enumerate(zip(kept.values(), stems, strict=True), 1):
+        prefix = f"{stem}{number}" if stem == "server" or stems.count(stem) > 1 else stem
+        for index, tool in enumerate(tools):
+            if uses[name_key(tool.name)] > 1:
+                tools[index] = tool.but(name=with_server(tool.server or prefix, tool.name))
+                renamed[tool.name].append(tools[index].name)
+    return kept, dict(renamed)
 
 
 def _further_tools(
@@ -144,26 +132,18 @@ def _further_tools(
     return [tool for tool in further.values() if not match_names([tool.name], known)]
 
 
-def _holds_rows(source: str, columns: Columns, insist: bool) -> bool:
+def _holds_rows(source: str, columns: Columns) -> bool:
     path, suffix = Path(source), Path(source).suffix.lower()
-    if "://" in source:
+    if "://" in source or (" " in source and not path.exists()):  # An MCP server's address or command.
         return False
-    if source.startswith(tables.HUB) or suffix in (*_TABLES, ".jsonl", ".ndjson", ".txt") or insist:
-        return " " not in source or path.exists()  # Otherwise it is an MCP server's command.
-    if path.is_file() and suffix == ".log":
-        return True
-    if not path.is_file() or suffix != ".json":
-        return path.is_dir() or (path.is_file() and tables.is_rasa(path))
+    if suffix != ".json":
+        return source.startswith(tables.HUB) or suffix in _OF_ROWS or path.is_dir() or tables.is_rasa(path)
     with suppress(InputError):  # It may have a JSON value on each line.
         if is_openapi(read_json(path)) or lists_servers(path):
             return False
-    try:
-        records = list(islice(tables.from_path(path, columns), 20))
-    except InputError as error:
-        return isinstance(error, tables.UnsupportedError)
-    if any(conversation_key(record) or is_message(record.cells) or traces.is_trace(record) for record in records):
-        return True
-    try:  # Tools are JSON too, and one may be called "query".
-        return any(example.tools for example in examples_from(records, source, columns)) or len(records) > 1
-    except InputError:
-        return len(records) > 1 and columns.message_in(records[0].cells) is not None
+    with suppress(InputError):  # Tools are JSON too, and one may be called "query".
+        for number, record in enumerate(islice(tables.from_path(path, columns), 20)):
+            is_row = columns.message_in(record.cells) and (number or columns.labels_in(record.cells))
+            if is_row or conversation_key(record) or is_message(record.cells) or traces.is_trace(record):
+                return True
+    return False

@@ -1,13 +1,14 @@
 """A file or a dataset as records, by the reader for its kind."""
 
 import io
-import json
 import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+
+from pydantic_core import from_json as json_value
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.messages import is_message
@@ -25,14 +26,10 @@ _Item = TypeVar("_Item")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
 HUB = "hf:"
 _WHOLE_LINE = re.compile(r"(\{.*\}|\[.+\])\s*,?")
-_AS_ROWS = "Export the examples as a table with the columns message and tools."
 RASA_SUFFIXES = (".yml", ".yaml")
+_RASA = re.compile(r"^nlu\s*:", re.M | re.I)
 _COMMENT = re.compile(r"^ *#.*", re.M)
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{[^\[\]]*\}\])")
-
-
-class UnsupportedError(InputError):
-    """The file holds rows, in a format that is not read."""
 
 
 def from_path(source: str | Path, columns: Columns) -> Iterator[Record]:
@@ -99,7 +96,6 @@ def from_json(text: str, where: str) -> Iterator[Record]:
     if is_lines or text.startswith(own_logs.LINE_START):
         return from_lines(text, where)
     data = parse_json(text, where) if lines else []
-    _refuse_other_formats(data, where)
     if isinstance(data, Mapping):
         tables = [cell for cell in data.values() if isinstance(cell, list) and cell and isinstance(cell[0], Mapping)]
         is_wrapper = len(tables) == 1 and Columns().message_in(data) is None and not is_message(tables[0][0])
@@ -131,26 +127,10 @@ def from_lines(text: str, where: str) -> Iterator[Record]:
 
 def _is_cut_short(line: str) -> bool:
     try:
-        json.loads(line)
-    except json.JSONDecodeError as error:
-        # A number, a word such as null, or an escape may have been cut too.
-        unfinished = error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]{0,12}", line[error.pos :])
-        return line.startswith("{") and bool(unfinished)
-    except RecursionError:
-        pass
+        json_value(line)
+    except ValueError as error:
+        return line.startswith("{") and str(error).startswith("EOF")
     return False
-
-
-def _refuse_other_formats(data: Any, where: str) -> None:
-    first = data[0] if isinstance(data, list) and data else data
-    if not isinstance(first, Mapping) or Columns().message_in(first):
-        return
-    if "rasa_nlu_data" in first:
-        raise UnsupportedError(
-            f"{where}: Rasa's old JSON format is not supported. Give its nlu.yml, which `rasa data convert nlu` writes."
-        )
-    if {"isTemplate", "userSays", "trainingPhrases"} & first.keys():
-        raise UnsupportedError(f"{where}: Dialogflow's export format is not supported. {_AS_ROWS}")
 
 
 def data_beside(task: str | Path, split: str) -> Path | None:
@@ -197,7 +177,7 @@ def record_of(item: Any, where: str) -> Record:
 
 
 def is_rasa(path: Path) -> bool:
-    return path.suffix.lower() in RASA_SUFFIXES and bool(re.search(r"^nlu\s*:", read_text(path), re.M | re.I))
+    return path.suffix.lower() in RASA_SUFFIXES and path.is_file() and bool(_RASA.search(read_text(path)))
 
 
 def _from_rasa(path: Path) -> Iterator[Record]:

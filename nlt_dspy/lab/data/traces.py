@@ -14,8 +14,8 @@ from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.messages import decoded, first_of
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.columns import Record
-from nlt_dspy.lab.data.log_calls import refusal
 from nlt_dspy.lab.data.log_lines import EXPECTED, conversation_key, expected_calls, read_lines
+from nlt_dspy.lab.data.log_messages import refusal
 from nlt_dspy.settings import digest
 
 _NESTING = ("resourceSpans", "resource_spans", "scopeSpans", "scope_spans", "traces", "trace", "data", "spans")
@@ -80,14 +80,11 @@ def _dataset_row(record: Record) -> Record:
         raise InputError(f"{record.where}: expectations: should be an object with the key {EXPECTED}.")
     cells = dict(inputs) if isinstance(inputs, Mapping) else {"message": inputs}
     if conversation_key(request := Record(record.where, cells)):
-        line = read_lines([request])[-1]
+        *_, line = read_lines(request)
         conversation = Conversation.ending(line.turns) or Conversation("")
         cells = conversation.inputs | {"offered": line.offer.tools or None}
     cells.pop("tools", None)  # Among the inputs, these are the tools on offer.
-    if (expected := expected_calls(expectations.get(EXPECTED), record.where)) is not None:
-        is_complete = all(arguments is not None for _, arguments in expected)
-        calls = [{"name": name, "arguments": arguments} for name, arguments in expected] if is_complete else None
-        cells |= {"tools": [name for name, _ in expected], "calls": calls}
+    cells |= expected_calls(expectations.get(EXPECTED), record.where) or {}
     return Record(record.where, dict(expectations) | cells)
 
 
@@ -101,15 +98,13 @@ def _lines_of(spans: list[_Span]) -> list[Record]:
             cells = {"inputs": spans[0].record.cells.get("inputs"), "expectations": {EXPECTED: expected}}
             return [_dataset_row(spans[0].record._replace(cells=cells))]
         # A trace may also ask a model for a title or a summary, with no tools.
-        asked = next((line for line in lines if read_lines([line])[0].offer.tools), lines[0])
+        asked = next((line for line in lines if any(read.offer.tools for read in read_lines(line))), lines[0])
         asked.cells[EXPECTED] = expected
-    elif lines and (tools := [span for span in spans if span.kind in _TOOL_KINDS]) and _calls_nothing(lines):
-        raise refusal(tools[0].record.where, f"the tool {tools[0].name!r} ran, but no model's reply calls it")
+    elif lines and (ran := next((span for span in spans if span.kind in _TOOL_KINDS), None)):
+        read = (line for record in lines for line in read_lines(record))
+        if not any(line.is_reply_unread or any(turn.calls for turn in line.turns) for line in read):
+            raise refusal(ran.record.where, f"the tool {ran.name!r} ran, but no model's reply calls it")
     return lines
-
-
-def _calls_nothing(records: list[Record]) -> bool:
-    return not any(line.is_reply_unread or any(turn.calls for turn in line.turns) for line in read_lines(records))
 
 
 def _spans_in(value: Any, where: str) -> Iterator[_Span]:

@@ -11,8 +11,10 @@ from nlt_dspy.program.row import LOGGED, Row
 from nlt_dspy.tools.tool import Call
 
 # All set by hand. Rows that are not from logs say nothing of how long a conversation is, so they are joined.
-FEWEST_LOGS, JOINED_ROWS = 20, 3
-_REPLY_TOKENS, _RESULT_TOKENS = 100, 300
+FEWEST_LOGS = 20
+JOINED_ROWS = 3
+_REPLY_TOKENS = 100
+_RESULT_TOKENS = 300
 
 
 class Request(NamedTuple):
@@ -28,11 +30,11 @@ def is_logged(row: Row) -> bool:
 
 def conversations_in(rows: Sequence[Row]) -> list[list[Request]]:
     """The logged ones, if there are enough or nothing else. Otherwise rows are joined at random."""
-    logs = defaultdict(list)
+    logs = defaultdict[str | None, dict[str, Row]](dict)
     for row in filter(is_logged, rows):
-        logs[row.group].append(row)
+        logs[row.group][row.id] = row
     if len(logs) >= FEWEST_LOGS or all(map(is_logged, rows)):
-        return [list(_logged(list({row.id: row for row in own}.values()))) for own in logs.values()]
+        return [list(_logged(list(log.values()))) for log in logs.values()]
     mixed = random.Random(0).sample(list(rows), len(rows))
     return [list(_joined(mixed[start : start + JOINED_ROWS])) for start in range(0, len(mixed), JOINED_ROWS)]
 

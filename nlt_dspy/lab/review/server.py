@@ -1,29 +1,23 @@
-"""The review page and its routes, on loopback. The standard library serves one person well, and needs no extra."""
+"""One sitting: the page, the rows in their order, and the answers, each saved as it is given."""
 
+import asyncio
 import json
 import secrets
-import threading
-from collections.abc import Callable
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.resources import files
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
-from nlt_dspy import limits
-from nlt_dspy.errors import InputError, NltError
-from nlt_dspy.files import parse_json
-from nlt_dspy.lab.review.session import ReviewSession
-from nlt_dspy.settings import Frozen
+from fastapi import Body, FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
 
-_HOST = "127.0.0.1"
-_OWN_NAMES = (_HOST, "localhost")
-_SECRET_BYTES = 16
+from nlt_dspy.conversation.turns import Turn
+from nlt_dspy.errors import InputError
+from nlt_dspy.lab.data.corrections import append_line, content_key, line_for, remove_line
+from nlt_dspy.lab.review.ordering import ReviewRow
+from nlt_dspy.program.task import Task
+
 _NOT_OURS = "Open the whole address that nlt review printed. Each review has a new one."
-_FILES = {
-    "": ("page.html", "text/html"),
-    "page.css": ("page.css", "text/css"),
-    "page.js": ("page.js", "text/javascript"),
-}
+_TYPES = {"page.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -32,98 +26,100 @@ _HEADERS = {
 }
 
 
-class _PostedAnswer(Frozen):
-    row: str
-    tools: list[str]
+class ReviewSession:
+    """Rows go by their content's key, so a page that was left open since an earlier review cannot answer another."""
+
+    def __init__(self, task: Task, candidates: Sequence[ReviewRow], file: Path) -> None:
+        self._task, self._file = task, file
+        self._candidates = {content_key(candidate.row): candidate for candidate in candidates}
+        self._saved: list[tuple[str, list[str]]] = []  # Each answer: a row's key, and its tools.
+
+    def progress(self) -> dict[str, Any]:
+        answers = dict(self._saved)
+        changed = sum(tuple(tools) != self._candidates[key].row.tools for key, tools in answers.items())
+        return {"answered": list(answers), "changed": changed}
+
+    def overview(self) -> dict[str, Any]:
+        tools = [{"name": tool.name, "description": tool.description} for tool in self._task.tools]
+        task = {"task": self._task.name, "tools": tools, "max_tools": self._task.max_tools}
+        return task | {"file": str(self._file), "rows": list(self._candidates)} | self.progress()
+
+    def row(self, key: str) -> dict[str, Any]:
+        candidate = self._candidate(key)
+        row, conversation = candidate.row, candidate.row.conversation
+        return {
+            "message": row.message,
+            "before": list(map(_shown, conversation.earlier)),
+            "after": list(map(_shown, conversation.steps)),
+            "place": row.place,
+            "reason": candidate.reason,
+            "labels": row.tools,
+            "suggested": candidate.suggested,
+            "answer": dict(self._saved).get(key),
+            "scores": [round(float(score), 4) for score in candidate.scores],
+        }
+
+    def answer(self, key: Annotated[str, Body(alias="row")], tools: list[str]) -> dict[str, Any]:
+        row, chosen = self._candidate(key).row, [name for name in self._task.names if name in tools]
+        if unknown := set(tools).difference(chosen):
+            raise InputError(f"{min(unknown)!r:.80} is no tool of this task. Reload the page.")
+        if (most := self._task.max_tools) and len(chosen) > most:
+            raise InputError(f"Not saved: the task has max_tools: {most}. Untick a tool.")
+        append_line(self._file, line_for(row, chosen))
+        self._saved.append((key, chosen))
+        return self.progress()
+
+    def undo(self) -> dict[str, Any]:
+        if not self._saved:
+            raise InputError("There is nothing to undo.")
+        key, tools = self._saved[-1]
+        remove_line(self._file, line_for(self._candidates[key].row, tools))
+        return {"row": self._saved.pop()[0]} | self.progress()
+
+    def _candidate(self, key: str) -> ReviewRow:
+        if key not in self._candidates:
+            raise InputError("This row is not in the review that is running. Reload the page.")
+        return self._candidates[key]
 
 
-class ReviewServer(ThreadingHTTPServer):
-    def __init__(self, session: ReviewSession, port: int = 0) -> None:
-        self.session, self.lock = session, threading.Lock()
-        self.root = f"/{secrets.token_hex(_SECRET_BYTES)}/"  # Every account on this machine can reach loopback.
+def _shown(turn: Turn) -> dict[str, Any]:
+    calls = [f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in turn.calls]
+    return {"role": turn.role, "text": turn.content, "calls": calls, "tool": turn.tool}
+
+
+def review_app(session: ReviewSession, root: str) -> FastAPI:
+    """`root` is a secret path, since every account can reach loopback."""
+    app, one_at_a_time = FastAPI(openapi_url=None), asyncio.Lock()
+
+    @app.middleware("http")
+    async def guard(request: Request, handle: Callable[[Request], Awaitable[Response]]) -> Response:
+        if not _is_own_page(request, root):
+            return JSONResponse({"error": _NOT_OURS}, 403, _HEADERS)
         try:
-            super().__init__((_HOST, port), _ReviewHandler)
-        except OSError as error:
-            raise NltError(f"Cannot listen on {_HOST}:{port} ({error.strerror}). Choose another --port.") from None
-
-    @property
-    def url(self) -> str:
-        return f"http://{_HOST}:{self.server_port}{self.root}"
-
-
-class _ReviewHandler(BaseHTTPRequestHandler):
-    server: ReviewServer
-    timeout = 30
-
-    def do_GET(self) -> None:
-        session, path = self.server.session, self._route
-        if not self._is_own_page():
-            self._refuse(HTTPStatus.FORBIDDEN, _NOT_OURS)
-        elif path in _FILES:
-            name, kind = _FILES[path]
-            self._send(HTTPStatus.OK, files(__package__).joinpath(name).read_bytes(), kind)
-        elif path == "review":
-            self._reply(lambda: session.overview() | session.progress())
-        elif path.startswith("rows/"):
-            self._reply(lambda: session.row(path.removeprefix("rows/")))
-        else:
-            self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
-
-    def do_POST(self) -> None:
-        length = self.headers.get("Content-Length", "0")
-        if not length.isdecimal() or float(length) > limits.BODY_BYTES:
-            return self._refuse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The limit is {limits.BODY_BYTES:,} bytes.")
-        body = self.rfile.read(int(length))
-        # A browser sends JSON to another site only if that site agrees first, and this one never does.
-        if not self._is_own_page() or self.headers.get_content_type() != "application/json":
-            return self._refuse(HTTPStatus.FORBIDDEN, _NOT_OURS)
-        if self._route == "answer":
-            return self._reply(lambda: self._answer(body))
-        if self._route == "undo":
-            return self._reply(lambda: {"row": self.server.session.undo()} | self.server.session.progress())
-        return self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
-
-    def _answer(self, body: bytes) -> dict[str, Any]:
-        posted = _PostedAnswer.parse(parse_json(body, "The answer"), "The answer")
-        self.server.session.answer(posted.row, posted.tools)
-        return self.server.session.progress()
-
-    @property
-    def _route(self) -> str:
-        return self.path.partition("?")[0].removeprefix(self.server.root)
-
-    def _is_own_page(self) -> bool:
-        """A site that points its own name at loopback (DNS rebinding) still sends that name as the host.
-
-        Any port will do, for the sake of SSH tunnels.
-        """
-        root = self.server.root.encode()
-        if not secrets.compare_digest(self.path.encode()[: len(root)], root):
-            return False
-        host = self.headers.get("Host", "").lower()
-        origin = f"http://{host}"
-        return host.partition(":")[0] in _OWN_NAMES and self.headers.get("Origin", origin) == origin
-
-    def _reply(self, work: Callable[[], dict[str, Any]]) -> None:
-        try:
-            with self.server.lock:
-                result = work()
+            async with one_at_a_time:
+                response = await handle(request)
         except InputError as error:
-            self._refuse(HTTPStatus.BAD_REQUEST, str(error))
-        except OSError as error:
-            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"The corrections cannot be written ({error.strerror}).")
-        else:
-            self._send(HTTPStatus.OK, json.dumps(result).encode(), "application/json")
+            response = JSONResponse({"error": str(error)}, 400)
+        response.headers.update(_HEADERS)
+        return response
 
-    def _refuse(self, status: HTTPStatus, text: str) -> None:
-        self._send(status, json.dumps({"error": text}).encode(), "application/json")
+    app.get(root + "review")(session.overview)
+    app.get(root + "rows/{key}")(session.row)
+    app.post(root + "answer")(session.answer)
+    app.post(root + "undo")(session.undo)
+    app.get(root + "{name:path}")(_page)
+    return app
 
-    def _send(self, status: HTTPStatus, body: bytes, kind: str) -> None:
-        self.send_response(status)
-        for name, value in {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": len(body), **_HEADERS}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
 
-    def log_message(self, *_: Any) -> None:
-        """Requests would bury the address in the terminal."""
+def _page(name: str) -> Response:
+    if (name := name or "page.html") not in _TYPES:
+        return JSONResponse({"error": "There is no such page."}, 404)
+    return FileResponse(Path(__file__).with_name(name), media_type=_TYPES[name])
+
+
+def _is_own_page(request: Request, root: str) -> bool:
+    """A site that points its name at loopback (DNS rebinding) still sends that name. Any port will do, for SSH."""
+    host = request.headers.get("host", "").lower()
+    has_secret = secrets.compare_digest(request.scope["raw_path"][: len(root)], root.encode())
+    is_same_origin = request.headers.get("origin", f"http://{host}") == f"http://{host}"
+    return has_secret and is_same_origin and host.partition(":")[0] in ("127.0.0.1", "localhost")

@@ -3,19 +3,19 @@
 import difflib
 import io
 import json
-import tempfile
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.util import load_yaml_guess_indent
 
 from nlt_dspy.errors import InputError
-from nlt_dspy.files import read_json, read_text, read_yaml, write_text
+from nlt_dspy.files import read_json, read_text, read_yaml
 from nlt_dspy.lab.syncing.changes import Changes
+from nlt_dspy.program.opening import is_compiled
 from nlt_dspy.program.task import Task, parse_task
 from nlt_dspy.tools.definitions import SCHEMA_KEYS, ungrouped, unwrapped
 from nlt_dspy.tools.openapi import is_openapi
@@ -32,11 +32,11 @@ class _Document:
     def __init__(self, path: Path, is_json: bool) -> None:
         text = read_text(path)
         self.path, self._newline = path, "\r\n" if "\r\n" in text else "\n"
-        self._text, self._read = text.replace("\r\n", "\n"), read_json if is_json else read_yaml
+        self._text = text.replace("\r\n", "\n")
         self._yaml = None if is_json else YAML()
         if self._yaml is None:
             try:
-                self.data = json.loads(text)
+                self.data = json.loads(text, object_pairs_hook=CommentedMap)
             except ValueError:
                 raise InputError(f"{path}: an edit would lose its comments. Make the changes by hand.") from None
             return
@@ -59,51 +59,48 @@ class _Document:
 
     def read_back(self) -> Any:
         """What opening the edited file would give."""
-        with tempfile.TemporaryDirectory() as folder:
-            write_text(copy := Path(folder, self.path.name), self.text)
-            return self._read(copy)
+        return read_yaml(self.path, self.text) if self._yaml else json.loads(self.text)
 
 
 def tools_file(path: Path) -> Path | None:
     """The separate file of tools that a task file names."""
     data = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
+    if is_compiled(data):
+        raise InputError(f"{path}: this is a compiled program. Sync its task folder, and compile that again.")
     tools = data[_key(data, "tools")]
     return path.parent / tools if isinstance(tools, str) else None
 
 
-def holds_openapi(file: Path) -> bool:
-    return is_openapi(read_yaml(file) if file.suffix.lower() in _YAML else read_json(file))
-
-
-def planned_writes(path: Path, task: Task, changes: Changes, copy_in: bool = False) -> list[tuple[Path, str]]:
+def planned_writes(path: Path, task: Task, changes: Changes, separate: Path | None) -> list[tuple[Path, str]]:
     """Files and their new texts, in an order that leaves a whole task after each write. Nothing is written.
 
-    With `copy_in`, the task file gets the tools, in place of the name of their file.
+    `separate` is the task's file of tools, if it may be edited. Otherwise the task file gets the tools themselves.
     """
     wanted, document = changes.applied(task), _Document(path, path.suffix.lower() == ".json")
-    key, separate = _key(document.data, "tools"), None if copy_in else tools_file(path)
     listing = _Document(separate, separate.suffix.lower() not in _YAML) if separate else document
+    key = _key(document.data, "tools")
     tools = listing.data if separate else document.data[key]
-    if copy_in or is_openapi(tools):
+    if isinstance(tools, str) or is_openapi(tools):
         document.data[key] = list(map(_plain, wanted.tools))
     else:
         _edit_tools(tools, task, changes)
     if wanted.retired != task.retired:
         document.data[_key(document.data, "retired")] = list(wanted.retired)
-    try:
+    with suppress(InputError):
         found = {key: tools_from(listing.read_back(), str(separate))} if separate else {}
-        is_faithful = parse_task(document.read_back() | found, path).model_dump() == wanted.model_dump()
-    except InputError:
-        is_faithful = False
-    if not is_faithful:
-        raise InputError(
-            f"{listing.path}: an edit would change more than is shown, as where tools share a YAML anchor. "
-            "Nothing was written. Make the changes by hand."
-        )
-    if separate and wanted.retired != task.retired:
-        # Two files cannot change at once, so the task file holds the tools itself while theirs is replaced.
-        return [*planned_writes(path, task, changes, copy_in=True), (separate, listing.text), (path, document.text)]
-    return [(listing.path, listing.text)]
+        if parse_task(document.read_back() | found, path).model_dump() == wanted.model_dump():
+            if not separate or wanted.retired == task.retired:
+                return [(listing.path, listing.text)]
+            # Two files cannot change at once, so the task file holds the tools itself while theirs is replaced.
+            return [*planned_writes(path, task, changes, None), (separate, listing.text), (path, document.text)]
+    raise InputError(
+        f"{listing.path}: an edit would change more than is shown, as where tools share a YAML anchor. "
+        "Nothing was written. Make the changes by hand."
+    )
+
+
+def holds_openapi(file: Path) -> bool:
+    return is_openapi(read_yaml(file) if file.suffix.lower() in _YAML else read_json(file))
 
 
 def _edit_tools(tools: Any, task: Task, changes: Changes) -> None:
@@ -114,46 +111,36 @@ def _edit_tools(tools: Any, task: Task, changes: Changes) -> None:
     is_list = isinstance(tools, list)
     if is_list and ungrouped(tools) != tools:
         raise InputError("The task's tools stand in groups, which sync cannot edit. Make the changes by hand.")
-    as_entry = _form_of(tools[0] if is_list else None)
+    first = tools[0] if is_list and isinstance(tools[0], dict) else {}  # A new tool is written as this one is.
+    schema_key = next((key for key in SCHEMA_KEYS if key in first), "parameters")
     places = list(tools) if isinstance(tools, dict) else range(len(tools))
     for index, (place, tool) in reversed(list(enumerate(zip(places, task.tools, strict=True)))):
         if tool.name in changes.removed:
             del tools[place]
         elif edits := changes.edited.get(tool.name):
             if not isinstance(tools[place], dict):  # A bare name, or a name's description.
-                tools[place] = {k: v for k, v in _plain(tool).items() if is_list or k != "name"}
+                tools[place] = CommentedMap((k, v) for k, v in _plain(tool).items() if is_list or k != "name")
             _edit_entry(tools[place], edits, has_name=is_list or "name" in tools[place])
             if not is_list and "name" in edits:
-                _insert(tools, index, edits["name"], tools.pop(place))
+                tools.insert(index, edits["name"], tools.pop(place))
     for tool in changes.added:
+        entry = {schema_key if key == "parameters" else key: value for key, value in _plain(tool).items()}
         if is_list:
-            tools.append(as_entry(_plain(tool)))
+            tools.append({"type": "function", "function": entry} if "function" in first else entry)
         else:
-            tools[tool.name] = {key: value for key, value in _plain(tool).items() if key != "name"}
+            tools[entry.pop("name")] = entry
 
 
 def _edit_entry(entry: Any, edits: dict[str, Any], has_name: bool) -> None:
     entry = unwrapped(entry)
     for name, value in json.loads(json.dumps(edits)).items():
-        key = next(
-            (spelling for spelling in SCHEMA_KEYS if spelling in entry and name == "parameters"), _key(entry, name)
-        )
-        if name == "aliases" and isinstance(entry, CommentedMap):
-            value = CommentedSeq(value)
-            value.fa.set_flow_style()
+        spellings = SCHEMA_KEYS if name == "parameters" else ()
+        key = next((spelling for spelling in spellings if spelling in entry), _key(entry, name))
         if key in entry:
             entry[key] = value
         elif name != "name" or has_name:
             # Not at the end, where it would come after the comment on the next tool.
-            _insert(entry, int(has_name), key, value)
-
-
-def _form_of(first: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """A new tool is written as the file's first one is."""
-    if isinstance(first, dict) and isinstance(first.get("function"), dict):
-        return lambda tool: {"type": "function", "function": tool}
-    schema = next((key for key in SCHEMA_KEYS if isinstance(first, dict) and key in first), "parameters")
-    return lambda tool: {schema if key == "parameters" else key: value for key, value in tool.items()}
+            entry.insert(int(has_name), key, value)
 
 
 def _plain(tool: Tool) -> dict[str, Any]:
@@ -163,15 +150,6 @@ def _plain(tool: Tool) -> dict[str, Any]:
 def _key(mapping: Any, name: str) -> Any:
     """As the file spells it."""
     return next((key for key in mapping if str(key).strip().lower().replace("-", "_").replace(" ", "_") == name), name)
-
-
-def _insert(mapping: Any, index: int, key: str, value: Any) -> None:
-    if isinstance(mapping, CommentedMap):
-        mapping.insert(index, key, value)
-        return
-    items = list(mapping.items())
-    mapping.clear()
-    mapping.update([*items[:index], (key, value), *items[index:]])
 
 
 def _with_comments_of(before: str, after: str) -> str:

@@ -1,13 +1,11 @@
 """The record, beside a task, of where each tool came from and what that source last said."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import Field
 
 from nlt_dspy.files import read_json
-from nlt_dspy.lab.data.starting import Sources
 from nlt_dspy.settings import Frozen, digest
 from nlt_dspy.tools.tool import Tool
 
@@ -25,8 +23,11 @@ class Origin(Frozen):
         return cls(source=source, said={"name": digest(own_name)} | {k: digest(getattr(tool, k)) for k in SYNCED_KEYS})
 
 
+Origins = dict[str, Origin]  # By the task's name for each tool.
+
+
 class _OriginsFile(Frozen):
-    tools: dict[str, Origin]
+    tools: Origins
 
 
 def source_label(source: str, folder: Path) -> str:
@@ -41,16 +42,9 @@ def origins_path(task_file: Path) -> Path:
     return task_file.with_name(f"{task_file.stem}.sources.json")
 
 
-def first_origins(found: Sources, folder: Path) -> dict[str, Origin]:
-    """Logs and labels show only the tools that were used, so they are no tool's source."""
-    listed = [sourced for sourced in found.tools if sourced.source not in found.rows]
-    labels = {source: source_label(source, folder) for source in {sourced.source for sourced in listed}}
-    return {sourced.tool.name: Origin.of(sourced.tool, labels[sourced.source]) for sourced in listed}
-
-
-def read_origins(path: Path) -> dict[str, Origin]:
+def read_origins(path: Path) -> Origins:
     return _OriginsFile.parse(read_json(path), str(path)).tools if path.exists() else {}
 
 
-def origins_text(origins: Mapping[str, Origin]) -> str:
-    return _OriginsFile(tools=dict(origins)).model_dump_json(indent=1) + "\n"
+def origins_text(origins: Origins) -> str:
+    return _OriginsFile(tools=origins).model_dump_json(indent=1) + "\n"

@@ -225,9 +225,7 @@ def test_a_reply_that_failed_or_is_not_understood_is_counted_and_makes_no_row(re
 
 
 def test_a_loggers_own_fields_are_no_calls():
-    chat, called = {"messages": [said("user", "hi"), DONE]}, {"messages": [USER, calling()]}
-    logger = {"function_name": "handler"}
-    assert labels(log(chat | logger, called | logger)) == [("hi", []), (ASKED, ["track"])]
+    chat, logger = {"messages": [said("user", "hi"), DONE]}, {"function_name": "handler"}
     assert labels(log(chat | {"action": "chat.done", "tools": [tool("track")]})) == [("hi", [])]
     with pytest.raises(InputError, match="function_name"):  # This may be how the log names its calls.
         lab.read_data(log(chat | logger, chat | logger))

@@ -1,6 +1,7 @@
 """Files as people really save them."""
 
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -60,15 +61,20 @@ def test_an_escaped_line_break_is_one():
     assert [message for message, _ in read(FILES / "x000d.xlsx") if "\n" in message and "_x" not in message]
 
 
-def test_only_a_formula_that_is_read_needs_its_value():
+@pytest.mark.parametrize(
+    ("cell", "tools"), [(b't="str"><f>Z9</f><v/>', []), (b'><f t="shared" si="0"/><v>7</v>', ["7"])]
+)
+def test_a_formula_is_read_by_its_saved_value(cell, tools):
     book = openpyxl.Workbook()
-    for row in (["message", "tools", "length"], ["Hi", "=Z9", "=LEN(A2)"]):
+    for row in (["message", "tools"], ["Hi", "=Z9"]):
         book.active.append(row)
     book.save("unsaved.xlsx")
     with zipfile.ZipFile("unsaved.xlsx") as source, zipfile.ZipFile("saved.xlsx", "w") as saved:
-        for name in source.namelist():  # As Excel saves a formula whose value is "".
-            saved.writestr(name, source.read(name).replace(b'<c r="B2">', b'<c r="B2" t="str">'))
-    assert read("saved.xlsx") == [("Hi", [])]
+        for name in source.namelist():  # As Excel saves them.
+            saved.writestr(name, re.sub(b'<c r="B2">.*?</c>', b'<c r="B2" ' + cell + b"</c>", source.read(name)))
+    assert read("saved.xlsx") == [("Hi", tools)]
+    with pytest.raises(InputError, match="row 2, column B: the formula"):
+        read("unsaved.xlsx")
 
 
 @pytest.mark.parametrize(
@@ -81,22 +87,29 @@ def test_a_code_page_of_windows_is_read_as_typed(name, language):
 
 
 @pytest.mark.parametrize(
-    "message", ["mañana", "È già arrivato?", "Perché è così?", "naïve", "Lunedì è festa", "Mâcon, île, où"]
+    ("message", "page"),
+    [
+        ("mañana", "cp1252"),
+        ("Où est le café ?", "cp1252"),
+        ("It’s £5 too much", "cp1252"),
+        ("Hol van a csomagom? Előre köszönöm", "cp1250"),
+        ("私の注文はどこにありますか。返金してください。", "cp932"),
+    ],
 )
-def test_a_few_letters_of_windows_1252_are_not_taken_for_another_page(message):
-    with pytest.warns(UserWarning, match="cp1252"):
-        assert read("a.csv", f"message;tools\n{message};Refund\n".encode("cp1252")) == [(message, ["Refund"])]
+@pytest.mark.parametrize("english", [0, 300])
+def test_one_line_in_a_code_page_is_read_as_typed_however_far_down(message, page, english):
+    text = "message;tools\n" + f"{'Where is my order? ' * 40};Status\n" * english + f"{message};Refund\n"
+    with pytest.warns(UserWarning, match=page):
+        assert read("a.csv", text.encode(page))[-1] == (message, ["Refund"])
 
 
 @pytest.mark.parametrize(
     ("message", "page"),
-    [("Привет", "cp1251"), ("Kde je můj balíček? Děkuji", "cp1250"), ("Où est le café ?", "cp1252")],
+    [("Perché è così?", "cp1252"), ("naïve", "cp1252"), ("Lunedì è festa", "cp1252"), ("注文はどこですか", "cp932")],
 )
-@pytest.mark.parametrize("english", [0, 3000])
-def test_one_line_in_a_code_page_is_read_as_typed_however_far_down(message, page, english):
-    text = "message;tools\n" + "Where is my order?;Status\n" * english + f"{message};Refund\n"
-    with pytest.warns(UserWarning, match=page):
-        assert read("a.csv", text.encode(page))[-1] == (message, ["Refund"])
+def test_a_few_letters_that_the_detector_takes_for_another_page_are_refused(message, page):
+    with pytest.raises(InputError, match=r"a\.csv: its encoding cannot be told. Save it as UTF-8"):
+        read("a.csv", f"message;tools\n{message};Refund\n".encode(page))
 
 
 def test_a_workbooks_empty_label_cell_needs_no_tool():

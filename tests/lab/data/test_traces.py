@@ -71,17 +71,13 @@ def test_an_expectation_wins_over_the_logged_call_unless_it_was_withdrawn():
     assert labels([trace]) == [(ASKED, ["get_weather"])]
 
 
-@pytest.mark.parametrize(
-    ("expected", "tools"),
-    [([], [[]]), (["find"], [["find"]]), (["find", "get_weather"], [["find"], ["get_weather"], []])],
-)
-def test_the_steps_of_a_turn_count_only_if_they_were_the_expected_ones(expected, tools):
+@pytest.mark.parametrize("expected", [[], ["find"], ["find", "get_weather"]])
+def test_an_expectation_stands_for_all_steps_of_its_turn(expected):
     messages = [USER, *step("find", town="Oslo"), *step("get_weather"), SUNNY]
     line = {"messages": messages, "expected_tool_calls": [{"name": name} for name in expected]}
     later = {"messages": [*messages, {"role": "user", "content": "Thanks"}, SUNNY]}
     rows = lab.read_data([line, later])
-    assert [row.tools for row in rows] == [*tools, []]
-    assert rows[0].calls == [{"name": "find", "arguments": {"town": "Oslo"}} for _ in expected[:1]]
+    assert [row.tools for row in rows] == [expected, []]
 
 
 def test_mlflows_own_traces_and_datasets(own_tracing):

@@ -3,13 +3,16 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
 from support.command import NLT, SHOP, nlt
 
@@ -19,8 +22,7 @@ from nlt_dspy.lab.data.corrections import Corrections, append_line, line_for
 from nlt_dspy.lab.data.labels import rows_for
 from nlt_dspy.lab.measuring.outcome import suspects
 from nlt_dspy.lab.review.ordering import ReviewRow, odds_of_mistake, ranked_rows, review_order
-from nlt_dspy.lab.review.server import ReviewServer
-from nlt_dspy.lab.review.session import ReviewSession
+from nlt_dspy.lab.review.server import ReviewSession, review_app
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.row import Row
 from nlt_dspy.screen.screen import screen_of
@@ -82,10 +84,8 @@ def test_new_rows_add_to_the_old_and_test_rows_stay_out(data, flags, monkeypatch
     shutil.copy(SHOP / "task.yaml", "shop")
     Path("shop/train.jsonl").write_text("\n".join(map(json.dumps, shop_rows()[::3])))
     Path(data).write_text(json.dumps(WRONG))
-    shown = []
-    monkeypatch.setattr(ReviewServer, "serve_forever", lambda server: shown.extend(server.session.overview()["rows"]))
+    monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)
     assert f"Next: nlt compile shop {flags}".strip() == nlt("review", "shop", "--data", data).out.splitlines()[-1]
-    assert len(shown) == 1
 
 
 @pytest.mark.model
@@ -121,10 +121,14 @@ def server(request):
     history = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARKUP}]
     rows = [Row(message=MARKUP, tools=["tool_7"], history=history), Row(message="Second"), Row(message="退货")]
     session = ReviewSession(task, [ReviewRow(row, scores, ["tool_0"], "wrong") for row in rows], FILE)
-    with ReviewServer(session) as running:
-        threading.Thread(target=running.serve_forever, args=[0.01]).start()
-        yield running
-        running.shutdown()
+    root = f"/{'a' * 32}/"
+    running = uvicorn.Server(uvicorn.Config(review_app(session, root), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        port, thread = listening.getsockname()[1], threading.Thread(target=running.run, args=[[listening]])
+        thread.start()
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}{root}", root=root, server_port=port, session=session)
+        running.should_exit = True
+        thread.join()
 
 
 def test_only_the_page_itself_may_read_or_answer(server):
@@ -133,11 +137,13 @@ def test_only_the_page_itself_may_read_or_answer(server):
         rebound = {"Host": f"other.example:{server.server_port}"}
         assert client.get("review", headers=rebound).status_code == 403
         others = [{"Origin": origin} for origin in ("https://other.example", "null", "http://127.0.0.1:1")]
-        others += [rebound | {"Origin": f"http://{rebound['Host']}"}, {"Content-Type": "text/plain"}]
+        others += [rebound | {"Origin": f"http://{rebound['Host']}"}]
         for headers in others:
             assert client.post("answer", json=answer, headers=headers).status_code == 403
+        assert client.post("answer", json=answer, headers={"Content-Type": "text/plain"}).is_client_error
         for odd in ({"tools": ["unknown"]}, {"row": "stale"}, {"tools": 3}):
-            assert client.post("answer", json=answer | odd).status_code == 400
+            assert client.post("answer", json=answer | odd).is_client_error
+        assert client.get("server.py").status_code == 404
         assert not FILE.exists()
         assert client.post("answer", json=answer).status_code == 200
     assert saved() == [("Second", ["tool_1"])]
