@@ -62,6 +62,7 @@ def serve(
     """
     require("serve")
     options.limit_numpy_threads()
+    import dspy
     import uvicorn
 
     from nlt_dspy.gateway.access import given_token
@@ -128,6 +129,7 @@ def serve(
     tell(f"Serving {program or 'the gateway'} on http://{name}:{listener.getsockname()[1]}")
     if watcher:
         watcher.start(service)
+    dspy.configure(disable_history=True, trace=None)  # It would keep the last 10,000 calls.
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
     uvicorn.Server(config).run([listener])
 

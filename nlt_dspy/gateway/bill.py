@@ -66,21 +66,16 @@ class Ledger:
     def __init__(self, cache_price: float) -> None:
         self.cache_price, self.whole, self.sent = cache_price, PrefixCache(), PrefixCache()
 
-    def bill(self, whole: Tokens, rounds: Sequence[Tokens], reported: Sequence[Tokens] = ()) -> Bill:
-        """`whole` and `rounds` are the two caches' estimates. `reported` is the upstream's usage for each pass."""
+    def bill(self, whole: Tokens, rounds: list[Tokens], reported: Sequence[Tokens] = (), shadow: bool = False) -> Bill:
+        """`whole` and `rounds` are the two caches' estimates. `reported` is the upstream's usage for each pass of what
+        was really sent, which in `shadow` mode is the whole request."""
+        sent, unsent = ([whole], rounds) if shadow else (rounds, [whole])
+        paid, other = (sum(self._corrected(each, sent[0], reported) for each in side) for side in (sent, unsent))
         if reported and all(tokens.cached is not None for tokens in reported):
             paid = sum(tokens.cost(self.cache_price) for tokens in reported)
-        else:
-            paid = sum(self._corrected(estimate, rounds[0], reported) for estimate in rounds)
-        went_whole = len(rounds) == 1 and rounds[0].total == whole.total
-        return Bill(paid, paid if went_whole else self._corrected(whole, rounds[0], reported))
-
-    def shadow_bill(self, whole: Tokens, rounds: Sequence[Tokens], reported: Sequence[Tokens]) -> Bill:
-        """Here it is the whole request that was sent, and reported."""
-        paid = self.bill(whole, [whole], reported).without
         if len(rounds) == 1 and rounds[0].total == whole.total:
             return Bill(paid, paid)
-        return Bill(sum(self._corrected(estimate, whole, reported) for estimate in rounds), paid)
+        return Bill(other, paid) if shadow else Bill(paid, other)
 
     def _corrected(self, estimate: Tokens, sent: Tokens, reported: Sequence[Tokens]) -> float:
         """An estimate's cost, corrected by how far the estimate `sent` was from the first reported pass.

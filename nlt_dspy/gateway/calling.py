@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import dspy
-from pydantic import PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
 
 from nlt_dspy import limits
 from nlt_dspy.agent.agent import Agent
@@ -19,7 +19,7 @@ from nlt_dspy.conversation.conversation import Conversation, check_message
 from nlt_dspy.conversation.transcript import briefing
 from nlt_dspy.conversation.turns import holds_attachment
 from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.dialects.base import Completion, Dialect
+from nlt_dspy.gateway.dialects.base import Completion, Dialect, objects_in
 from nlt_dspy.gateway.untuned import steadied_selection
 from nlt_dspy.lm.models import with_options
 from nlt_dspy.lm.sending import Usage
@@ -28,7 +28,7 @@ from nlt_dspy.program.task import Temperature
 from nlt_dspy.responder import AgentContext
 from nlt_dspy.screen.narrowing import narrower_of
 from nlt_dspy.selector import Selection, Selector
-from nlt_dspy.settings import Frozen
+from nlt_dspy.settings import explain
 from nlt_dspy.signatures import default_instructions
 from nlt_dspy.tools.offered import chosen_names, offered, requires_a_call
 from nlt_dspy.tools.repeats import Repeats
@@ -39,12 +39,39 @@ _CACHED_CATALOGS = 32
 _FEW_TOOLS = 20  # The model is shown up to this many without narrowing.
 _SHORTLIST = 12  # Of more than that, each turn adds at most this many.
 _CALLS_OF_A_TOOL = 3  # For one message. A small model can otherwise reword the same call for ever.
+_MAX_TOKENS_KEYS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _UNSEEN = "The conversation came with an image or a file, which you cannot see. If the answer depends on it, say so."
 
 
-class _Sampling(Frozen):
-    max_tokens: PositiveInt | None
-    temperature: Temperature | None
+class _Options(BaseModel):
+    """Fields of a request, under each API's name for them."""
+
+    max_tokens: PositiveInt | None = Field(None, validation_alias=AliasChoices(*_MAX_TOKENS_KEYS))
+    temperature: Temperature | None = None
+    stop: list[str] = Field([], max_length=100, validation_alias=AliasChoices("stop", "stop_sequences"))
+    n: Literal[1] = 1
+    stream_options: dict[str, Any] = {}
+
+
+def _checked(request: Dialect) -> _Options:
+    """There is no upstream here to refuse a request that is wrong."""
+    if limits.too_deep(request.body):
+        raise InputError(f"The body nests deeper than {limits.NESTING} levels. Flatten it.")
+    if not isinstance(choice := request.tool_choice or "auto", dict) and choice not in ("auto", "none", "required"):
+        raise InputError("tool_choice: should name a tool, or be one of auto, none, required.")
+    if any(tool.get("type") == "custom" and "input_schema" not in tool for tool in objects_in(request.tools)):
+        raise InputError("tools: a custom tool cannot be called here. Give it as a function with one text parameter.")
+    try:
+        required, _, _ = requires_a_call(choice), chosen_names(choice), request.answer_format.get("schema")
+    except (AttributeError, TypeError):
+        raise InputError("tool_choice or the format: it is not in this route's form. Check its fields.") from None
+    if required and not any(offered(tool).name for tool in request.tools):
+        raise InputError("tool_choice: it requires a call, but there are no function tools.")
+    given = {key: value for key, value in request.body.items() if value is not None}
+    try:
+        return _Options(**given | ({"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {}))
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
 
 
 class Caller:
@@ -53,7 +80,7 @@ class Caller:
         self._agent, self._selector_for = Agent(selector), lru_cache(_CACHED_CATALOGS)(self._selector)
 
     async def complete(self, request: Dialect) -> Completion:
-        request.check()
+        options = _checked(request)
         if not request.generates:
             return Completion(Usage(), [])
         if self._lm is None:
@@ -68,8 +95,9 @@ class Caller:
             calls, notes = await self._calls(request, conversation, planner)
         completion = Completion(usage, calls if request.parallel else calls[:1])
         if not calls:
-            pieces = self._answer(request, conversation, planner, notes, completion)
-            await completion.start(_until_stop(pieces, request.stops, completion) if request.stops else pieces)
+            pieces = self._answer(request, options, conversation, planner, notes, completion)
+            stops = list(filter(None, options.stop))
+            await completion.start(_until_stop(pieces, stops, completion) if stops else pieces)
         return completion
 
     async def _calls(
@@ -118,22 +146,22 @@ class Caller:
         return Selector(program.with_tools(tools, "tools"), lm=self._lm)
 
     async def _answer(
-        self, request: Dialect, conversation: Conversation, planner: Planner, notes: list[Result], reply: Completion
+        self, request: Dialect, options: _Options, asked: Conversation, planner: Planner, notes: list, reply: Completion
     ) -> AsyncGenerator[str, None]:
         if schema := request.answer_format.get("schema"):
             answer = {"name": "answer", "description": "the answer to the message", "parameters": schema}
-            call = await planner.forced(Tool.parse(answer, "schema"), conversation)
+            call = await planner.forced(Tool.parse(answer, "schema"), asked)
             yield json.dumps(call.arguments, ensure_ascii=False)
             return
-        task, sampling = self._program.task, _Sampling.parse(request.sampling, "request")
-        system = request.system
+        task, system = self._program.task, request.system
         if request.answer_format.get("type") == "json_object":
             system += "\n\nReply with a JSON object."
         if holds_attachment(request.messages):
             system += f"\n\n{_UNSEEN}"
-        host = AgentContext(with_options(self._lm, dict(sampling)), task.name, task.context, system.strip())
+        lm = with_options(self._lm, {"max_tokens": options.max_tokens, "temperature": options.temperature})
+        host = AgentContext(lm, task.name, task.context, system.strip())
         with dspy.context(nlt_agent=host, disable_history=True, trace=None):
-            pieces = self._agent.responder.astream(**conversation.inputs, results={n.name: n.result for n in notes})
+            pieces = self._agent.responder.astream(**asked.inputs, results={n.name: n.result for n in notes})
             piece = await anext(pieces)  # The writing starts here, and keeps this context.
         try:
             while isinstance(piece, str):

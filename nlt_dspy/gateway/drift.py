@@ -54,13 +54,13 @@ class Drift:
         self._worker, self._backlog = ThreadPoolExecutor(1), threading.Semaphore(_A_MINUTE)
         self._times = deque([-math.inf] * _A_MINUTE, _A_MINUTE)  # When the latest were taken.
 
-    def expect(self, program: Program, vias: Sequence[str]) -> None:
+    def expect(self, program: Program) -> None:
         """Compare with this program's rows from now on."""
         for gauge in (self._usual_tools, self._usual_doubtful, self._usual_unlike):
             gauge.clear()
         if (baseline := program.baseline) is None:
             return
-        for via in vias:
+        for via in ("select", "gateway"):
             # Counters start at zero, or a tool that is never used would have no series to alert on.
             for counter in (self._messages, self._doubtful, self._unlike):
                 counter.labels(via)

@@ -25,7 +25,7 @@ from nlt_dspy.gateway.bill import (
     tool_tokens,
     turn_tokens,
 )
-from nlt_dspy.gateway.search_tool import FOUND, SEARCH_TOOL_TOKENS, likeliest, words_in
+from nlt_dspy.gateway.search_tool import FOUND, SEARCH_TOOL_TOKENS, words_in
 from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.narrowing import chained, chosen_in, for_output, narrower_of
@@ -104,13 +104,12 @@ def _all_but(places: Iterable[int], tools: Sequence[Any]) -> list[int]:
 
 
 def best_that_fit(
-    program: Program, tools: Sequence[Any], turns: Sequence[Turn] | None, tool_choice: Any, limit: int
+    program: Program, tools: Sequence[Any], turns: Sequence[Turn], queries: list[str], tool_choice: Any
 ) -> Plan:
-    """For a list past the limit that can get no search: what must be sent, and then what fits the latest message."""
-    said = turns or ()
-    message = next((turn.content for turn in reversed(said) if turn.role == "user"), "")
-    ranked = likeliest(program, message, tools, range(len(tools)), limit)
-    sent = _Chooser(program, tools, tool_choice, CACHE_PRICE, None).cut(ranked, said, limit)
+    """For a list past the limit that gets no search: what must be sent, then what fits the queries or the message."""
+    query = " ".join(queries) or next((turn.content for turn in reversed(turns) if turn.role == "user"), "")
+    ranked = catalogs_of(program)(tools).search(query, tools, range(len(tools))).places
+    sent = _Chooser(program, tools, tool_choice, CACHE_PRICE, None).cut(ranked, turns, TOOL_LIMIT)
     return Plan(sorted(sent), _all_but(sent, tools))
 
 

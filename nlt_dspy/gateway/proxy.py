@@ -2,35 +2,37 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.types import Send
 
 from nlt_dspy.conversation.turns import Turn
-from nlt_dspy.errors import InputError
+from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.gateway.bill import Bill, Ledger, Tokens
 from nlt_dspy.gateway.chat_log import Handled
 from nlt_dspy.gateway.dialects import DIALECTS
-from nlt_dspy.gateway.dialects.anthropic import signs_thinking, warn_of_signing
-from nlt_dspy.gateway.dialects.base import UNREADABLE, Dialect
+from nlt_dspy.gateway.dialects.anthropic import needs_whole_list
+from nlt_dspy.gateway.dialects.base import UNREADABLE, Dialect, compact
 from nlt_dspy.gateway.dialects.chat import unwrapped
 from nlt_dspy.gateway.dialects.rounds import Json
-from nlt_dspy.gateway.events import edited, is_body, parts_of
+from nlt_dspy.gateway.events import edited, parts_of
 from nlt_dspy.gateway.plan import Plan, best_that_fit, plan_for
 from nlt_dspy.gateway.records import Metrics, request_id
-from nlt_dspy.gateway.searching import SearchLoop
-from nlt_dspy.gateway.upstream import KEY_HEADERS, REFUSED, Upstream, UpstreamReply
+from nlt_dspy.gateway.searching import Searches
+from nlt_dspy.gateway.upstream import KEY_HEADERS, Upstream, UpstreamReply
 from nlt_dspy.program.program import Program
 from nlt_dspy.tools.offered import offered
 
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
+_MALFORMED = (400, 422)
+_STREAMS_END = re.compile(rb"^data: ?\[DONE\]\s*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,11 @@ class Proxy:
 
     async def pass_on(self, http: Request, send: Send) -> None:
         """It fails open: a request that cannot be read or planned goes on whole."""
-        data, dialect = await http.body(), DIALECTS.get(http.scope["path"])
-        if dialect and (transit := await self.in_pool(self._prepared, dialect, http, data)):
-            await transit.run(send)
-        else:
-            await self.upstream.forward(http, data, send)
+        dialect = DIALECTS.get(http.scope["path"]) if http.method == "POST" else None
+        if dialect and (transit := await self.in_pool(self._prepared, dialect, http, await http.body())):
+            return await transit.run(send)
+        async with self.upstream.open(http, None, {}) as reply:
+            return await reply.relay(send)
 
     async def in_pool(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self.pool.submit(work, *arguments))
@@ -63,20 +65,23 @@ class Proxy:
         except Exception as error:
             self.metrics.whole.inc()
             if not isinstance(error, InputError):
-                _log.warning("A request went on whole: %s: %.200s", type(error).__name__, error)
+                logging.getLogger(__name__).warning("A request went on whole: %s: %.200s", type(error).__name__, error)
         return transit
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attempt:
     """One way to send a request."""
 
     plan: Plan
     body: Json
-    data: bytes
-    loop: SearchLoop | None = None
+    searches: Searches | None = None  # If it offers `find_tools`.
     is_deferred: bool = False
     headers: dict[str, str] = field(default_factory=dict)
+    data: bytes = b""
+
+    def __post_init__(self) -> None:
+        self.data = self.data or compact(self.body).encode()
 
 
 class _Transit:
@@ -84,29 +89,24 @@ class _Transit:
 
     def __init__(self, proxy: Proxy, http: Request, request: Dialect, data: bytes) -> None:
         self._proxy, self._http, self._request = proxy, http, request
-        data = request.encode(request.body) if request.amended else data
-        self._as_it_came = self._planned = self._sent = _Attempt(Plan.whole(request.tools), request.body, data)
+        self._as_it_came = _Attempt(Plan.whole(request.tools), request.body, data=b"" if request.amended else data)
+        self._planned = self._sent = self._as_it_came
         self._turns: list[Turn] | None = None
         self._is_left_alone = True  # Until it is known to be readable, and to defer no tools itself.
+        self._connection = AsyncExitStack()
+        self._rounds: list[tuple[_Attempt, bytearray]] = []  # Each request that the upstream took, and its reply.
+        self._searches: Searches | None = None  # Once the upstream has taken a request that offers them.
         self._reply: UpstreamReply | None = None
-        self._errors = b""  # The bodies of all its refusals.
-        self._rounds: list[bytearray] = []  # What the upstream answered to each request that it took.
-        self._estimates: list[Tokens] = []  # For the request as it came, and for the first round with the gateway.
 
     def plan(self) -> None:
         proxy, request = self._proxy, self._request
         with suppress(InputError):
             self._turns = request.turns
-        self._is_left_alone = request.defers_itself
+        self._is_left_alone, deferred = request.defers_itself, request.defers_at(proxy.upstream.host)
         if self._is_left_alone or not request.tools:
             return
-        deferred = request.defers_at(proxy.upstream.host)
-        if not deferred and signs_thinking(str(request.model)):
-            warn_of_signing(str(request.model)[:100])
+        if not deferred and (needs_whole_list(request.model[:200]) or not request.can_hide_a_search):
             return
-        if not (deferred or request.can_hide_a_search):
-            return
-        limit = None if deferred else request.most_tools
         plan = plan_for(
             proxy.program,
             request.tools,
@@ -114,83 +114,114 @@ class _Transit:
             top=proxy.top,
             tool_choice=request.tool_choice,
             cache_price=proxy.ledger.cache_price,
-            limit=limit,
+            limit=None if deferred else request.most_tools,
             deferred=deferred,
             instructions=request.system,
         )
         if plan.held:
-            loop = None if deferred else SearchLoop(proxy.program, request, plan, limit, proxy.pool)
-            body = loop.bodies[0] if loop else request.with_deferred(plan.held)
-            self._planned = _Attempt(plan, body, request.encode(body), loop, deferred)
-            self._sent = self._as_it_came if proxy.shadow else self._planned
+            searches = None if deferred else Searches(proxy.program, request, plan)
+            body = searches.first_body if searches else request.with_deferred(plan.held)
+            self._planned = _Attempt(plan, body, searches, deferred)
 
     async def run(self, send: Send) -> None:
-        retries = self._retries()
         try:
-            while True:
-                async with self._open(self._sent) as reply:
-                    if reply.status >= 400:
-                        reply = reply.holding(error := unwrapped(await reply.read()))
-                        self._errors += error
-                    retry = await self._proxy.in_pool(next, retries, None) if reply.status in REFUSED else None
-                    if retry is None:
-                        return await self._relay(reply, send)
-                if self._sent is self._planned:
-                    self._proxy.metrics.resent.inc()
-                self._sent = retry
+            async with self._connection:
+                reply = await self._ask(self._as_it_came if self._proxy.shadow else self._planned)
+                while reply.status == 200 and not reply.is_stream and self._goes_on:
+                    reply = await self._ask(await self._proxy.in_pool(self._next_round))
+                self._reply = reply.streaming(self._joined(reply)) if reply.is_stream and self._searches else reply
+                await self._relay(self._reply, send)
         finally:
             if self._reply is None or self._reply.status != 200:
                 self._proxy.pool.submit(self._observe, [])
 
-    def _retries(self) -> Iterator[_Attempt]:
-        """What is tried, in this order, while the upstream refuses the request as malformed."""
-        proxy, request, first = self._proxy, self._request, self._sent
-        if first is not self._as_it_came and not (first.loop and first.loop.was_refused):
+    async def _ask(self, first: _Attempt) -> UpstreamReply:
+        """One round's reply, as the client is to see it. While the upstream finds it malformed, others are tried."""
+        errors, self._sent = bytearray(), first
+        fallbacks = self._fallbacks(first, errors)
+        while True:
+            await self._connection.aclose()
+            opening = self._proxy.upstream.open(self._http, self._sent.data, self._sent.headers)
+            reply = await self._connection.enter_async_context(opening)
+            if reply.status == 200:
+                return await self._edited(reply)
+            errors += (error := unwrapped(await reply.read()))
+            if reply.status not in _MALFORMED or not (fallback := await self._proxy.in_pool(next, fallbacks, None)):
+                return reply.holding(error)
+            self._proxy.metrics.resent.inc(self._sent is first)
+            self._sent = fallback
+
+    def _fallbacks(self, first: _Attempt, errors: bytearray) -> Iterator[_Attempt]:
+        if first is not self._as_it_came:
             yield self._as_it_came
         if self._is_left_alone:
             return
         base = first if first.is_deferred else self._as_it_came
-        if mended := request.mended(base.body, self._http.headers, self._errors):
-            body, headers = mended
-            yield replace(base, body=body, data=request.encode(body), headers=headers)
-        if not proxy.shadow and request.most_tools and len(request.tools) > request.most_tools:
+        if mended := self._request.mended(base.body, self._http.headers, errors.decode(errors="replace")):
+            yield replace(base, body=mended[0], headers=mended[1], data=b"")
+        if not self._proxy.shadow and (cut := self._cut()):
+            yield cut
+
+    def _cut(self) -> _Attempt | None:
+        """For a list past the upstream's limit: the tools that best fit, and no search."""
+        request, queries = self._request, [search.query for search in self._searches.made] if self._searches else []
+        if request.most_tools and len(request.tools) > request.most_tools:
             with suppress(InputError, *UNREADABLE):
-                plan = best_that_fit(proxy.program, request.tools, self._turns, request.tool_choice, request.most_tools)
-                body = request.with_tools(plan.sent)
-                yield _Attempt(plan, body, request.encode(body))
+                plan = best_that_fit(
+                    self._proxy.program, request.tools, self._turns or (), queries, request.tool_choice
+                )
+                return _Attempt(plan, request.with_tools(plan.sent))
+        return None
 
-    @asynccontextmanager
-    async def _open(self, attempt: _Attempt) -> AsyncIterator[UpstreamReply]:
-        """The reply as the client is to see it."""
-        ask = partial(self._ask, attempt.headers)
-        async with attempt.loop.open(ask, attempt.data) if attempt.loop else ask(attempt.data) as reply:
-            yield await edited(reply, self._request.undeferred) if attempt.is_deferred else reply
+    async def _edited(self, reply: UpstreamReply) -> UpstreamReply:
+        self._rounds.append((self._sent, copy := bytearray()))
+        reply, self._searches = reply.copied_to(copy), self._searches or self._sent.searches
+        if self._searches:
+            rounds = self._searches.rounds
+            rounds.begin(last=not self._sent.searches)
+            return await edited(reply, rounds.whole, rounds.passed)
+        undeferred = self._request.undeferred
+        return await edited(reply, undeferred, lambda event: [undeferred(event)]) if self._sent.is_deferred else reply
 
-    @asynccontextmanager
-    async def _ask(self, headers: dict[str, str], data: bytes) -> AsyncIterator[UpstreamReply]:
-        async with self._proxy.upstream.open(self._http, data, headers) as reply:
-            if reply.status == 200:
-                self._rounds.append(bytearray())
-                reply = reply.copied_to(self._rounds[-1])
-            yield reply
+    @property
+    def _goes_on(self) -> bool:
+        return bool(self._searches and self._searches.rounds.goes_on)
+
+    def _next_round(self) -> _Attempt:
+        if self._searches and (found := self._searches.next_round()):
+            return _Attempt(*found, self._searches)
+        return self._cut() or self._as_it_came
+
+    async def _joined(self, reply: UpstreamReply) -> AsyncIterator[bytes]:
+        """The streams of all the rounds, as one."""
+        while reply.status == 200 and reply.is_stream:
+            async for chunk in reply.chunks:
+                yield _STREAMS_END.sub(b"", chunk) if self._goes_on else chunk
+            if not self._goes_on:
+                return
+            try:
+                reply = await self._ask(await self._proxy.in_pool(self._next_round))
+            except ModelError as failure:
+                yield self._request.write_error_event(self._request.failure(failure)[0]).encode()
+                return
+        yield self._request.write_error_event(self._request.read_error(reply.status, await reply.read())).encode()
 
     async def _relay(self, reply: UpstreamReply, send: Send) -> None:
-        self._reply, proxy = reply, self._proxy
+        in_pool = self._proxy.in_pool
         if reply.status != 200:
             await reply.relay(send, self._headers(Bill(0, 0)))
         elif not reply.is_stream and b"content-length" in dict(reply.headers):
             data = await reply.read()  # So that the header has the reported usage.
-            await reply.holding(data).relay(send, self._headers(await proxy.in_pool(self._record, data)))
+            await reply.holding(data).relay(send, self._headers(await in_pool(self._record, data)))
         else:
-            shown, headers = bytearray(), self._headers(await proxy.in_pool(self._bill, [], []))
+            shown, headers = bytearray(), self._headers(await in_pool(self._bill, [], []))
             # Shielded, since a client may leave on the last event.
-            await reply.copied_to(shown).relay(
-                send, headers, lambda: asyncio.shield(proxy.in_pool(self._record, shown))
-            )
+            await reply.copied_to(shown).relay(send, headers, lambda: asyncio.shield(in_pool(self._record, shown)))
 
     @property
     def _billed(self) -> _Attempt:
-        return self._planned if self._proxy.shadow else self._sent
+        """The first round, with the gateway."""
+        return self._planned if self._proxy.shadow else self._rounds[0][0] if self._rounds else self._sent
 
     def _headers(self, bill: Bill) -> list[tuple[bytes, bytes]]:
         tools = b"%d/%d" % (len(self._billed.plan.sent), len(self._request.tools))
@@ -202,15 +233,11 @@ class _Transit:
         answer, reported = list[Turn](), list[Tokens]()
         with suppress(*UNREADABLE):
             parts = parts_of(shown)
-            rounds = [parts] if self._rounds == [shown] else list(map(parts_of, self._rounds))
-            reported = [tokens for replies in rounds for tokens in request.read_usage(replies)]
-            answer = request.read_reply(parts[0]) if is_body(shown) else request.read_stream(parts)
-        if loop := self._sent.loop:
-            further = loop.bodies[1:]
-            metrics.searches.inc(len(further))
-            metrics.resent.inc(loop.was_refused)
-        else:
-            further = self._missed_rounds(answer) if self._proxy.shadow else []
+            replies = (parts if data == shown else parts_of(data) for _, data in self._rounds)
+            reported = [tokens for reply in replies for tokens in request.read_usage(reply)]
+            answer = request.read_answer(parts)
+        metrics.searches.inc(len(self._rounds) - 1)
+        further = self._missed_rounds(answer) if self._proxy.shadow else [sent.body for sent, _ in self._rounds[1:]]
         metrics.add_bill(bill := self._bill(further, reported))
         self._observe(answer)
         return bill
@@ -222,25 +249,30 @@ class _Transit:
         missed = [held[name] for name in called if name in held]
         self._proxy.metrics.calls.inc(len(called))
         self._proxy.metrics.missed.inc(len(missed))
-        return [self._planned.loop.after_finding(missed)] if missed and self._planned.loop else []
+        return [self._planned.searches.after_finding(missed)] if missed and self._planned.searches else []
+
+    def _blocks(self, body: Json) -> list[str]:
+        account = str(hash(tuple(map(self._http.headers.get, KEY_HEADERS))))  # A provider keeps their caches apart.
+        return [account, *self._request.blocks(body)]
+
+    @cached_property
+    def _estimates(self) -> tuple[Tokens, Tokens]:
+        """For the request as it came, and for the first round with the gateway."""
+        ledger, whole = self._proxy.ledger, self._blocks(self._request.body)
+        first = self._blocks(self._billed.body) if self._billed.plan.held else whole
+        return ledger.whole.send(whole), ledger.sent.send(first)
 
     def _bill(self, further: list[Json], reported: list[Tokens]) -> Bill:
         """`further` are the bodies of the rounds after the first."""
-        request, ledger = self._request, self._proxy.ledger
-        account = str(hash(tuple(map(self._http.headers.get, KEY_HEADERS))))  # A provider keeps their caches apart.
-        if request.generates:
+        if self._request.generates:
             with suppress(*UNREADABLE):
-                if not self._estimates:
-                    blocks = [account, *request.blocks(request.body)]
-                    first = [account, *request.blocks(self._billed.body)] if self._billed.plan.held else blocks
-                    self._estimates = [ledger.whole.send(blocks), ledger.sent.send(first)]
-                whole, *rounds = self._estimates
-                rounds += [ledger.sent.send([account, *request.blocks(body)]) for body in further]
-                return (ledger.shadow_bill if self._proxy.shadow else ledger.bill)(whole, rounds, reported)
+                ledger, (whole, first) = self._proxy.ledger, self._estimates
+                rounds = [first, *(ledger.sent.send(self._blocks(body)) for body in further)]
+                return ledger.bill(whole, rounds, reported, self._proxy.shadow)
         return Bill(0, 0)
 
     def _observe(self, answer: list[Turn]) -> None:
-        request, reply, sent, loop = self._request, self._reply, self._sent.plan, self._sent.loop
+        request, reply, sent = self._request, self._reply, self._sent.plan
         if not request.generates:
             return
         self._proxy.metrics.offered.inc(len(request.tools))
@@ -251,8 +283,8 @@ class _Transit:
                 self._turns,
                 answer,
                 request.tools,
-                sent=loop.sent if loop else sent.sent if sent.held else None,
-                searches=loop.searches if loop else (),
+                sent=sent.sent if sent.held else None,
+                searches=self._searches.made if self._searches else (),
                 tool_choice=request.tool_choice,
                 request_id=request_id(self._http.headers.get("x-request-id", ""), upstreams_id),
                 status=reply.status if reply else None,

@@ -15,7 +15,6 @@ from nlt_dspy.tools.offered import offered
 
 SEARCH_NAME = "find_tools"
 FOUND = 5  # The most tools that one search finds.
-SEARCH_ROUNDS = 2  # A model that searches once more gets the whole list.
 SEARCH_TOOL_TOKENS = 190  # Of its definition, with the longest description.
 _SUBJECT_CHARS = 300  # Every request pays for these.
 _WORD = re.compile(r"[A-Z]?[a-z]+")
@@ -70,11 +69,6 @@ def query_in(arguments: Any) -> str:
 def find(program: Program, query: str, tools: Sequence[Any], among: Sequence[int], top: int = FOUND) -> list[int]:
     """Those of the places `among` whose tools best fit the query, best first. It is empty if none fits."""
     return catalogs_of(program)(tools).search(query, tools, among).found(top)
-
-
-def likeliest(program: Program, query: str, tools: Sequence[Any], among: Sequence[int], top: int) -> list[int]:
-    """As `find`, however badly they fit. It is for filling a list that has room."""
-    return catalogs_of(program)(tools).search(query, tools, among).places[:top]
 
 
 def search_result(found: Sequence[Any]) -> str:

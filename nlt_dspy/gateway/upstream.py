@@ -1,9 +1,10 @@
 """The server behind the gateway: its address, the key that it is sent, and how long it may be silent."""
 
 import asyncio
+import io
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from urllib.parse import quote, unquote, urlsplit
@@ -17,12 +18,11 @@ from yarl import URL
 from nlt_dspy import limits
 from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.gateway.dialects import ROUTES
+from nlt_dspy.gateway.dialects.base import SilenceError
 from nlt_dspy.lm.addresses import api_address, is_loopback
 
-REFUSED = (400, 422)  # The statuses for a request that is malformed.
 KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 _CONNECT_SECONDS = 30
-_PIECE_BYTES = 2**18
 _PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "date", "server"}
 # Some servers take the method or the path from these, which would lend the operator's key to another route.
 _OVERRIDES = {"x-http-method-override", "x-http-method", "x-method-override", "x-original-url", "x-rewrite-url"}
@@ -32,19 +32,11 @@ _PARENT_FOLDER = re.compile(r"[/\\]\.\.($|[/\\;])")
 _AS_IT_IS = "%/:@!$&'()*+,;=?[]"  # What needs no further quoting in an address.
 
 
-class UpstreamError(ModelError):
-    """The upstream gave no reply, or broke one off. `status` is for a caller that has not been answered yet."""
-
-    def __init__(self, text: str, status: int = 502) -> None:
-        super().__init__(text)
-        self.status = status
-
-
 @dataclass(frozen=True)
 class UpstreamReply:
     status: int
     headers: list[tuple[bytes, bytes]]  # As ASGI has them, without those of one hop.
-    chunks: AsyncIterator[bytes]  # Raises `UpstreamError` if the reply breaks off.
+    chunks: AsyncIterator[bytes]  # Raises `ModelError` if the reply breaks off.
 
     async def read(self) -> bytes:
         return b"".join([chunk async for chunk in self.chunks])
@@ -58,7 +50,10 @@ class UpstreamReply:
         return UpstreamReply(self.status, [pair for pair in self.headers if pair[0] != b"content-length"], chunks)
 
     def holding(self, data: bytes) -> "UpstreamReply":
-        reply = self.streaming(_pieces(data))
+        async def chunks() -> AsyncIterator[bytes]:
+            yield data
+
+        reply = self.streaming(chunks())
         return replace(reply, headers=[*reply.headers, (b"content-length", b"%d" % len(data))])
 
     def copied_to(self, copy: bytearray) -> "UpstreamReply":
@@ -83,7 +78,7 @@ class UpstreamReply:
             await send({"type": "http.response.start", "status": self.status, "headers": [*self.headers, *headers]})
             async for chunk in self.chunks:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except UpstreamError:
+        except ModelError:
             return  # The caller's connection breaks as well, so that it cannot take a part for the whole.
         finally:
             if then:
@@ -112,6 +107,7 @@ class Upstream:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=self._silence),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            proxy=self._proxy,
             skip_auto_headers=["content-type"],
         )
 
@@ -125,63 +121,44 @@ class Upstream:
         """
         if _PARENT_FOLDER.search(unquote(request.scope["path"])) or not request.scope["raw_path"].startswith(b"/v1/"):
             raise InputError("A path that leads out of /v1 is not passed on. Send the route's own path.")
-        try:
-            reply = await self._ask(request, body, self._headers(request, headers))
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise self._failure(error) from None
+        # aiohttp starts to time the silence once the body is sent, and a hung server may never take a large one.
+        silence, sent = asyncio.timeout(self._silence), self._headers(request, headers)
+
+        async def upload() -> AsyncIterator[bytes]:
+            async for piece in request.stream():
+                with suppress(RuntimeError):  # The reply has already begun.
+                    silence.reschedule(asyncio.get_running_loop().time() + self._silence)
+                yield piece
+
+        data: object = io.BytesIO(body) if body else None
+        if body is None and (length := request.headers.get("content-length", "0")) != "0":
+            data, sent = upload(), [*sent, ("content-length", length)]
+        elif body is None and "transfer-encoding" in request.headers:
+            data = upload()
+        with self._explained():
+            async with silence:
+                reply = await self.session.request(
+                    request.method, self._url(request), data=data, headers=sent, allow_redirects=False
+                )
         async with reply:
             given = ((name.lower(), value) for name, value in reply.raw_headers)
             kept = [(name, value) for name, value in given if name.decode() not in _PER_HOP]
             yield UpstreamReply(reply.status, kept, self._chunks(reply))
 
-    async def forward(self, request: Request, body: bytes | None, send: Send) -> None:
-        """Passes a request on, and its reply back, untouched."""
-        async with self.open(request, body, {}) as reply:
-            await reply.relay(send)
-
-    async def _ask(
-        self, request: Request, body: bytes | None, headers: list[tuple[str, str]]
-    ) -> aiohttp.ClientResponse:
-        clock = asyncio.get_running_loop().time
-        length = request.headers.get("content-length") if body is None else str(len(body))
-        has_body = length not in (None, "0") or (body is None and "transfer-encoding" in request.headers)
-        if has_body and length:
-            headers.append(("content-length", length))
-        # aiohttp starts to time the silence once the body is sent, and a hung server may never take a large one.
-        silence, answered = asyncio.timeout(self._silence), False
-
-        async def pieces() -> AsyncIterator[bytes]:
-            async for piece in request.stream() if body is None else _pieces(body):
-                if not answered and not silence.expired():
-                    silence.reschedule(clock() + self._silence)
-                yield piece
-
-        data = None if not has_body else body if body and len(body) <= _PIECE_BYTES else pieces()
-        try:
-            async with silence:
-                return await self.session.request(
-                    request.method,
-                    self._url(request),
-                    data=data,
-                    headers=headers,
-                    allow_redirects=False,
-                    proxy=self._proxy,
-                )
-        finally:
-            answered = True
-
     async def _chunks(self, reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-        try:
+        with self._explained():
             async for chunk in reply.content.iter_any():
                 yield chunk
-        except aiohttp.ClientError as error:
-            raise self._failure(error) from None
 
-    def _failure(self, error: Exception) -> UpstreamError:
-        if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
-            fix = "Check that it is up, or raise --upstream-timeout."
-            return UpstreamError(f"The upstream sent nothing for {self._silence:g} s. {fix}", 504)
-        return UpstreamError(f"The upstream cannot be reached ({type(error).__name__}). Check that it is up.")
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
+                fix = "Check that it is up, or raise --upstream-timeout."
+                raise SilenceError(f"The upstream sent nothing for {self._silence:g} s. {fix}") from None
+            raise ModelError(f"The upstream cannot be reached ({type(error).__name__}). Check that it is up.") from None
 
     def _url(self, request: Request) -> URL:
         base, path = self._base, request.scope["path"]
@@ -218,8 +195,3 @@ class Upstream:
 def _is_paid_for(request: Request) -> bool:
     """Whether the operator's key goes with it. On any other route, it would open the operator's files to a caller."""
     return ROUTES.get(request.scope["path"]) == request.method
-
-
-async def _pieces(body: bytes) -> AsyncIterator[bytes]:
-    for start in range(0, len(body), _PIECE_BYTES):
-        yield body[start : start + _PIECE_BYTES]

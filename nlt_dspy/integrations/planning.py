@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nlt_dspy.conversation.turns import turns_of_request
 from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.dialects.anthropic import signs_thinking, warn_of_signing
+from nlt_dspy.gateway.dialects.anthropic import needs_whole_list
 from nlt_dspy.gateway.plan import Plan, plan_for
 from nlt_dspy.gateway.search_tool import find
 from nlt_dspy.program.program import Program
@@ -74,8 +74,7 @@ class StepPlanner:
 
     def _step(self, asked: ModelCall) -> Step:
         program, tools = self.selector.program, asked.tools
-        if not asked.deferred and signs_thinking(asked.model):
-            warn_of_signing(asked.model)
+        if not asked.deferred and needs_whole_list(asked.model):
             return Step(program, tools, Plan.whole(tools))
         turns = None
         with suppress(InputError):  # A stable core needs no conversation.

@@ -11,39 +11,37 @@ from datetime import date
 from functools import partial
 from typing import Annotated, Any
 
-import dspy
 from fastapi import Depends, FastAPI, Header, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
-from starlette.routing import Route
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from nlt_dspy import limits
 from nlt_dspy.agent.execution import CallRecord, Result
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.dates import on_day
-from nlt_dspy.conversation.turns import Turn, turns_in
+from nlt_dspy.conversation.turns import turns_in
 from nlt_dspy.errors import InputError, NltError, without_passwords
 from nlt_dspy.gateway.bill import Ledger
 from nlt_dspy.gateway.chat_log import Handled
 from nlt_dspy.gateway.dialects import DIALECTS, ROUTES
-from nlt_dspy.gateway.dialects.base import Completion
+from nlt_dspy.gateway.dialects.base import Dialect
 from nlt_dspy.gateway.proxy import Proxy
 from nlt_dspy.gateway.records import request_id
-from nlt_dspy.gateway.upstream import Upstream, UpstreamError
-from nlt_dspy.selector import Selection, Selector, as_row
+from nlt_dspy.gateway.upstream import Upstream
+from nlt_dspy.selector import Selection, as_row
 from nlt_dspy.serve.guard import Guard, json_reply, refusal
-from nlt_dspy.serve.idempotency import AskReply, Replies
+from nlt_dspy.serve.idempotency import Replies
 from nlt_dspy.serve.page import page
 from nlt_dspy.serve.service import Served, Service
 
 _log = logging.getLogger(__name__)
 _LONG_CHARS = 2000
 _DRIFT_SECONDS = 2  # How long /metrics waits for messages that are not yet counted.
-_UNRECORDED = {"disable_history": True, "trace": None}  # DSPy would keep the last 10,000 calls.
 
 
 class Asked(BaseModel):
@@ -80,30 +78,6 @@ class Answered(BaseModel):
     messages: list[dict[str, Any]] = Field(description="The conversation so far, to send as the next history.")
 
 
-class _Gateway:
-    """All of /v1, where there is an upstream. It is an ASGI app, so that it takes every method."""
-
-    def __init__(self, service: Service, upstream: Upstream) -> None:
-        self._service, self._upstream, self._ledger = service, upstream, Ledger(service.cache_price)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        is_ours, is_unreadable = ROUTES.get(scope["path"]) == request.method, "content-encoding" in request.headers
-        service, served = self._service, self._service.served
-        async with service.slots:
-            if is_ours and not is_unreadable:
-                await self._proxy(served, request).pass_on(request, send)
-                return
-            if is_ours and scope["path"] in DIALECTS:
-                service.metrics.whole.inc()
-            await self._upstream.forward(request, None, send)
-
-    def _proxy(self, served: Served, request: Request) -> Proxy:
-        service, observe = self._service, partial(self._service.record_request, served)
-        pool, metrics = service.pool_for(request), service.metrics
-        return Proxy(served.program, self._upstream, service.top, service.shadow, self._ledger, metrics, observe, pool)
-
-
 def make_app(service: Service) -> FastAPI:
     upstream, metrics = service.upstream, service.metrics
 
@@ -117,10 +91,9 @@ def make_app(service: Service) -> FastAPI:
     app.add_exception_handler(NltError, _failed)
     app.add_exception_handler(RequestValidationError, _malformed)
     app.add_exception_handler(400, _malformed)  # FastAPI's status for JSON that is too deep, or is not UTF-8.
-    for status in (404, 405):
-        app.add_exception_handler(status, _unknown)
+    app.add_exception_handler(HTTPException, refusal)
     if upstream:
-        app.router.routes.append(Route("/v1/{route:path}", _Gateway(service, upstream)))
+        app.mount("/v1", partial(_pass_on, service, upstream, Ledger(service.cache_price)))
     else:
         _add_tool_calling(app, service)
     if service.served.program.task.tools:
@@ -170,6 +143,17 @@ def _described(app: FastAPI, service: Service) -> dict[str, Any]:
     return api
 
 
+async def _pass_on(
+    service: Service, upstream: Upstream, ledger: Ledger, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """All of /v1, with every method."""
+    request, served = Request(scope, receive), service.served
+    observe, pool = partial(service.record_request, served), service.pool_for(request)
+    proxy = Proxy(served.program, upstream, service.top, service.shadow, ledger, service.metrics, observe, pool)
+    async with service.slots:
+        await proxy.pass_on(request, send)
+
+
 def _add_tool_calling(app: FastAPI, service: Service) -> None:
     async def slot() -> AsyncIterator[None]:
         async with service.slots:  # As a dependency, it lasts until a streamed reply has ended.
@@ -180,12 +164,12 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
         pool, headers = service.pool_for(request), _id_header(request)
         asked = await asyncio.wrap_future(pool.submit(dialect, body))
         assert served.caller
-        with dspy.context(**_UNRECORDED):
-            completion = await served.caller.complete(asked)
+        completion = await served.caller.complete(asked)
 
         async def record() -> None:
             if asked.generates:
-                answer, key = _answer_in(completion), headers["x-request-id"]
+                said = {"role": "assistant", "content": completion.text, "tool_calls": completion.calls}
+                answer, key = list(turns_in([said], "reply")), headers["x-request-id"]
                 handled = Handled(asked.turns, answer, asked.tools, tool_choice=asked.tool_choice, request_id=key)
                 await asyncio.wrap_future(pool.submit(service.record_request, served, handled))
 
@@ -194,7 +178,7 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
                 yield event
             await record()
 
-        if asked.streamed:
+        if asked.body.get("stream"):
             return StreamingResponse(stream(), headers=headers, media_type="text/event-stream")
         async for _ in completion.pieces():
             pass
@@ -209,10 +193,6 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
         lm = service.served.lm
         listed = [{"id": lm.model, "object": "model", "created": 0, "owned_by": "nlt"}] if lm else []
         return {"object": "list", "data": listed}
-
-
-def _answer_in(completion: Completion) -> list[Turn]:
-    return list(turns_in([{"role": "assistant", "content": completion.text, "tool_calls": completion.calls}], "reply"))
 
 
 def _id_header(request: Request) -> dict[str, str]:
@@ -232,7 +212,7 @@ def _add_selecting(app: FastAPI, service: Service) -> None:
         served, headers = service.served, _id_header(request)
         if served.lm is None:
             pool = service.long_pool if len(asked.message) > _LONG_CHARS else service.pool
-            selection = await asyncio.wrap_future(pool.submit(_select, served.selector, asked))
+            selection = await asyncio.wrap_future(pool.submit(served.selector, asked.message, asked.history))
         else:
             selection = await _call(service.slots, served.selector, asked)
         return json_reply(recorded(served, asked, selection, headers), 200, headers)
@@ -240,7 +220,7 @@ def _add_selecting(app: FastAPI, service: Service) -> None:
     if service.served.agent:
         replies = Replies(service.places + service.queue)
 
-        async def answered(asked: AskedOnADay, headers: dict[str, str]) -> AskReply:
+        async def answered(asked: AskedOnADay, headers: dict[str, str]) -> tuple[Response, bool]:
             served, record = service.served, CallRecord()
             try:
                 with record.kept(), on_day(asked.today):
@@ -248,13 +228,13 @@ def _add_selecting(app: FastAPI, service: Service) -> None:
                 row = recorded(served, asked, answer.selection, headers)
                 calls = [asdict(call) for call in answer.calls]
                 body = {"text": answer.text, "calls": calls, "selection": row, "messages": answer.messages}
-                return AskReply(json_reply(body, 200, headers), True)
+                return json_reply(body, 200, headers), False
             except asyncio.CancelledError:
                 if ran := ", ".join(f"{call.name} ({call.status})" for call in record.calls):
                     _log.warning("Request %s was dropped after calls had run: %s", headers["x-request-id"], ran)
                 raise
             except Exception as error:
-                return AskReply(_unanswered(error, record.calls, headers), bool(record.calls))
+                return _unanswered(error, record.calls, headers), not record.calls
 
         @app.post("/ask", response_model=Answered)
         async def ask(
@@ -263,7 +243,7 @@ def _add_selecting(app: FastAPI, service: Service) -> None:
             """Select, run the tools and answer. A request that repeats a key gets the first one's reply."""
             work = partial(answered, asked, _id_header(request))
             if idempotency_key is None:
-                return (await work()).reply
+                return (await work())[0]
             body = json.dumps(dict(asked), sort_keys=True, default=str)
             return await replies.once(idempotency_key, body, work)
 
@@ -277,29 +257,15 @@ def _unanswered(error: Exception, calls: list[Result], headers: dict[str, str]) 
     return json_reply({"detail": detail, "calls": [asdict(call) for call in calls]}, status, headers)
 
 
-def _select(selector: Selector, asked: Asked) -> Selection:
-    with dspy.context(**_UNRECORDED):
-        return selector(message=asked.message, history=asked.history)
-
-
 async def _call(slots: asyncio.Semaphore, module: Any, asked: Asked) -> Any:
     async with slots:
-        with dspy.context(**_UNRECORDED):
-            return await module.acall(message=asked.message, history=asked.history)
+        return await module.acall(message=asked.message, history=asked.history)
 
 
 async def _failed(request: Request, error: Exception) -> Response:
-    if isinstance(error, UpstreamError):
-        return refusal(request.scope["path"], error.status, str(error))
-    if dialect := DIALECTS.get(request.scope["path"]):
-        status, body, headers = dialect.failure(error)
-        return json_reply(body, status, headers)
-    bad_input = 400 if request.scope["path"].startswith("/v1/") else 422
-    return refusal(request.scope["path"], bad_input if isinstance(error, InputError) else 502, str(error))
-
-
-async def _unknown(request: Request, error: Any) -> Response:
-    return refusal(request.scope["path"], error.status_code, error.detail, error.headers)
+    if request.scope["path"].startswith("/v1/"):
+        return json_reply(*DIALECTS.get(request.scope["path"], Dialect).failure(error))
+    return json_reply({"detail": str(error)}, 422 if isinstance(error, InputError) else 502)
 
 
 async def _malformed(request: Request, error: Any) -> Response:

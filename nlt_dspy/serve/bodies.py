@@ -4,15 +4,13 @@ import asyncio
 import gzip
 import io
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import zstandard
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.requests import Request
 
 from nlt_dspy import limits
 
@@ -20,9 +18,8 @@ _ARRIVAL_SECONDS = 30
 _WAIT_SECONDS = 60
 
 
-class Body(NamedTuple):
-    data: bytes
-    encoding: str = ""  # That of a body which could not be unpacked, and is as it came.
+def busy(reason: str = "The queue is full") -> HTTPException:
+    return HTTPException(503, f"{reason}. Try again shortly.", {"retry-after": "1"})
 
 
 class ByteLimit:
@@ -34,17 +31,21 @@ class ByteLimit:
         self._freed = asyncio.Event()
 
     async def take(self, holder: object, size: int) -> None:
-        if holder in self._shares:
-            return
-        if not self._fits(size):
-            await self._wait(size)
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS if self._waiting <= self._queue else 0):
+                while holder not in self._shares and not self._fits(size):
+                    await self._freed.wait()
+        except TimeoutError:
+            raise busy("Too many large requests are in progress") from None
+        finally:
+            self._waiting -= 1
         self._shares[holder] = size
 
     def keep(self, holder: object, size: int) -> None:
         """Gives back all of a share but `size`."""
         if self._shares.pop(holder, None) is not None:
-            if size:
-                self._shares[holder] = size
+            self._shares |= {holder: size} if size else {}
             self._freed.set()
             self._freed.clear()
 
@@ -52,94 +53,48 @@ class ByteLimit:
         # None takes more than half of what is free, so that the largest always leave room for smaller ones.
         return len(self._shares) < self._places and 2 * size <= self._size - sum(self._shares.values())
 
-    async def _wait(self, size: int) -> None:
-        full = HTTPException(503, "Too many large requests are in progress. Try again shortly.", {"retry-after": "1"})
-        if self._waiting >= self._queue:
-            raise full
-        self._waiting += 1
-        try:
-            async with asyncio.timeout(_WAIT_SECONDS):
-                while not self._fits(size):
-                    await self._freed.wait()
-        except TimeoutError:
-            raise full from None
-        finally:
-            self._waiting -= 1
-
 
 @asynccontextmanager
-async def held_body(headers: Headers, receive: Receive, limit: int, large: ByteLimit) -> AsyncIterator[Body]:
-    arrival = _Arrival(headers, receive, limit, large)
+async def held_body(request: Request, limit: int, large: ByteLimit) -> AsyncIterator[tuple[bytes, str]]:
+    """The body, and its encoding if it could not be unpacked."""
+    announced, holder = int(request.headers.get("content-length", 0)), object()
+    encoding = request.headers.get("content-encoding", "").strip().lower().removeprefix("identity")
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less history.")
+
+    async def bounded(read: Callable[[int], Awaitable[bytes]]) -> bytes:
+        """It is first tried at a small size, which the limit on large bodies does not count."""
+        if len(data := await read(limits.LARGE_BODY_BYTES)) > limits.LARGE_BODY_BYTES:
+            await large.take(holder, announced if announced and not encoding else limit)
+            data = await read(limit)
+        if len(data) > limit:
+            raise too_large
+        return data
+
+    if announced > limit:
+        raise too_large
     try:
-        body = await arrival.body()
-        large.keep(arrival, len(body.data))
-        yield body
+        body = await bounded(partial(_arrived, request.stream(), io.BytesIO()))
+        if encoding in ("gzip", "x-gzip", "zstd"):
+            with suppress(OSError, EOFError, zlib.error, zstandard.ZstdError):
+                body, encoding = await bounded(partial(asyncio.to_thread, _unpacked, body, encoding)), ""
+        large.keep(holder, len(body))
+        yield body, encoding
     finally:
-        large.keep(arrival, 0)
+        large.keep(holder, 0)
 
 
-class _Arrival:
-    """Each step is first tried at a small size, which the limit on large bodies does not count."""
-
-    def __init__(self, headers: Headers, receive: Receive, limit: int, large: ByteLimit) -> None:
-        self._receive, self._limit, self._large = receive, limit, large
-        self._announced = int(headers.get("content-length", 0))
-        self._encoding = headers.get("content-encoding", "").strip().lower().removeprefix("identity")
-        self._more = True
-
-    async def body(self) -> Body:
-        data = await self._arrived()
-        if not self._encoding:
-            return Body(data)
-        try:
-            plain = await asyncio.to_thread(_unpacked, data, self._encoding, limits.LARGE_BODY_BYTES)
-            if len(plain) > limits.LARGE_BODY_BYTES:
-                await self._large.take(self, self._limit)
-                plain = await asyncio.to_thread(_unpacked, data, self._encoding, self._limit)
-        except (ValueError, OSError, EOFError, zlib.error, zstandard.ZstdError):
-            return Body(data, self._encoding)
-        self._check(len(plain))
-        return Body(plain)
-
-    async def _arrived(self) -> bytes:
-        self._check(self._announced)
-        data = io.BytesIO()
-        await self._read(data, limits.LARGE_BODY_BYTES)
-        if data.tell() > limits.LARGE_BODY_BYTES:
-            is_known = self._announced and not self._encoding
-            await self._large.take(self, self._announced if is_known else self._limit)
-            await self._read(data, self._limit)
-        self._check(data.tell())
-        return data.getvalue()
-
-    async def _read(self, data: io.BytesIO, most: int) -> None:
-        try:
-            async with asyncio.timeout(_ARRIVAL_SECONDS):
-                while self._more and data.tell() <= most:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise ClientDisconnect
-                    data.write(message.get("body", b""))
-                    self._more = message.get("more_body", False)
-        except TimeoutError:
-            raise HTTPException(408, f"The body did not arrive within {_ARRIVAL_SECONDS} s.") from None
-
-    def _check(self, size: int) -> None:
-        if size > self._limit:
-            raise HTTPException(413, f"The body is over the limit of {self._limit:,} bytes. Send less history.")
+async def _arrived(pieces: AsyncIterator[bytes], so_far: io.BytesIO, most: int) -> bytes:
+    """It stops once it has more than `most` bytes."""
+    try:
+        async with asyncio.timeout(_ARRIVAL_SECONDS):
+            while so_far.tell() <= most and (piece := await anext(pieces, b"")):
+                so_far.write(piece)
+    except TimeoutError:
+        raise HTTPException(408, f"The body did not arrive within {_ARRIVAL_SECONDS} s.") from None
+    return so_far.getvalue()
 
 
 def _unpacked(data: bytes, encoding: str, most: int) -> bytes:
-    """It stops one byte past `most`."""
-    if encoding in ("gzip", "x-gzip"):
-        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most + 1)
-    if encoding != "zstd":
-        raise ValueError(encoding)
-    plain = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most + 1)
-    if len(plain) <= most:
-        # The reader takes a frame that was cut short for a whole one.
-        frame = zstandard.ZstdDecompressor().decompressobj()
-        frame.decompress(data)
-        if not frame.eof:
-            raise EOFError
-    return plain
+    if encoding == "zstd":
+        return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most + 1)
+    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most + 1)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,7 +18,7 @@ from nlt_dspy.gateway.access import TOKEN_NEEDED, has_token
 from nlt_dspy.gateway.dialects import DIALECTS, ROUTES
 from nlt_dspy.gateway.dialects.base import Dialect
 from nlt_dspy.lm.addresses import is_loopback
-from nlt_dspy.serve.bodies import Body, ByteLimit, held_body
+from nlt_dspy.serve.bodies import ByteLimit, busy, held_body
 from nlt_dspy.serve.service import OPEN_ROUTES, Service
 
 _BODY_LIMITS = dict.fromkeys(("/select", "/ask"), limits.BODY_BYTES) | dict.fromkeys(ROUTES, limits.GATEWAY_BODY_BYTES)
@@ -29,10 +29,11 @@ def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None =
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def refusal(path: str, status: int, text: str, headers: Mapping[str, str] | None = None) -> Response:
-    """In the dialect's shape under /v1, and in FastAPI's elsewhere."""
+def refusal(request: Request, error: Any) -> Response:
+    """For an `HTTPException`: in the dialect's shape under /v1, and in FastAPI's elsewhere."""
+    path, status, text = request.scope["path"], error.status_code, error.detail
     body = DIALECTS.get(path, Dialect).write_error(status, text) if path.startswith("/v1/") else {"detail": text}
-    return json_reply(body, status, headers)
+    return json_reply(body, status, error.headers)
 
 
 def _is_local(address: str) -> bool:
@@ -48,7 +49,7 @@ class Guard:
         places, queue = service.places, service.queue
         self._capacity, self._inside = places + queue, 0
         # A quarter of the places and half of the queue are kept for small requests.
-        self._large_bodies = ByteLimit(places - places // 4, queue - queue // 2)
+        self._large = ByteLimit(places - places // 4, queue - queue // 2)
         self._metrics.waiting.set_function(lambda: self._inside)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +68,7 @@ class Guard:
             handle = self._admit if route in _BODY_LIMITS or scope["path"].startswith("/v1/") else self._app
             await handle(scope, receive, counted)
         except HTTPException as error:
-            await refusal(scope["path"], error.status_code, error.detail, error.headers)(scope, receive, counted)
+            await refusal(Request(scope), error)(scope, receive, counted)
         except ClientDisconnect:
             pass  # Nobody is left to answer.
 
@@ -85,7 +86,7 @@ class Guard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._inside >= self._capacity:
-            raise HTTPException(503, "The queue is full. Try again shortly.", {"retry-after": "1"})
+            raise busy()
         self._inside += 1
         try:
             if scope["path"] in _BODY_LIMITS and scope["method"] == ROUTES.get(scope["path"], "POST"):
@@ -96,11 +97,16 @@ class Guard:
             self._inside -= 1
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with held_body(Headers(scope=scope), receive, _BODY_LIMITS[scope["path"]], self._large_bodies) as body:
-            if body.encoding and not (self._service.upstream and scope["path"] in ROUTES):
+        async with held_body(Request(scope, receive), _BODY_LIMITS[scope["path"]], self._large) as (body, encoding):
+            if encoding and not (self._service.upstream and scope["path"] in ROUTES):
                 fix = "Send it plain, or compressed with gzip or zstd."
-                raise HTTPException(415, f"The body cannot be unpacked as {body.encoding[:40]}. {fix}")
-            await self._while_wanted(_describing(body, scope), body.data, receive, send)
+                raise HTTPException(415, f"The body cannot be unpacked as {encoding[:40]}. {fix}")
+            headers = MutableHeaders(scope=scope)
+            # It is JSON whatever it is labelled, since `curl -d` calls it a form.
+            headers.update({"content-type": "application/json", "content-length": str(len(body))})
+            if not encoding:
+                del headers["content-encoding"]
+            await self._while_wanted(scope, body, receive, send)
 
     async def _while_wanted(self, scope: Scope, body: bytes | None, receive: Receive, send: Send) -> None:
         """The work is cancelled if its client hangs up. A body that has not been read is handed on piece by piece."""
@@ -121,14 +127,3 @@ class Guard:
         finally:
             work.cancel()
             gone.cancel()
-
-
-def _describing(body: Body, scope: Scope) -> Scope:
-    """The request, with headers that are true of its body as it now is."""
-    described = {**scope}
-    headers = MutableHeaders(scope=described)
-    headers["content-type"] = "application/json"  # Whatever it is labelled, since `curl -d` calls it a form.
-    headers["content-length"] = str(len(body.data))
-    if not body.encoding:
-        del headers["content-encoding"]
-    return described

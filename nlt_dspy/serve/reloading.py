@@ -13,7 +13,7 @@ from nlt_dspy.serve.service import Served, Service
 
 _FILE_SECONDS = 0.5  # Between two looks.
 _REGISTRY_SECONDS = 5.0
-_RETRY_SECONDS = 60.0  # After a failure to load.
+_RETRY_SECONDS = 60.0  # After a failure to load, whose cause may be elsewhere, and pass.
 _REGISTRY = "models:/"
 
 
@@ -23,7 +23,7 @@ class Watcher:
     def __init__(self, source: str, load: Callable[[], Served], tell: Callable[[str], None]) -> None:
         self._source, self._load, self._tell = source, load, tell
         self._is_registry = source.startswith(_REGISTRY)
-        self._taken = self._seen = self._version()
+        self._tried = self._seen = self._version()
         self._failed, self._retry_at = "", 0.0
 
     def start(self, service: Service) -> None:
@@ -36,37 +36,26 @@ class Watcher:
 
     def check(self, service: Service) -> None:
         before, self._seen = self._seen, self._version()
-        if self._seen != before:
-            self._retry_at = 0.0
-            if not self._is_registry:
-                return  # The file may be only half copied, so it must first stay the same for a while.
-        if self._seen == self._taken:
-            self._note(service, "")
-        elif time.monotonic() >= self._retry_at:
-            self._reload(service)
+        if self._seen != before and not self._is_registry:
+            return  # The file may be only half copied, so it must first stay the same for a while.
+        if self._seen != self._tried or (self._failed and time.monotonic() >= self._retry_at):
+            failure = self._reload(service)
+            if failure and failure != self._failed:
+                self._tell(f"Warning: the old program is kept, since the new one cannot be loaded. {failure}")
+            self._tried, self._failed, self._retry_at = self._seen, failure, time.monotonic() + _RETRY_SECONDS
+            service.metrics.reload_failed.set(bool(failure))
             gc.collect()  # A program has cycles, and an idle process would keep many old ones before it collects them.
 
-    def _reload(self, service: Service) -> None:
+    def _reload(self, service: Service) -> str:
+        """Why it failed, if it did."""
         try:
             served = self._load()
+            if self._version() == self._seen and served.sha256 != service.served.sha256:
+                service.take_up(served)
+                self._tell(f"Now serving the new {self._source} ({served.sha256[:12]}).")
         except (Exception, SystemExit) as error:  # Whatever is wrong with it, the old one is still good.
-            self._retry_at = time.monotonic() + _RETRY_SECONDS  # The cause may be elsewhere, and pass.
-            cause = str(error) if isinstance(error, NltError) else f"{type(error).__name__}: {error}"
-            self._note(service, without_passwords(cause))
-            return
-        if self._version() != self._seen:
-            return
-        self._taken = self._seen
-        self._note(service, "")
-        if served.sha256 != service.served.sha256:
-            service.take_up(served)
-            self._tell(f"Now serving the new {self._source} ({served.sha256[:12]}).")
-
-    def _note(self, service: Service, failure: str) -> None:
-        service.metrics.reload_failed.set(bool(failure))
-        if failure and failure != self._failed:
-            self._tell(f"Warning: the old program is kept, since the new one cannot be loaded. {failure}")
-        self._failed = failure
+            return without_passwords(str(error) if isinstance(error, NltError) else f"{type(error).__name__}: {error}")
+        return ""
 
     def _version(self) -> Hashable:
         """Changes when the program does. None if it cannot be found: loading it then says why."""

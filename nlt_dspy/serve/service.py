@@ -79,7 +79,7 @@ class Service:
         if self.upstream:
             self.upstream.token = self.token or self._stored_token
         self.served = served
-        self.drift.expect(served.program, ("select", "gateway"))
+        self.drift.expect(served.program)
         self.metrics.program.info({"sha256": served.sha256})
 
     def token_for(self, path: str) -> str | None:
@@ -89,7 +89,7 @@ class Service:
         return self.token or (self._stored_token if path.startswith(self._guarded) else None)
 
     def pool_for(self, request: Request) -> ThreadPoolExecutor:
-        size = int(request.headers["content-length"])
+        size = int(request.headers.get("content-length", 0))
         if size > limits.LARGE_BODY_BYTES:
             return self.long_pool
         return self.middle_pool if size > _MEDIUM_BYTES else self.pool

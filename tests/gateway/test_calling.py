@@ -173,7 +173,7 @@ def test_an_answer_ends_at_a_stop_sequence(gateway, stream, stops, text, met):
 
 
 def test_a_stop_that_is_no_text_is_refused_by_name(gateway):
-    with pytest.raises(openai.BadRequestError, match="stop: should be"):
+    with pytest.raises(openai.BadRequestError, match=r"stop\[1\]: Input should be"):
         gateway.openai.chat.completions.create(model="m", messages=ASKED, stop=[1])
 
 

@@ -9,7 +9,7 @@ from support.provider import BINDING_BETA, SIGNING, STALE, Provider
 from support.serving import gateway_to, metric, on_loopback
 
 import nlt_dspy as nlt
-from nlt_dspy.gateway.dialects.anthropic import warn_of_signing
+from nlt_dspy.gateway.dialects.anthropic import needs_whole_list
 
 pytestmark = pytest.mark.model
 ANTHROPIC, OPENAI, ELSEWHERE = "api.anthropic.com", "api.openai.com", "127.0.0.1"
@@ -57,7 +57,7 @@ def test_a_conversation_that_needs_a_held_tool_is_never_refused(gateway, client,
 @pytest.mark.parametrize("api", ["messages", "chat"])
 def test_a_model_that_signs_gets_the_whole_list_where_nothing_can_be_deferred(gateway, api, caplog):
     gateway.service.upstream.host, name = ELSEWHERE, SIGNING if api == "messages" else "anthropic/claude-opus-5.5"
-    warn_of_signing.cache_clear()
+    needs_whole_list.cache_clear()
     with caplog.at_level(logging.WARNING):
         assert clients.own_client(gateway.api, api, name, False) == ANSWERS and not gateway.provider.refusals
     assert {len(loaded_in(body)) for body in gateway.provider.requests} == {len(FUNCTIONS)}

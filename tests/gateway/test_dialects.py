@@ -91,7 +91,7 @@ def test_geminis_streamed_calls_are_told_apart_and_keep_their_signature(fields):
     events = [{"choices": [{"delta": {"tool_calls": [call]}}]} for call in (calls[0] | signed, *calls[1:])]
     events.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
     asked = request(ChatDialect)
-    assert [call.name for call in asked.read_stream(events)[0].calls] == ["find_tools", "a", "b"]
+    assert [call.name for call in asked.read_answer(events)[0].calls] == ["find_tools", "a", "b"]
     rounds = asked.rounds(asked.body, "find_tools", False)
     rounds.begin(last=False)
     deltas = [shown["choices"][0]["delta"] for event in events for shown in rounds.passed(event)]
@@ -124,4 +124,4 @@ def test_a_search_whose_arguments_come_as_an_object_is_still_hidden():
     rounds = ChatDialect.rounds(request(ChatDialect).body, "find_tools", False)
     rounds.begin(last=False)
     rounds.whole({"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]})
-    assert rounds.goes_on and rounds.searches == [("1", "rain")]
+    assert rounds.goes_on and rounds.searches[0]["function"]["arguments"] == '{"query":"rain"}'

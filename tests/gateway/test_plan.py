@@ -159,7 +159,7 @@ def test_reported_tokens_correct_both_sides_of_the_bill():
     assert ledger.bill(whole, [sent], [Tokens(200, 0)]) == pytest.approx((200, 1000))
     assert ledger.bill(whole, [sent, Tokens(300, 0)]).saved == pytest.approx(-220)
     assert ledger.bill(whole, [whole], [Tokens(1100, 1000)]).saved == 0
-    assert ledger.shadow_bill(whole, [sent], [Tokens(500, 450)]) == pytest.approx((55, 95))
+    assert ledger.bill(whole, [sent], [Tokens(500, 450)], shadow=True) == pytest.approx((55, 95))
 
 
 def test_what_the_providers_search_adds_is_paid_for_and_never_counted_as_saved():

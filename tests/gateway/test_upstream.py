@@ -169,8 +169,8 @@ def test_the_limit_holds_for_the_unpacked_body(gateway, encoding):
 
 @pytest.mark.parametrize(
     ("encoding", "body"),
-    [("br", b"\x0b\x01"), ("gzip", gzip.compress(BODY)[:-20]), ("zstd", zstandard.compress(BODY)[:-20])],
-    ids=["unknown", "cut gzip", "cut zstd"],
+    [("br", b"\x0b\x01"), ("gzip", gzip.compress(BODY)[:-20]), ("zstd", BODY[:-20])],
+    ids=["unknown", "cut gzip", "no zstd"],
 )
 def test_a_body_that_cannot_be_unpacked_goes_on_as_it_came_and_is_counted(gateway, encoding, body):
     before, headers = not_narrowed(gateway), {"content-encoding": encoding}

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
 import pytest
+from starlette.exceptions import HTTPException
 from support import world
 from support.command import at
 from support.server import ChatServer, Fault
 from support.serving import serving
 
 from nlt_dspy.serve.guard import json_reply
-from nlt_dspy.serve.idempotency import AskReply, Replies
+from nlt_dspy.serve.idempotency import Replies
 
 TOOLS = """
 import itertools
@@ -108,11 +109,16 @@ def test_memory_is_bounded_and_a_dropped_reply_does_not_run_again():
 
         async def work():
             ran.append(1)
-            return AskReply(json_reply("x" * 3000), True)
+            return json_reply("x" * 3000), False
 
-        found = await asyncio.gather(*(replies.once(key, "", work) for key in "ab"))
-        found += [await replies.once(key, "", work) for key in ("b", "a", "b", "")]
-        return [reply.status_code for reply in found], len(ran)
+        async def status(key):
+            try:
+                return (await replies.once(key, "", work)).status_code
+            except HTTPException as error:
+                return error.status_code
+
+        together = await asyncio.gather(status("a"), status("b"))
+        return together + [await status(key) for key in ("b", "a", "b", "")], len(ran)
 
     assert asyncio.run(statuses()) == ([200, 503, 200, 410, 200, 422], 2)
 

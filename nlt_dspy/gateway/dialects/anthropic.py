@@ -6,18 +6,17 @@ import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import count
 from typing import Any
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
 from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens, turn_tokens
-from nlt_dspy.gateway.dialects.base import Completion, Dialect, compact, without
-from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
+from nlt_dspy.gateway.dialects.base import Completion, Dialect, compact, objects_in, without
+from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
 SEARCH_TOOL = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 _MODEL = re.compile(r"claude-[a-z]+-(\d+)(?:[-.](\d\d?)(?!\d))?")  # Also within a cloud's or a router's name for it.
-_STALE_THINKING = b"The block is bound to a different conversation"
+_STALE_THINKING = "The block is bound to a different conversation"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -40,76 +39,65 @@ def has_deferred_tools(host: str, model: str) -> bool:
     return host == "api.anthropic.com" and _version(model) >= (4, 5)
 
 
-def signs_thinking(model: str) -> bool:
-    """Such a model refuses a conversation once its loaded tools or an earlier message have changed, in any API.
+@lru_cache(maxsize=64)  # So that it is said once.
+def needs_whole_list(model: str) -> bool:
+    """For a server that cannot defer tools. From 5.1 on, Claude signs its thinking, and then refuses a conversation
+    whose loaded tools or earlier messages have changed, in any API.
 
     Source: https://platform.claude.com/docs/build-with-claude/preserved-thinking
     """
-    return _version(model) >= (5, 1)
+    if signs := _version(model) >= (5, 1):
+        text = "%.100r signs its thinking, and its server cannot defer tools. So it gets them all, even with --top."
+        logging.getLogger(__name__).warning(text, model)
+    return signs
 
 
-@lru_cache(maxsize=64)
-def warn_of_signing(model: str) -> None:
-    """Once for each model."""
-    text = "%r signs its thinking, and its server cannot defer tools. So it gets them all, even with --top."
-    logging.getLogger(__name__).warning(text, model)
+def dropping_stale(thinking: Json | None, betas: list[str], error: str) -> tuple[Json, list[str]] | None:
+    """The `thinking` and betas that get past a refused signature, unless the client chose what that should do.
+
+    Source: the SDK's types/beta/beta_thinking_block_binding_param.py, and pydantic-ai's _thinking_binding.py
+    """
+    thinking = {"type": "adaptive"} | (thinking or {})
+    if _STALE_THINKING not in error or "block_binding" in thinking or thinking["type"] != "adaptive":
+        return None
+    return thinking | {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}, [*betas, _BINDING_BETA]
 
 
 def _version(model: str) -> tuple[int, ...]:
     return tuple(map(int, found.groups("0"))) if (found := _MODEL.search(model)) else ()
 
 
-class _Content:
+def _blocks_in(events: list[Json]) -> list[Json]:
     """A message's blocks, put together from a stream's events."""
-
-    def __init__(self) -> None:
-        self._blocks: dict[int, Json] = {}
-        self._pieces: dict[tuple[int, str], list[str]] = {}
-
-    def add(self, event: Json) -> None:
+    blocks: dict[int, Json] = {}
+    for event in events:
         if event.get("type") == "content_block_start":
-            self._blocks[event["index"]] = event["content_block"]
+            blocks[event["index"]] = dict(event["content_block"])
         elif event.get("type") == "content_block_delta":
-            for key, piece in without(event["delta"], "type").items():
-                if isinstance(piece, str):
-                    self._pieces.setdefault((event["index"], key), []).append(piece)
-
-    def blocks(self) -> list[Json]:
-        blocks = {index: dict(block) for index, block in self._blocks.items()}
-        for (index, key), pieces in self._pieces.items():
-            if key != "partial_json":
-                blocks[index][key] = (blocks[index].get(key) or "") + "".join(pieces)
-                continue
-            with suppress(ValueError):  # A call with no arguments, or one that was cut off.
-                blocks[index]["input"] = json.loads("".join(pieces))
-        return list(blocks.values())
+            block, delta = blocks[event["index"]], without(event["delta"], "type")
+            block |= {key: (block.get(key) or "") + piece for key, piece in delta.items() if isinstance(piece, str)}
+    for block in blocks.values():
+        with suppress(ValueError):  # It is no call, or has no arguments, or was cut off.
+            block["input"] = json.loads(block.pop("partial_json", ""))
+    return list(blocks.values())
 
 
 class AnthropicRounds(Rounds):
-    def __init__(self, request: Json, search_name: str, structured: bool) -> None:
-        super().__init__(request, search_name, structured)
-        self._earlier: list[Json] = []
-        self._indexes = count()
+    call_types = ("tool_use",)
 
     def begin(self, last: bool) -> None:
         super().begin(last)
-        self._content = _Content()
-        self._blocks: list[Json] = []
-        self._shown: dict[int, int] = {}
-
-    @property
-    def searches(self) -> list[Search]:
-        return [Search.of(block.get("id"), block.get("input")) for block in self._blocks if self._is_search(block)]
+        self._events: list[Json] = []
 
     def whole(self, reply: Json) -> Json:
         self.count(reply.get("usage"))
         reason = self._stop(reply["content"], reply.get("stop_reason"))
-        content = self._earlier + [block for block in self._blocks if not self._is_search(block)]
+        content = self._earlier + [block for block in self._items if not self._is_search(block)]
         self._earlier = [] if self.structured else content
         return reply | {"content": content, "stop_reason": reason, "usage": (reply.get("usage") or {}) | self.usage}
 
     def passed(self, event: Json) -> list[Json]:
-        self._content.add(event)
+        self._events.append(event)
         kind = event.get("type")
         if kind == "message_start":
             self.count(event["message"].get("usage"))
@@ -120,25 +108,21 @@ class AnthropicRounds(Rounds):
             return [event | {"index": self._shown[event["index"]]}] if event["index"] in self._shown else []
         if kind == "message_delta":
             self.count(event.get("usage"))
-            reason = self._stop(self._content.blocks(), event["delta"].get("stop_reason"))
+            reason = self._stop(_blocks_in(self._events), event["delta"].get("stop_reason"))
             event = event | {"delta": event["delta"] | {"stop_reason": reason}}
             # Its counts are totals, which replace those of `message_start`.
             event |= {"usage": self.usage} if self.number > 1 else {}
         return [] if self.goes_on and kind in ("message_delta", "message_stop") else [event]
 
     def exchange(self, results: list[str]) -> list[Json]:
-        said = [block for block in self._blocks if block.get("type") != "text" or block["text"].strip()]
+        said = [block for block in self._items if block.get("type") != "text" or block["text"].strip()]
         answered = zip(self.searches, results, strict=True)
-        answers = [{"type": "tool_result", "tool_use_id": search.id, "content": text} for search, text in answered]
+        answers = [{"type": "tool_result", "tool_use_id": call["id"], "content": text} for call, text in answered]
         return [{"role": "assistant", "content": said}, {"role": "user", "content": answers}]
 
-    def _is_search(self, block: Json) -> bool:
-        return block.get("type") == "tool_use" and block.get("name") == self.search_name
-
     def _stop(self, blocks: list[Json], reason: str | None) -> str | None:
-        self._blocks = blocks
-        has_calls = any(block.get("type") == "tool_use" and not self._is_search(block) for block in blocks)
-        self.end(complete=reason in ("tool_use", "end_turn"), has_calls=has_calls)
+        self._items = blocks
+        has_calls = self._end(is_complete=reason in ("tool_use", "end_turn"))
         return "end_turn" if reason == "tool_use" and not has_calls else reason
 
 
@@ -146,26 +130,18 @@ class AnthropicDialect(Dialect):
     route = "/v1/messages"
     title = "Anthropic's Messages"
     rounds = AnthropicRounds
-    messages_key = "messages"
-    max_tokens_key = "max_tokens"
-    stop_key = "stop_sequences"
+    system_key = "system"
     most_tools = None
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._searches = 0  # The provider's own, in the reply so far.
+        # A thread is kept on the server, with any search of ours. Source: the SDK's beta/message_create_params.py
+        self.is_sent_whole_again = self.can_hide_a_search = not self.body.get("thread")
         if isinstance(choice := self.tool_choice, dict):
             self.parallel = not choice.get("disable_parallel_tool_use")
             if choice.get("type") != "tool":
                 self.tool_choice = "required" if choice.get("type") == "any" else choice.get("type")
-
-    def _takes_free_text(self, tool: Any) -> bool:
-        return False  # Here `custom` is the type of any tool with a schema.
-
-    @property
-    def system(self) -> str:
-        told = turns_of_request([{"role": "user", "content": self.body.get("system")}])
-        return "\n\n".join(filter(None, [*(turn.content for turn in told), super().system]))
 
     @property
     def answer_format(self) -> Json:
@@ -174,12 +150,12 @@ class AnthropicDialect(Dialect):
     @property
     def defers_itself(self) -> bool:
         """pydantic-ai marks a tool as deferred once the provider's search has found it, even a search that we added."""
-        blocks = [block for message in _objects(self.messages) for block in _objects(message.get("content"))]
+        blocks = [block for message in objects_in(self.messages) for block in objects_in(message.get("content"))]
         results = (block["content"] for block in blocks if block.get("type") == "tool_search_tool_result")
         found = {reference["tool_name"] for result in results for reference in result.get("tool_references", ())}
         return any(block.get("type") in _TOOL_CHANGES for block in blocks) or any(
             str(tool.get("type")).startswith("tool_search") or (tool.get("defer_loading") and tool["name"] not in found)
-            for tool in _objects(self.tools)
+            for tool in objects_in(self.tools)
         )
 
     @cached_property
@@ -188,17 +164,8 @@ class AnthropicDialect(Dialect):
             raise InputError("thread: this server keeps no conversations. Send the whole of it as messages.")
         return turns_of_request(self.messages)
 
-    @property
-    def is_sent_whole_again(self) -> bool:
-        """A `thread` is kept on the server. Source: `thread` in the SDK's types/beta/message_create_params.py"""
-        return not self.body.get("thread")
-
-    @property
-    def can_hide_a_search(self) -> bool:
-        return self.is_sent_whole_again  # A thread would keep the search, and a message is continued only once.
-
     def defers_at(self, host: str) -> bool:
-        return has_deferred_tools(host, str(self.model))
+        return has_deferred_tools(host, self.model)
 
     def write_tool(self, definition: Json) -> Json:
         return without(definition, "parameters") | {"input_schema": definition["parameters"]}
@@ -219,37 +186,23 @@ class AnthropicDialect(Dialect):
             return part
         return part | {"usage": without(part["usage"], "cache_creation") | _passes(part["usage"], self._searches)[-1]}
 
-    def mended(self, body: Json, headers: Mapping[str, str], error: bytes) -> tuple[Json, dict[str, str]] | None:
-        """Has stale thinking dropped, unless the client chose otherwise. Only adaptive thinking takes that setting.
+    def mended(self, body: Json, headers: Mapping[str, str], error: str) -> tuple[Json, dict[str, str]] | None:
+        betas = [headers["anthropic-beta"]] if "anthropic-beta" in headers else []
+        if dropping := dropping_stale(body.get("thinking"), betas, error):
+            return body | {"thinking": dropping[0]}, {"anthropic-beta": ",".join(dropping[1])}
+        return None
 
-        Source: the SDK's types/beta/beta_thinking_block_binding_param.py, and pydantic-ai's _thinking_binding.py
-        """
-        if _STALE_THINKING not in error:
-            return None
-        given = body.get("thinking") or {}
-        if "block_binding" in given or given.get("type", "adaptive") != "adaptive":
-            return None
-        thinking = {"type": "adaptive", **given, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
-        betas = ",".join(filter(None, [headers.get("anthropic-beta"), _BINDING_BETA]))
-        return body | {"thinking": thinking}, {"anthropic-beta": betas}
+    def read_answer(self, parts: list[Json]) -> list[Turn]:
+        content = _blocks_in(parts) if parts[-1].get("type") == "message_stop" else parts[0].get("content")
+        return [] if content is None else turns_of_request([{"role": "assistant", "content": content}])
 
-    def read_reply(self, body: Json) -> list[Turn]:
-        return turns_of_request([{"role": "assistant", "content": body["content"]}])
-
-    def read_stream(self, events: list[Json]) -> list[Turn]:
-        content = _Content()
-        for event in events:
-            content.add(event)
-        finished = any(event.get("type") == "message_stop" for event in events)
-        return self.read_reply({"content": content.blocks()}) if finished else []
-
-    def read_usage(self, replies: list[Json]) -> list[Tokens]:
+    def read_usage(self, parts: list[Json]) -> list[Tokens]:
         """`input_tokens` leaves out what the cache read or wrote."""
         counts: Json = {}
-        for reply in replies:
-            given = (reply.get("message") or reply).get("usage") or {}
+        for part in parts:
+            given = (part.get("message") or part).get("usage") or {}
             counts |= {key: value for key, value in given.items() if value is not None}
-        passes = filter(lambda each: any(each.values()), _passes(counts, sum(map(_searches_in, replies))))
+        passes = filter(lambda each: any(each.values()), _passes(counts, sum(map(_searches_in, parts))))
         return [Tokens(sum(each.values()), each.get("cache_read_input_tokens")) for each in passes]
 
     def write_reply(self, completion: Completion) -> Json:
@@ -291,9 +244,6 @@ class AnthropicDialect(Dialect):
         yield {"type": "message_delta", "delta": stop, "usage": reply["usage"]}
         yield {"type": "message_stop"}
 
-    def write_error_event(self, body: Json) -> str:
-        return self.write_event(body | {"type": "error"})
-
     @staticmethod
     def write_error(status: int, text: str, code: str | None = None) -> Json:
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
@@ -315,7 +265,7 @@ class TokenCountDialect(AnthropicDialect):
 
 
 def _searches_in(part: Json) -> int:
-    blocks = _objects(part.get("content") or [part.get("content_block")])
+    blocks = objects_in(part.get("content") or [part.get("content_block")])
     return sum(block.get("type") == "tool_search_tool_result" for block in blocks)
 
 
@@ -332,7 +282,3 @@ def _passes(usage: Json, searches: int) -> list[Json]:
 def _tool_use(call: Json) -> Json:
     name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
     return {"type": "tool_use", "id": call["id"].replace("call_", "toolu_"), "name": name, "input": arguments}
-
-
-def _objects(items: Any) -> list[Json]:
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

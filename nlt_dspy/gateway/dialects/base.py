@@ -7,25 +7,28 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from nlt_dspy import limits
 from nlt_dspy.conversation.turns import Turn, turns_of_request, write_call
-from nlt_dspy.errors import InputError, NltError
+from nlt_dspy.errors import InputError, ModelError, NltError
 from nlt_dspy.gateway.bill import Tokens
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 from nlt_dspy.gateway.plan import TOOL_LIMIT
 from nlt_dspy.lm import faults
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.tools.offered import chosen_names, offered, requires_a_call
 from nlt_dspy.tools.tool import Call
 
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # JSON of an unforeseen shape.
 
-_CHOICES = ("auto", "none", "required")
+
+class SilenceError(ModelError):
+    """The upstream sent nothing for too long."""
+
+
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # Clients retry a 502, and know these by their status and code.
 _FAILURES: dict[type[Exception], tuple[int, str | None]] = {
@@ -34,18 +37,12 @@ _FAILURES: dict[type[Exception], tuple[int, str | None]] = {
     faults.FilteredError: (400, "content_filter"),
     faults.RateLimitError: (429, "rate_limit_exceeded"),
     faults.QuotaError: (429, "insufficient_quota"),
+    SilenceError: (504, None),
 }
 # A picture or a file in base64 costs about as many tokens as this much text, whatever its size.
 _FILE_CHARS = 4000
 _ENCODED = re.compile(rf'([",][A-Za-z0-9+/]{{{_FILE_CHARS}}})[A-Za-z0-9+/=]*')
 _MARK = "cache_control"
-_MOST_STOPS = 100
-
-
-class Failure(NamedTuple):
-    status: int
-    body: Json
-    headers: dict[str, str]
 
 
 class Completion:
@@ -75,75 +72,36 @@ class Dialect(ABC):
 
     route: str
     title: str
-    messages_key: str
-    max_tokens_key: str
-    stop_key = "stop"
     rounds: type[Rounds]
+    messages_key, tools_key, system_key = "messages", "tools", "instructions"
     most_tools: int | None = TOOL_LIMIT  # Servers that copy OpenAI's API often copy its limit.
     generates = True  # False for a request that only asks for a count of its tokens.
     amended = False  # Whether `body` must go on in place of what the client sent, even with all its tools.
+    can_hide_a_search = True  # Whether the gateway could answer one and ask again, without the client seeing it.
+    is_sent_whole_again = True  # Else later requests leave these turns out, so no lasting list may depend on them.
 
     def __init__(self, data: bytes) -> None:
         try:
             self.body = _decoded(data)
-            self.body["tools"] = self.body.get("tools") or []
+            self.model, self.tool_choice = str(self.body.get("model") or "nlt"), self.body.get("tool_choice")
         except (ValueError, RecursionError, AttributeError):
             raise InputError("The body is no JSON object. Send a request in this route's form.") from None
-        self.model, self.tool_choice = self.body.get("model") or "nlt", self.body.get("tool_choice")
-        self.streamed, self.parallel = bool(self.body.get("stream")), self.body.get("parallel_tool_calls") is not False
-
-    def check(self) -> None:
-        """For a request that is answered here, and so has no upstream to refuse it."""
-        if limits.too_deep(self.body):
-            raise InputError(f"The body nests deeper than {limits.NESTING} levels. Flatten it.")
-        for key in ("response_format", "text", "stream_options", "output_config"):
-            if not isinstance(self.body.get(key) or {}, dict):
-                raise InputError(f"{key}: should be an object.")
-        if not isinstance(choice := self.tool_choice or "auto", dict) and choice not in _CHOICES:
-            raise InputError(f"tool_choice: should name a tool, or be one of {', '.join(_CHOICES)}.")
-        try:
-            required, _, _ = requires_a_call(choice), chosen_names(choice), self.answer_format.get("schema")
-        except (AttributeError, TypeError):
-            raise InputError("tool_choice or the format: it is not in this route's form. Check its fields.") from None
-        if required and not any(offered(tool).name for tool in self.tools):
-            raise InputError("tool_choice: it requires a call, but there are no function tools.")
-        if any(map(self._takes_free_text, self.tools)):
-            fix = "Give it as a function with one text parameter."
-            raise InputError(f"tools: a custom tool cannot be called here. {fix}")
-        limits.at_most(len(self.stops), _MOST_STOPS, f"{self.stop_key}: number of sequences", "Give fewer.")
-        if self.body.get("n") not in (None, 1):
-            raise InputError("n: only one choice is written. Leave it out.")
-
-    def _takes_free_text(self, tool: Any) -> bool:
-        return isinstance(tool, dict) and tool.get("type") == "custom"
+        self.messages: Any = self.body.get(self.messages_key)
+        self.parallel = self.body.get("parallel_tool_calls") is not False
 
     @cached_property
     def tools(self) -> list[Any]:
         """Every tool of the request, in one flat list. A plan speaks of places in it."""
-        return listed_in(self.body, "tools")
+        return listed_in(self.body, self.tools_key)
 
     @property
     def defers_itself(self) -> bool:
         """Whether the client has its own way to load tools, which a plan would disturb."""
-        return any(isinstance(tool, dict) and tool.get("defer_loading") for tool in self.tools)
-
-    @property
-    def can_hide_a_search(self) -> bool:
-        """Whether the gateway could answer a search and ask again, without the client seeing it."""
-        return True
-
-    @property
-    def is_sent_whole_again(self) -> bool:
-        """False if later requests will leave these turns out, so that no lasting list may depend on them."""
-        return True
+        return any(tool.get("defer_loading") or tool.get("type") == "tool_search" for tool in objects_in(self.tools))
 
     def defers_at(self, host: str) -> bool:
         """Whether that upstream is known to have deferred tools for this model. Others serve the same routes."""
         return False
-
-    @property
-    def messages(self) -> Any:
-        return self.body.get(self.messages_key)
 
     @cached_property
     def turns(self) -> list[Turn]:
@@ -152,22 +110,9 @@ class Dialect(ABC):
 
     @property
     def system(self) -> str:
-        messages = [message for message in self.messages or () if isinstance(message, dict)]
-        told = [message | {"role": "user"} for message in messages if message.get("role") in ("system", "developer")]
+        told = [message for message in objects_in(self.messages) if message.get("role") in ("system", "developer")]
+        told = [message | {"role": "user"} for message in [{"content": self.body.get(self.system_key)}, *told]]
         return "\n\n".join(turn.content for turn in turns_of_request(told) if turn.content)
-
-    @property
-    def sampling(self) -> Json:
-        most = self.body.get(self.max_tokens_key) or self.body.get("max_tokens")
-        return {"max_tokens": most, "temperature": self.body.get("temperature")}
-
-    @property
-    def stops(self) -> list[str]:
-        given = self.body.get(self.stop_key) or []
-        stops = [given] if isinstance(given, str) else given
-        if not isinstance(stops, list) or not all(isinstance(stop, str) for stop in stops):
-            raise InputError(f"{self.stop_key}: should be a list of texts.")
-        return [stop for stop in stops if stop]
 
     @property
     @abstractmethod
@@ -182,7 +127,7 @@ class Dialect(ABC):
         """The body with only these tools. What a search found comes last, so that the prefix before it holds."""
         tools = [self.tools[place] for place in places] + ([self.write_tool(search)] if search else [])
         tools += [self.tools[place] for place in found]
-        return self.body | {"tools": self._marked(tools, {*places, *found})}
+        return self.body | {self.tools_key: self._marked(tools, {*places, *found})}
 
     def with_deferred(self, held: Sequence[int]) -> Json:
         """The body with these tools left to the upstream's own search. Only for where `defers_at` holds."""
@@ -192,7 +137,7 @@ class Dialect(ABC):
         """The reply to that body, or one of its events, without what would mislead a client that deferred nothing."""
         return part
 
-    def mended(self, body: Json, headers: Mapping[str, str], error: bytes) -> tuple[Json, dict[str, str]] | None:
+    def mended(self, body: Json, headers: Mapping[str, str], error: str) -> tuple[Json, dict[str, str]] | None:
         """A body and further headers, if an earlier plan may have caused this refusal, and there is a way past it."""
         return None
 
@@ -210,31 +155,21 @@ class Dialect(ABC):
         before = [{"role": "user", "content": given}] if isinstance(given, str) else given
         return body | {self.messages_key: [*before, *messages]}
 
-    @staticmethod
-    def encode(body: Json) -> bytes:
-        """Providers refuse an empty list of tools."""
-        return compact(body if body.get("tools") else without(body, "tools")).encode()
-
     def blocks(self, body: Json) -> list[str]:
         """A body's prompt, in the order in which a provider caches it. Deferred tools are no part of that."""
-        tools, messages = body["tools"] or body.get("functions") or [], self.continued(body, [])[self.messages_key]
-        instructions = body.get("instructions") or body.get("system") or ""
-        return [str(self.model), compact(_loaded(tools)), _billed(instructions), *map(_billed, messages)]
+        tools, messages = _loaded(body.get(self.tools_key)), self.continued(body, [])[self.messages_key]
+        return [self.model, compact(tools), _billed(body.get(self.system_key) or ""), *map(_billed, messages)]
 
-    def read_usage(self, replies: list[Json]) -> list[Tokens]:
-        """The input that the upstream reports for each pass of its model, in a reply's body or a stream's events."""
-        usage: Json = next((reply["usage"] for reply in reversed(replies) if reply.get("usage")), {})
+    def read_usage(self, parts: list[Json]) -> list[Tokens]:
+        """The input that the upstream reports for each pass of its model. `parts` is a reply's body, or its events."""
+        usage: Json = next(filter(None, ((part.get("response") or part).get("usage") for part in parts[::-1])), {})
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         total, cached = usage.get("prompt_tokens") or usage.get("input_tokens"), details.get("cached_tokens")
         return [Tokens(float(total), cached and float(cached))] if total else []
 
     @abstractmethod
-    def read_reply(self, body: Json) -> list[Turn]:
-        """What the upstream's model said and called."""
-
-    @abstractmethod
-    def read_stream(self, events: list[Json]) -> list[Turn]:
-        """The same from a stream. Empty if it did not finish."""
+    def read_answer(self, parts: list[Json]) -> list[Turn]:
+        """What the upstream's model said and called. Empty if it did not finish."""
 
     @abstractmethod
     def write_reply(self, completion: Completion) -> Json:
@@ -249,7 +184,7 @@ class Dialect(ABC):
             async for event in self.write_events(completion):
                 yield self.write_event(event)
         except NltError as error:
-            yield self.write_error_event(self.failure(error).body)
+            yield self.write_error_event(self.failure(error)[0])
 
     @staticmethod
     def write_event(event: Json) -> str:
@@ -265,12 +200,9 @@ class Dialect(ABC):
     @classmethod
     def read_error(cls, status: int, data: bytes) -> Json:
         """An upstream's error, in this format's shape."""
-        try:
-            body = json.loads(data)
-        except (ValueError, RecursionError):
-            body = None
-        if isinstance(body, dict) and isinstance(body.get("error"), dict):
-            return body
+        with suppress(*UNREADABLE):
+            if isinstance((body := json.loads(data))["error"], dict):
+                return body
         return cls.write_error(status, f"The upstream answered {status}: {data[:500].decode(errors='replace')}")
 
     @staticmethod
@@ -279,16 +211,17 @@ class Dialect(ABC):
         return {"error": {"message": text, "type": kind, "param": None, "code": code}}
 
     @classmethod
-    def failure(cls, error: Exception) -> Failure:
+    def failure(cls, error: Exception) -> tuple[Json, int, dict[str, str]]:
+        """A reply's body, status and headers."""
         status, code = next((answer for kind, answer in _FAILURES.items() if isinstance(error, kind)), (502, None))
         headers = {"x-should-retry": "false"} if isinstance(error, faults.QuotaError) else {}
         if isinstance(error, faults.RateLimitError):
             headers["retry-after"] = str(math.ceil(error.seconds or 1))
-        return Failure(status, cls.write_error(status, str(error), code), headers)
+        return cls.write_error(status, str(error), code), status, headers
 
 
-def _loaded(tools: list[Any]) -> list[Any]:
-    tools = [tool for tool in tools if not (isinstance(tool, dict) and tool.get("defer_loading"))]
+def _loaded(tools: Any) -> list[Json]:
+    tools = [tool for tool in objects_in(tools) if not tool.get("defer_loading")]
     return [tool | {"tools": _loaded(tool["tools"])} if "tools" in tool else tool for tool in tools]
 
 
@@ -304,6 +237,10 @@ def listed_in(fields: Json, key: str) -> list[Any]:
     if not isinstance(items := fields.get(key) or [], list):
         raise InputError(f"{key}: should be a list.")
     return items
+
+
+def objects_in(items: Any) -> list[Json]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def without(fields: Json, *keys: str) -> Json:

@@ -1,17 +1,17 @@
 """OpenAI's Chat Completions API."""
 
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
-from nlt_dspy.gateway.dialects.base import UNREADABLE, Completion, Dialect, compact, listed_in, without
-from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
+from nlt_dspy.gateway.dialects.base import UNREADABLE, Completion, Dialect, compact, without
+from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
 _CALLING = ("tool_calls", "function_call")  # Both a message's fields and reasons to finish. The second is the old one.
 _SIGNATURE = "extra_content"  # Gemini signs its thinking here, on a reply's first call, and wants that back.
+_JOINED = {"content": str, "reasoning_content": str, "reasoning": str, "reasoning_details": list}
 _BETWEEN_ROUNDS = "\n\n"
 
 
@@ -20,16 +20,14 @@ class _Message:
 
     def __init__(self) -> None:
         self.calls: list[Json] = []
-        self._texts: dict[str, list[str]] = {}
-        self._details: list[Json] = []
+        self.whole: Json = {"role": "assistant", "content": None, "tool_calls": self.calls}
         self._at_index: dict[Any, int] = {}
 
     def add(self, delta: Json) -> list[tuple[int, Json]]:
         """Returns the delta's parts of calls, each with its call's place in `calls`."""
-        for key in ("content", "reasoning_content", "reasoning"):
-            if isinstance(delta.get(key), str):
-                self._texts.setdefault(key, []).append(delta[key])
-        self._details += delta.get("reasoning_details") or []
+        for key, kind in _JOINED.items():
+            if isinstance(delta.get(key), kind):
+                self.whole[key] = (self.whole.get(key) or kind()) + delta[key]
         old = [{"index": 0, "function": delta["function_call"]}] if delta.get("function_call") else []
         return [(self._add_part(part), part) for part in delta.get("tool_calls") or old]
 
@@ -54,25 +52,15 @@ class _Message:
             return False
         return part["id"] != latest["id"] if part.get("id") else part.get("index") is None
 
-    def whole(self) -> Json:
-        texts = {key: "".join(pieces) for key, pieces in self._texts.items()}
-        details = {"reasoning_details": self._details} if self._details else {}
-        return {"role": "assistant", "content": None, **texts, **details, "tool_calls": self.calls}
-
 
 class ChatRounds(Rounds):
-    _id: str | None = None
+    call_types = ("function", "custom")
     _said = ""  # In earlier rounds.
 
     def begin(self, last: bool) -> None:
         super().begin(last)
         self._message, self._spoke = _Message(), False
-        self._shown: dict[int, int] = {}  # The index under which the client knows each of its calls.
-
-    @property
-    def searches(self) -> list[Search]:
-        calls = [call for call in self._message.calls if _name(call) == self.search_name]
-        return [Search.of(call["id"], call["function"]["arguments"]) for call in calls]
+        self._items = self._message.calls
 
     def whole(self, reply: Json) -> Json:
         self.count(reply.get("usage"))
@@ -108,7 +96,7 @@ class ChatRounds(Rounds):
         return [without(event, "usage") if self.goes_on else self._with_usage(event)]
 
     def exchange(self, results: list[str]) -> list[Json]:
-        message = self._message.whole()
+        message = self._message.whole
         if _is_old(self.request):
             called = without(message, "tool_calls") | {"function_call": message["tool_calls"][0]["function"]}
             return [called, {"role": "function", "name": self.search_name, "content": results[0]}]
@@ -121,11 +109,11 @@ class ChatRounds(Rounds):
         """A delta or a message without its searches."""
         parts = []
         for place, part in self._message.add(delta):
-            call = self._message.calls[place]
+            call = self._items[place]
             if place in self._shown:
                 parts.append(part | {"index": self._shown[place]})
             elif _name(call) not in ("", self.search_name):
-                first = self._message.calls[0]
+                first = self._items[0]
                 signed = {_SIGNATURE: first[_SIGNATURE]} if _SIGNATURE in first and not self._shown else {}
                 self._shown[place] = len(self._shown)
                 parts.append(signed | call | {"index": self._shown[place], call["type"]: dict(call[call["type"]])})
@@ -134,7 +122,7 @@ class ChatRounds(Rounds):
         return without(delta, *_CALLING) | ({"tool_calls": parts} if parts else {})
 
     def _finish(self, reason: str) -> str | None:
-        self.end(complete=reason in ("stop", *_CALLING), has_calls=bool(self._shown))
+        self._end(is_complete=reason in ("stop", *_CALLING))
         if self.goes_on:
             return None
         return "stop" if reason in _CALLING and not self._shown else reason
@@ -147,43 +135,29 @@ class ChatDialect(Dialect):
     route = "/v1/chat/completions"
     title = "OpenAI's Chat Completions"
     rounds = ChatRounds
-    messages_key = "messages"
-    max_tokens_key = "max_completion_tokens"
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
+        self.can_hide_a_search = self.body.get("n") in (None, 1)
         if _is_old(self.body):
-            self.tool_choice, self.parallel = self.body.get("function_call"), False
-
-    @cached_property
-    def tools(self) -> list[Any]:
-        return listed_in(self.body, "functions" if _is_old(self.body) else "tools")
-
-    @property
-    def can_hide_a_search(self) -> bool:
-        return self.body.get("n") in (None, 1)
+            self.tools_key, self.tool_choice, self.parallel = "functions", self.body.get("function_call"), False
 
     def write_tool(self, definition: Json) -> Json:
         return definition if _is_old(self.body) else {"type": "function", "function": definition}
-
-    def with_tools(self, places: Sequence[int], search: Json | None = None, found: Sequence[int] = ()) -> Json:
-        body = super().with_tools(places, search, found)
-        return body | {"functions": body["tools"], "tools": []} if _is_old(self.body) else body
 
     @property
     def answer_format(self) -> Json:
         asked = self.body.get("response_format") or {}
         return asked | asked.get("json_schema", {})
 
-    def read_reply(self, body: Json) -> list[Turn]:
-        return turns_of_request([body["choices"][0]["message"]])
-
-    def read_stream(self, events: list[Json]) -> list[Turn]:
-        choices = [choice for event in events for choice in event.get("choices") or () if not choice.get("index")]
+    def read_answer(self, parts: list[Json]) -> list[Turn]:
+        choices = [choice for part in parts for choice in part.get("choices") or () if not choice.get("index")]
         message = _Message()
         for choice in choices:
+            if "delta" not in choice and "message" in choice:
+                return turns_of_request([choice["message"]])
             message.add(choice.get("delta") or {})
-        return turns_of_request([message.whole()]) if any(choice.get("finish_reason") for choice in choices) else []
+        return turns_of_request([message.whole]) if any(choice.get("finish_reason") for choice in choices) else []
 
     def write_reply(self, completion: Completion) -> Json:
         calls = {"tool_calls": completion.calls} if completion.calls else {}
@@ -237,7 +211,7 @@ def unwrapped(error: bytes) -> bytes:
 
 def _is_old(request: Json) -> bool:
     """Whether it gives `functions`, which came before `tools`."""
-    return bool(request.get("functions")) and not request["tools"]
+    return bool(request.get("functions")) and not request.get("tools")
 
 
 def _name(call: Json) -> str:

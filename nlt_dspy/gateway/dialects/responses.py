@@ -12,21 +12,12 @@ from cachetools import LRUCache
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
 from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.bill import Tokens
 from nlt_dspy.gateway.dialects.base import Completion, Dialect, listed_in, without
-from nlt_dspy.gateway.dialects.rounds import Json, Rounds, Search
+from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
 _MODEL = re.compile(r"gpt-(\d+)(?:\.(\d+))?")
 _CALLS = ("function_call", "custom_tool_call")
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
-_FOR_THE_CLIENT = (
-    *_CALLS,
-    "computer_call",
-    "shell_call",
-    "local_shell_call",
-    "apply_patch_call",
-    "mcp_approval_request",
-)
 _NOT_SEARCHED = "Not run. Search again if you still need a tool."
 _REMEMBERED_REPLIES = 100_000
 
@@ -57,26 +48,23 @@ class ResponsesRounds(Rounds):
     Reasoning waits too, with its summary, since OpenAI refuses a replayed reasoning item that lacks its following item.
     """
 
-    def __init__(self, request: Json, search_name: str, structured: bool) -> None:
-        super().__init__(request, search_name, structured)
-        self._id: str | None = None
-        self._earlier: list[Json] = []
-        self._numbers, self._indexes = count(), count()
+    call_types = (
+        *_CALLS,
+        "computer_call",
+        "shell_call",
+        "local_shell_call",
+        "apply_patch_call",
+        "mcp_approval_request",
+    )
 
     def begin(self, last: bool) -> None:
         super().begin(last)
-        self._items: list[Json] = []
         self._waiting: list[Json] = []
         self._hidden: set[int] = set()
-        self._shown: dict[int, int] = {}
         self._done: list[Json] = []  # The items that the client has seen finished.
 
-    @property
-    def searches(self) -> list[Search]:
-        return [Search.of(item.get("call_id"), item.get("arguments")) for item in self._items if self._is_search(item)]
-
     def whole(self, reply: Json) -> Json:
-        self._end(reply)
+        self._ended(reply)
         if not self.goes_on:
             return self._final(reply)
         if not self.structured:
@@ -106,10 +94,7 @@ class ResponsesRounds(Rounds):
         if self.request.get("store") is False:  # The upstream cannot look up an id, nor reasoning that is only an id.
             kept = [item for item in items if item.get("type") != "reasoning" or item.get("encrypted_content")]
             items = [item if item.get("type") == "reasoning" else without(item, "id") for item in kept]
-        return [*items, *(_output(search.id, text) for search, text in zip(self.searches, results, strict=True))]
-
-    def _is_search(self, item: Json) -> bool:
-        return item.get("type") == "function_call" and item.get("name") == self.search_name
+        return [*items, *(_output(call["call_id"], text) for call, text in zip(self.searches, results, strict=True))]
 
     def _visible(self) -> list[Json]:
         """This round's items without its searches, and without reasoning that only they follow."""
@@ -118,14 +103,13 @@ class ResponsesRounds(Rounds):
             items.pop()
         return items
 
-    def _end(self, reply: Json) -> None:
+    def _ended(self, reply: Json) -> None:
         self.count(reply.get("usage"))
         self._items = reply.get("output") or self._items
-        has_calls = any(item.get("type") in _FOR_THE_CLIENT and not self._is_search(item) for item in self._items)
-        self.end(complete=reply.get("status", "completed") == "completed", has_calls=has_calls)
+        self._end(is_complete=reply.get("status", "completed") == "completed")
 
     def _closed(self, event: Json) -> list[Json]:
-        self._end(event["response"])
+        self._ended(event["response"])
         if self.goes_on:
             self._earlier += self._done
             return []
@@ -149,7 +133,7 @@ class ResponsesRounds(Rounds):
         return events
 
     def _final(self, reply: Json) -> Json:
-        stored = _Stored(reply.get("id", ""), [search.id for search in self.searches])
+        stored = _Stored(reply.get("id", ""), [call["call_id"] for call in self.searches])
         known_as = self._id or stored.id
         if self.request.get("store") is not False and (stored.unanswered or known_as != stored.id):
             with _stored_lock:
@@ -159,7 +143,7 @@ class ResponsesRounds(Rounds):
 
     def _as_asked(self, reply: Json) -> Json:
         """A reply repeats the request's tools."""
-        return reply | {"tools": self.request["tools"]} if "tools" in reply else reply
+        return reply | {"tools": self.request.get("tools", [])} if "tools" in reply else reply
 
 
 class ResponsesDialect(Dialect):
@@ -167,10 +151,11 @@ class ResponsesDialect(Dialect):
     title = "OpenAI's Responses"
     rounds = ResponsesRounds
     messages_key = "input"
-    max_tokens_key = "max_output_tokens"
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
+        # The upstream would write a search into a stored conversation, and a background reply is fetched past us.
+        self.can_hide_a_search = not (self.body.get("conversation") or self.body.get("background"))
         self._deferred: set[str] = set()  # Those of the tools outside any namespace that the gateway deferred.
         with _stored_lock:
             stored = _stored.get(str(self.body.get("previous_response_id")))
@@ -178,7 +163,7 @@ class ResponsesDialect(Dialect):
             given = self.continued(self.body, [])["input"]
             answers = [_output(key, _NOT_SEARCHED) for key in stored.unanswered]
             self.body |= {"previous_response_id": stored.id, "input": [*answers, *given]}
-            self.amended = True
+            self.messages, self.amended = self.body["input"], True
 
     @cached_property
     def _listed(self) -> list[_Listed]:
@@ -204,13 +189,8 @@ class ResponsesDialect(Dialect):
 
     def _flat(self, fields: Any, namespace: Any) -> Any:
         """A tool or a call, under its name in `tools`."""
-        if (
-            namespace
-            and isinstance(fields, dict)
-            and (name := f"{namespace}__{fields.get('name')}") in self._namespaced
-        ):
-            return fields | {"name": name}
-        return fields
+        name = f"{namespace}__{fields.get('name')}" if namespace and isinstance(fields, dict) else None
+        return fields | {"name": name} if name and name in self._namespaced else fields
 
     @cached_property
     def tools(self) -> list[Any]:
@@ -228,20 +208,11 @@ class ResponsesDialect(Dialect):
             items = [self._flat(item, isinstance(item, dict) and item.get("namespace")) for item in items]
         return turns_of_request(items)
 
-    @property
-    def defers_itself(self) -> bool:
-        return super().defers_itself or any(_kind(tool) == "tool_search" for tool in self.tools)
-
-    @property
-    def can_hide_a_search(self) -> bool:
-        # The upstream would write a search into a stored conversation, and a background reply is fetched past us.
-        return not (self.body.get("conversation") or self.body.get("background"))
-
     def defers_at(self, host: str) -> bool:
         """Source: the gate for `supports_tool_search` in pydantic-ai's profiles/openai.py"""
-        found = _MODEL.match(model := str(self.model))
+        found = _MODEL.match(self.model)
         version = tuple(map(int, found.groups("0"))) if found else ()
-        return host == "api.openai.com" and version >= (5, 4) and not model.startswith("gpt-5.4-nano")
+        return host == "api.openai.com" and version >= (5, 4) and not self.model.startswith("gpt-5.4-nano")
 
     def write_tool(self, definition: Json) -> Json:
         return {"type": "function", **definition, "strict": False}
@@ -274,7 +245,7 @@ class ResponsesDialect(Dialect):
             return without(part, "namespace")
         inner: Json = {key: self.undeferred(part[key]) for key in ("item", "response") if part.get(key)}
         if part.get("object") == "response":
-            inner |= {"output": list(map(self.undeferred, part["output"])), "tools": self.body["tools"]}
+            inner |= {"output": list(map(self.undeferred, part["output"])), "tools": self.body.get("tools") or []}
         return part | inner
 
     def _calls_deferred(self, item: Any) -> bool:
@@ -302,24 +273,14 @@ class ResponsesDialect(Dialect):
             ]
         return body
 
-    def read_usage(self, replies: list[Json]) -> list[Tokens]:
-        return super().read_usage([reply.get("response") or reply for reply in replies])
-
-    @property
-    def system(self) -> str:
-        return "\n\n".join(filter(None, [str(self.body.get("instructions") or ""), super().system]))
-
     @property
     def answer_format(self) -> Json:
         return (self.body.get("text") or {}).get("format") or {}
 
-    def read_reply(self, body: Json) -> list[Turn]:
-        return self._turns(body["output"])
-
-    def read_stream(self, events: list[Json]) -> list[Turn]:
-        completed = [event["response"] for event in events if event.get("type") == "response.completed"]
-        items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
-        return self._turns(completed[-1].get("output") or items) if completed else []
+    def read_answer(self, parts: list[Json]) -> list[Turn]:
+        replies = [part.get("response", part) for part in parts if part.get("type") in (None, "response.completed")]
+        items = [part["item"] for part in parts if part.get("type") == "response.output_item.done"]
+        return self._turns(replies[-1].get("output") or items) if replies else []
 
     def write_reply(self, completion: Completion) -> Json:
         usage, cut = completion.usage, completion.cut
@@ -331,7 +292,7 @@ class ResponsesDialect(Dialect):
             "error": None,
             "output": self._items(completion),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "tools": self.body["tools"],
+            "tools": self.body.get("tools") or [],
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel,
             "usage": {

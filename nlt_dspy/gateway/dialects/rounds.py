@@ -1,58 +1,53 @@
 """Joining an upstream's replies into the one that the client sees, where the model searched for tools in between."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
-
-from nlt_dspy.gateway.search_tool import query_in
+from itertools import count
+from typing import Any
 
 Json = dict[str, Any]
 
 _INPUT_COUNTS = ("prompt_", "input_", "cache_")
 
 
-class Search(NamedTuple):
-    id: str
-    query: str
-
-    @classmethod
-    def of(cls, key: Any, arguments: Any) -> "Search":
-        return cls(str(key or ""), query_in(arguments))
-
-
 class Rounds(ABC):
     """Each round starts with `begin`. Its reply is then given to `whole`, or event by event to `passed`."""
+
+    call_types: tuple[str, ...]  # Of the items that only the client can answer. The first is a function's.
 
     def __init__(self, request: Json, search_name: str, structured: bool) -> None:
         """A `structured` answer must parse, so no text of an earlier round is put in front of it."""
         self.request, self.search_name, self.structured = request, search_name, structured
-        self.number, self.last, self.goes_on = 0, False, False
-        self._spent: Json = {}
-        self._usage: Json = {}
+        self.number, self.usage = 0, dict[str, Any]()
+        self._id: str | None = None  # By which the client knows the reply.
+        self._earlier: list[Json] = []  # What it is shown of earlier rounds.
+        self._indexes, self._numbers = count(), count()  # For the items and the events that it sees.
 
     def begin(self, last: bool) -> None:
         self.number, self.last, self.goes_on = self.number + 1, last, False
-        self._spent, self._usage = self.usage, {}
-
-    @property
-    def usage(self) -> Json:
-        """The latest round's input, which clients take for the size of the context, and all the rounds' output."""
-        earlier = {key: count for key, count in self._spent.items() if not key.startswith(_INPUT_COUNTS)}
-        if "total_tokens" in earlier:
-            earlier["total_tokens"] = earlier.get("completion_tokens") or earlier.get("output_tokens", 0)
-        return _summed(earlier, self._usage)
+        self._spent = {key: tokens for key, tokens in self.usage.items() if not key.startswith(_INPUT_COUNTS)}
+        if "total_tokens" in self._spent:
+            self._spent["total_tokens"] = self._spent.get("completion_tokens") or self._spent.get("output_tokens", 0)
+        self._usage: Json = {}
+        self._items: list[Json] = []  # The round's calls, blocks or output items.
+        self._shown: dict[int, int] = {}  # The index under which the client knows each of them.
 
     def count(self, usage: Json | None) -> None:
-        """Within a round, a later count replaces an earlier one."""
+        """`usage` becomes the latest round's input, which clients take for the context's size, and all the output."""
         self._usage |= {key: value for key, value in (usage or {}).items() if value is not None}
-
-    def end(self, *, complete: bool, has_calls: bool) -> None:
-        """Calls for the client end the reply, since only it can answer them. The model may search again afterwards."""
-        self.goes_on = complete and bool(self.searches) and not has_calls and not self.last
+        self.usage = _summed(self._spent, self._usage)
 
     @property
-    @abstractmethod
-    def searches(self) -> list[Search]:
-        """This round's calls to the search tool."""
+    def searches(self) -> list[Json]:
+        return list(filter(self._is_search, self._items))
+
+    def _is_search(self, item: Json) -> bool:
+        return item.get("type") == self.call_types[0] and item.get("function", item).get("name") == self.search_name
+
+    def _end(self, is_complete: bool) -> bool:
+        """Whether there are calls for the client. They end the reply, and the model may search again afterwards."""
+        has_calls = any(item.get("type") in self.call_types and not self._is_search(item) for item in self._items)
+        self.goes_on = is_complete and bool(self.searches) and not has_calls and not self.last
+        return has_calls
 
     @abstractmethod
     def whole(self, reply: Json) -> Json:
