@@ -10,7 +10,6 @@ from pathlib import Path
 from nlt_dspy import lab
 from nlt_dspy.conversation.turns import Turn, write_turns
 from nlt_dspy.gateway.chat_log import ChatLog, Handled
-from nlt_dspy.gateway.line_log import LineLog
 from nlt_dspy.tools.tool import Call
 
 _TOOLS = [{"name": f"tool_{number}", "description": "It does a thing. " * 10} for number in range(20)]
@@ -33,7 +32,7 @@ def _requests(count: int) -> Iterator[Handled]:
 
 
 def _figures(count: int, path: Path) -> str:
-    log, said, repeated = ChatLog(LineLog(path, "--chat-log", _NO_ROTATION_MEGABYTES)), 0, 0
+    log, said, repeated = ChatLog(path, "--chat-log", _NO_ROTATION_MEGABYTES), 0, 0
     for handled in _requests(count):
         log.append(handled)
         said = len(json.dumps(write_turns([*(handled.turns or ()), *handled.answer])))

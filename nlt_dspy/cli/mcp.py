@@ -55,14 +55,13 @@ def mcp(
         from nlt_dspy.encoder.heads import keep_gists_in
         from nlt_dspy.gateway.access import given_token, stored_token
         from nlt_dspy.gateway.chat_log import ChatLog
-        from nlt_dspy.gateway.line_log import LineLog
         from nlt_dspy.gateway.mcp.proxy import McpProxy
         from nlt_dspy.gateway.mcp.search_log import SearchLog
         from nlt_dspy.gateway.mcp.serving import UnblockedStderr, log_to_stderr, serve
 
         keep_gists_in(Path(get_app_dir("nlt")) / "index")
         selector = _selector(program)
-    log = SearchLog(ChatLog(LineLog(chat_log.expanduser(), "--chat-log"))) if chat_log else None
+    log = SearchLog(ChatLog(chat_log.expanduser(), "--chat-log")) if chat_log else None
     token = "" if port is None else given_token() or stored_token(tell)
     if listener := None if port is None else listen(_HOST, port):
         tell(f"Serving MCP on http://{_HOST}:{listener.getsockname()[1]}/mcp")

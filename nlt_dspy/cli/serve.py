@@ -67,7 +67,6 @@ def serve(
 
     from nlt_dspy.gateway.access import given_token
     from nlt_dspy.gateway.chat_log import ChatLog
-    from nlt_dspy.gateway.line_log import LineLog
     from nlt_dspy.gateway.upstream import Upstream
     from nlt_dspy.lm.models import lacks_api_base
     from nlt_dspy.selector import warm_up
@@ -112,11 +111,11 @@ def serve(
         token=token,
         concurrency=concurrency,
         queue=queue,
-        log=ChatLog(LineLog(log, "--log", log_size)) if log else None,
+        log=ChatLog(log, "--log", log_size) if log else None,
         upstream=behind,
         top=top,
         shadow=shadow,
-        chat_log=ChatLog(LineLog(chat_log, "--chat-log", log_size)) if chat_log else None,
+        chat_log=ChatLog(chat_log, "--chat-log", log_size) if chat_log else None,
         cache_price=cache_price,
         tell=tell,
     )

@@ -2,9 +2,12 @@
 
 import json
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+from pydantic_core import to_json
 
 from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.program.plans import Overhead
@@ -42,8 +45,7 @@ class PrefixCache:
     """A provider's cache, as we picture it. It keeps hashes, and no text."""
 
     def __init__(self) -> None:
-        # The least recently used comes first. cachetools takes several times as long, and this runs for each message.
-        self._seen, self._lock = OrderedDict[int, None](), threading.Lock()
+        self._seen, self._lock = LRUCache[int, None](_REMEMBERED_PREFIXES), threading.Lock()
 
     def send(self, blocks: Iterable[str]) -> Tokens:
         """`blocks` are a request's parts in the provider's order: the list of tools, the instructions, and each
@@ -54,9 +56,6 @@ class PrefixCache:
             with self._lock:
                 cached = total if key in self._seen else cached
                 self._seen[key] = None
-                self._seen.move_to_end(key)
-                if len(self._seen) > _REMEMBERED_PREFIXES:
-                    self._seen.popitem(last=False)
         return Tokens(total, cached)
 
 
@@ -148,6 +147,14 @@ def expected_cost(
     return cache_price * sent + surcharge * fresh + _SEARCH_TOKENS * overhead.searches
 
 
+def compact(value: Any) -> str:
+    """As JSON. This runs for each message of a request, and the standard library takes five times as long."""
+    try:
+        return to_json(value, fallback=str).decode()
+    except ValueError:  # Such as half of a surrogate pair, which JavaScript sends when it cuts a text.
+        return json.dumps(value, separators=(",", ":"), default=str)
+
+
 def tool_tokens(tool: Any) -> float:
     """Of a tool in any form that `offered` reads."""
     if not isinstance(tool, Mapping):
@@ -155,7 +162,7 @@ def tool_tokens(tool: Any) -> float:
         schemas = (getattr(tool, key, None) for key in ("parameters_json_schema", "parameters", "args"))
         schema = next((schema for schema in schemas if isinstance(schema, Mapping)), seen.parameters)
         tool = {"type": "function", "name": seen.name, "description": seen.description, "parameters": schema}
-    return len(json.dumps(tool, separators=(",", ":"), ensure_ascii=False, default=str)) / CHARS_A_TOKEN
+    return len(compact(tool)) / CHARS_A_TOKEN
 
 
 def turn_tokens(turn: Turn) -> float:

@@ -21,12 +21,12 @@ from nlt_dspy.conversation.turns import holds_attachment
 from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.dialects.base import Completion, Dialect, objects_in
 from nlt_dspy.gateway.untuned import steadied_selection
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import with_options
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Temperature
 from nlt_dspy.responder import AgentContext
-from nlt_dspy.screen.narrowing import narrower_of
 from nlt_dspy.selector import Selection, Selector
 from nlt_dspy.settings import explain
 from nlt_dspy.signatures import default_instructions
@@ -78,13 +78,15 @@ class Caller:
     def __init__(self, selector: Selector, top: int | None) -> None:
         self._program, self._lm, self._top = selector.program, selector.get_lm(), top
         self._agent, self._selector_for = Agent(selector), lru_cache(_CACHED_CATALOGS)(self._selector)
+        self.can_answer = bool(self._lm and capabilities(self._lm).writes)
 
     async def complete(self, request: Dialect) -> Completion:
         options = _checked(request)
         if not request.generates:
             return Completion(Usage(), [])
-        if self._lm is None:
-            raise InputError("This program has no model to answer with. Start the server with --model or --upstream.")
+        if self._lm is None or not self.can_answer:
+            has = f"{self._lm.model} only answers yes-or-no questions" if self._lm else "this program has no model"
+            raise InputError(f"Tool calling must write text, and {has}. Serve with a chat --model, or an --upstream.")
         limits.at_most(len(request.turns), limits.HISTORY_TURNS, "Turns in the conversation", "Send only the latest.")
         if (conversation := Conversation.ending(request.turns)) is None:
             raise InputError("messages: there is no message from the user. Add one.")
@@ -132,11 +134,7 @@ class Caller:
         known = len(self._program.task.match(names)) == len(names)
         if self._top is None and (len(tools) <= _FEW_TOOLS or (self._program.screen and known)):
             return tools
-        try:
-            kept = narrower_of(self._program).kept(tools, request.turns, self._top or _SHORTLIST, "required")
-        except InputError:
-            return tools
-        return [tools[index] for index in kept]
+        return self._agent.selector.narrow(tools, request.turns, self._top or _SHORTLIST, tool_choice="required")
 
     def _selector(self, catalog: str, system: str) -> Selector:
         tools, program = tools_from(json.loads(catalog), "tools"), self._program

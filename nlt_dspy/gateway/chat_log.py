@@ -4,7 +4,6 @@ Each request repeats its conversation and its tools. So in a line's lists, `[id,
 items of the same list in an earlier line. That line is always in the same file, so any file can be read alone.
 """
 
-import json
 import uuid
 from array import array
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from cachetools import FIFOCache
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.turns import Turn, write_turns
+from nlt_dspy.gateway.bill import compact
 from nlt_dspy.gateway.line_log import LineLog, now
 from nlt_dspy.tools.offered import offered
 
@@ -22,7 +22,6 @@ FORM_KEY = "nlt_log"
 FORM = 1
 LISTS = ("turns", "catalog", "sent")
 _REMEMBERED_ITEMS = 30_000  # One that is forgotten is only written once more.
-_WORTH_A_LINK = 80  # In characters.
 
 
 class ToolSearch(NamedTuple):
@@ -34,7 +33,7 @@ class ToolSearch(NamedTuple):
 class Handled:
     """A request, and what came of it."""
 
-    turns: Sequence[Turn] | None  # None if the request does not hold its conversation.
+    turns: Sequence[Turn]  # Empty if the request does not hold its conversation.
     answer: Sequence[Turn]  # Empty if no whole reply came.
     tools: Sequence[Any]  # As the client listed them.
     sent: Sequence[int] | None = None  # The places of those that the model saw when it answered. None is all.
@@ -53,34 +52,27 @@ class Handled:
         return [call.name for turn in self.answer for call in turn.calls]
 
 
-class ChatLog:
-    def __init__(self, lines: LineLog) -> None:
-        self.lines, self._written = lines, {name: _WrittenItems() for name in LISTS}
-
+class ChatLog(LineLog):
     def append(self, handled: Handled, **more: Any) -> None:
         lists: dict[str, list[Any]] = {
-            "turns": [] if handled.turns is None else write_turns([*handled.turns, *handled.answer]),
+            "turns": write_turns([*handled.turns, *handled.answer]) if handled.turns else [],
             "catalog": [tool for tool in handled.tools if offered(tool).name],
         }
         if handled.sent is not None:
             lists["sent"] = handled.names(handled.sent)
-        texts = {name: [json.dumps(item) for item in items] for name, items in lists.items()}
+        keys = {name: array("q", (hash(compact(item)) for item in items)) for name, items in lists.items()}
         searches = [search._asdict() for search in handled.searches]
         optional = {"request_id": handled.request_id, "tool_choice": handled.tool_choice, "searches": searches}
         line_id = uuid.uuid4().hex[:16]
-        head = {
-            FORM_KEY: FORM,
-            "id": line_id,
-            "time": now(),
-        }
-        head |= {key: value for key, value in optional.items() if value}
+        head = {FORM_KEY: FORM, "id": line_id, "time": now()} | {key: value for key, value in optional.items() if value}
 
-        def line(may_refer: bool) -> dict[str, Any]:
-            if not may_refer:
-                self._written = {name: _WrittenItems() for name in LISTS}
-            return head | more | {name: self._written[name].packed(line_id, lists[name], texts[name]) for name in lists}
+        def line() -> dict[str, Any]:
+            return head | more | {name: self._written[name].packed(line_id, lists[name], keys[name]) for name in lists}
 
-        self.lines.append_linked(line)
+        self.write(line)
+
+    def _start_afresh(self) -> None:
+        self._written = {name: _WrittenItems() for name in LISTS}
 
 
 class _WrittenItems:
@@ -89,16 +81,16 @@ class _WrittenItems:
     def __init__(self) -> None:
         self._places = FIFOCache[int, tuple[str, Sequence[int], int]](_REMEMBERED_ITEMS)
 
-    def packed(self, line_id: str, items: list[Any], texts: list[str]) -> list[Any]:
-        keys, pieces, at = array("q", map(hash, texts)), list[Any](), 0
+    def packed(self, line_id: str, items: list[Any], keys: Sequence[int]) -> list[Any]:
+        """`keys` has a hash of each item."""
+        pieces, at = list[Any](), 0
         while at < len(items):
             earlier_id, earlier, start = self._places.get(keys[at], ("", (), 0))
             count, most = 0, min(len(earlier) - start, len(keys) - at)
             while count < most and earlier[start + count] == keys[at + count]:
                 count += 1
-            is_linked = sum(map(len, texts[at : at + count])) >= _WORTH_A_LINK
-            pieces.append([earlier_id, start, count] if is_linked else _readable(items[at]))
-            at += count if is_linked else 1
+            pieces.append([earlier_id, start, count] if count else _readable(items[at]))
+            at += count or 1
         for place in reversed(range(len(keys))):  # An item's first place starts its longest run.
             self._places[keys[place]] = line_id, keys, place
         return pieces

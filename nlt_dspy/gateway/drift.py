@@ -1,12 +1,11 @@
 """How far live messages are from what the compile saw. They are looked at in the background, and at a bounded rate."""
 
 import logging
-import math
-import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,23 +35,20 @@ class SeenMessage(NamedTuple):
 
 class Drift:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"nlt_drift_{name}", about, ("via", *labels), registry=registry)
-
-        def expected(name: str, about: str, *labels: str) -> Gauge:
-            return Gauge(f"nlt_drift_expected_{name}", about, ("via", *labels), registry=registry)
-
+        counter = partial(Counter, namespace="nlt_drift", labelnames=["via"], registry=registry)
+        expected = partial(Gauge, namespace="nlt_drift_expected", labelnames=["via"], registry=registry)
+        by_tool = partial(counter, labelnames=["via", "tool"])
         self._messages = counter("messages", "Users' messages that were compared with the compile's rows")
-        self._tools = counter("tool_messages", "Those for which a tool was selected or called", "tool")
+        self._tools = by_tool("tool_messages", "Those for which a tool was selected or called")
         self._doubtful = counter("doubtful_messages", "Those with a score that could go either way")
         self._unlike = counter("unlike_messages", "Those that are unlike any row")
-        self._unknown = counter("unknown_tool_messages", "Those that came with a tool that the program lacks", "tool")
-        self._usual_tools = expected("tool_share", "The tool's share at the compile", "tool")
+        self._unknown = by_tool("unknown_tool_messages", "Those that came with a tool that the program lacks")
+        self._usual_tools = expected("tool_share", "The tool's share at the compile", labelnames=["via", "tool"])
         self._usual_doubtful = expected("doubtful_share", "The share of doubtful rows at the compile")
         self._usual_unlike = expected("unlike_share", "The share of rows that were unlike any other")
         self._strangers: set[str] = set()
-        self._worker, self._backlog = ThreadPoolExecutor(1), threading.Semaphore(_A_MINUTE)
-        self._times = deque([-math.inf] * _A_MINUTE, _A_MINUTE)  # When the latest were taken.
+        self._worker = ThreadPoolExecutor(1)
+        self._latest = deque[Future[float]](maxlen=_A_MINUTE)  # Each gives the time at which it was done.
 
     def expect(self, program: Program) -> None:
         """Compare with this program's rows from now on."""
@@ -76,21 +72,21 @@ class Drift:
     def see(self, program: Program, seen: SeenMessage) -> None:
         if not program.task.tools or seen.conversation.steps:
             return
-        if time.monotonic() - self._times[0] > 60 and self._backlog.acquire(blocking=False):
-            self._times.append(time.monotonic())
-            self._worker.submit(self._look, program, seen._replace(conversation=_shortened(seen.conversation)))
+        latest = self._latest
+        if len(latest) < _A_MINUTE or (latest[0].done() and time.monotonic() - latest[0].result() > 60):
+            seen = seen._replace(conversation=_shortened(seen.conversation))
+            latest.append(self._worker.submit(self._look, program, seen))
 
     def caught_up(self) -> Future[None]:
         """Done when all that was seen so far has been counted."""
         return self._worker.submit(lambda: None)
 
-    def _look(self, program: Program, seen: SeenMessage) -> None:
+    def _look(self, program: Program, seen: SeenMessage) -> float:
         try:
             self._count(program, seen)
         except Exception as error:
             logging.getLogger(__name__).warning("Drift missed a message: %s: %.200s", type(error).__name__, error)
-        finally:
-            self._backlog.release()
+        return time.monotonic()
 
     def _count(self, program: Program, seen: SeenMessage) -> None:
         doubtful, unlike = _judged(program, seen)

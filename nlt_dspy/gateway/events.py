@@ -6,18 +6,23 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from nlt_dspy.gateway.dialects.base import UNREADABLE, Dialect
-from nlt_dspy.gateway.dialects.rounds import Json
+from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 from nlt_dspy.gateway.upstream import UpstreamReply
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _DATA = re.compile(rb"^data:(.*)", re.MULTILINE)
 
 
-def parts_of(data: bytes | bytearray) -> list[Json]:
-    """A whole reply's one body, or its events."""
+def read_reply(request: Dialect, data: bytes | bytearray) -> Rounds:
+    """As a round of its own, in which nothing is a search."""
+    rounds = request.rounds(request.body, None, False)
+    rounds.begin(last=True)
     if data.lstrip().startswith(b"{"):
-        return [json.loads(data)]
-    return [json.loads(line) for line in _DATA.findall(data) if b"{" in line[:2]]
+        rounds.whole(json.loads(data))
+    for line in _DATA.findall(data):
+        with suppress(*UNREADABLE):
+            rounds.passed(json.loads(line))
+    return rounds
 
 
 async def edited(

@@ -1,6 +1,7 @@
 """A file of JSON lines that rotates, and that several processes may share with no lock.
 
-Each line is one appending write. A full file is renamed to a name of its own, so nothing is ever overwritten.
+Each line is one appending write, to whatever file is then at the path. A full file is renamed to a name of its own, so
+nothing is ever overwritten.
 """
 
 import codecs
@@ -57,69 +58,54 @@ def _may_be_log(path: Path) -> bool:
 class LineLog:
     def __init__(self, path: Path, flag: str, megabytes: float = MEGABYTES) -> None:
         self._path, self._most_bytes, self._lock = path.absolute(), megabytes * 1e6, threading.Lock()
-        self._mark: tuple[int, bytes] | None = None  # Where the last linked line starts, and how.
+        self._mark: tuple[int, bytes] | None = None  # Where the last line starts, and how.
         try:
             if not _may_be_log(path):
                 raise InputError(f"{flag} {path}: this file is no log, and adding to it would spoil it. Name another.")
-            self._file = self._open()
+            self._pipe = self._open()  # Its reader would take it to have ended if it were closed between lines.
         except OSError as error:
             raise InputError(f"{flag} {path}: {error.strerror}. Choose another path.") from None
+        if self._pipe.seekable():
+            self._pipe.close()
 
-    def append(self, row: dict[str, Any]) -> None:
-        self._append(lambda _: row, is_linked=False)
-
-    def append_linked(self, write: Callable[[bool], dict[str, Any]]) -> None:
-        """For a line that may refer to earlier linked ones. `write` is told whether this file still has them all."""
-        self._append(write, is_linked=True)
-
-    def _append(self, write: Callable[[bool], dict[str, Any]], is_linked: bool) -> None:
-        with self._lock:
-            try:
-                self._rotate()
-                row = write(is_linked and self._take_mark())
-                line = json.dumps(row, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
-                data = b"\n" + line if self._is_torn() else line
-                if self._file.write(data) != len(data):
+    def write(self, row: Callable[[], dict[str, Any]]) -> None:
+        """`row` is called once it is known whether the file still has the earlier lines."""
+        try:
+            with self._lock, self._open() as file:
+                if not self._take_mark(file):
+                    self._start_afresh()
+                line = json.dumps(row(), ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
+                data = b"\n" + line if _is_torn(file) else line
+                if file.write(data) != len(data):
                     raise OSError("only a part of a line fitted")
-                if is_linked:
-                    self._mark = self._file.tell() - len(line) if self._file.seekable() else 0, line[:_MARK_BYTES]
-            except OSError as error:  # A full disk must not cost the caller an answer.
-                logging.getLogger(__name__).error("%s cannot be written: %s", self._path, error)
+                self._mark = file.tell() - len(line) if file.seekable() else 0, line[:_MARK_BYTES]
+        except OSError as error:  # A full disk must not cost the caller an answer.
+            logging.getLogger(__name__).error("%s cannot be written: %s", self._path, error)
+
+    def _start_afresh(self) -> None:
+        """Called when no line may refer to an earlier one, as in a new file."""
 
     def _open(self) -> FileIO:
+        with suppress(OSError):  # Another process was quicker, or the folder is not ours.
+            if self._path.is_file() and self._path.lstat().st_size >= self._most_bytes:  # A link itself never grows.
+                stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}Z-{uuid.uuid4().hex[:4]}"
+                self._path.rename(self._path.with_stem(f"{self._path.stem}.{stamp}"))
         make_folder(self._path.parent, private=True)
         return FileIO(self._path, "a+", opener=lambda path, flags: os.open(path, flags, OWNER_ONLY))
 
-    def _rotate(self) -> None:
-        """Afterwards the open file is the one at the path, whoever moved or deleted the last."""
-        if not self._file.closed and self._is_at_path():
-            if os.fstat(self._file.fileno()).st_size < self._most_bytes or self._path.is_symlink():
-                return
-            self._file.close()  # Windows renames no open file.
-            stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}Z-{uuid.uuid4().hex[:4]}"
-            with suppress(OSError):  # Another process was quicker, or the folder is not ours.
-                self._path.rename(self._path.with_stem(f"{self._path.stem}.{stamp}"))
-        self._file.close()
-        self._file = self._open()
-
-    def _is_at_path(self) -> bool:
-        try:
-            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
-        except FileNotFoundError:
-            return False
-
-    def _take_mark(self) -> bool:
-        """Whether the last linked line is still where it was put. It is forgotten, in case the next write fails."""
+    def _take_mark(self, file: FileIO) -> bool:
+        """Whether the last line is still where it was put. It is forgotten, in case the next write fails."""
         mark, self._mark = self._mark, None
-        if mark is None or not self._file.seekable():
+        if mark is None or not file.seekable():
             return mark is not None
         place, start = mark
-        self._file.seek(place)
-        return self._file.read(len(start)) == start
+        file.seek(place)
+        return file.read(len(start)) == start
 
-    def _is_torn(self) -> bool:
-        """Whether a crash or a full disk left the last line unfinished."""
-        if not self._file.seekable() or not self._file.seek(0, os.SEEK_END):
-            return False
-        self._file.seek(-1, os.SEEK_END)
-        return self._file.read(1) != b"\n"
+
+def _is_torn(file: FileIO) -> bool:
+    """Whether a crash or a full disk left the last line unfinished."""
+    if not file.seekable() or not file.seek(0, os.SEEK_END):
+        return False
+    file.seek(-1, os.SEEK_END)
+    return file.read(1) != b"\n"

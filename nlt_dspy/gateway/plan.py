@@ -5,8 +5,9 @@ A plan is worked out from the request and the program alone, so any number of ga
 
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -16,22 +17,13 @@ from cachetools import LRUCache, cached
 from nlt_dspy.conversation.conversation import KEPT_TURNS, Conversation
 from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.bill import (
-    CACHE_PRICE,
-    CHARS_A_TOKEN,
-    INSTRUCTION_TOKENS,
-    Replay,
-    expected_cost,
-    tool_tokens,
-    turn_tokens,
-)
+from nlt_dspy.gateway import bill
 from nlt_dspy.gateway.search_tool import FOUND, SEARCH_TOOL_TOKENS, words_in
 from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.narrowing import chained, chosen_in, for_output, narrower_of
 from nlt_dspy.screen.search import MatchedTools, catalogs_of
 
-TOOL_LIMIT = 128  # OpenAI's.
 # All set by hand.
 _WORTHWHILE = 0.9  # A plan's cost is an estimate, so it must be under this share of the whole list's.
 _PATIENCE = 8  # A change of the list must have paid for itself within this many more requests.
@@ -51,164 +43,127 @@ class Plan(NamedTuple):
     def whole(cls, tools: Sequence[Any]) -> "Plan":
         return cls(list(range(len(tools))), [])
 
-
-class _Choice(NamedTuple):
-    core: Sequence[int]  # What every request is sent.
-    sent: list[int]
-
-
-def plan_for(
-    program: Program,
-    tools: Sequence[Any],
-    turns: Sequence[Turn] | None,
-    *,
-    top: int | None = None,
-    tool_choice: Any = None,
-    cache_price: float = CACHE_PRICE,
-    limit: int | None = TOOL_LIMIT,
-    deferred: bool = False,
-    instructions: str | None = None,
-) -> Plan:
-    """`turns` is None if the request does not hold its conversation. `limit` is the most tools that may be sent.
-
-    With `deferred`, the upstream loads what it finds, and the list stays as it was at the conversation's start: a
-    change would lose the cache, and a model that signs its thinking would refuse it. `instructions` is the system
-    prompt, if it is known.
-    """
-    whole, room = Plan.whole(tools), limit or math.inf
-    if not tools or (top is None and not program.plans and len(tools) <= room):
-        return whole
-    chooser, said = _Chooser(program, tools, tool_choice, cache_price, instructions), turns or ()
-    choice = None if top is None else chooser.short_list(_opening(said) if deferred else said, top)
-    said = () if deferred else said
-    if choice is None:
-        must = top is not None or len(tools) > _JUST_OVER * room
-        rule = chooser.cheapest(room, with_picks=bool(said), must=must, deferred=deferred)
-        choice = chooser.followed(rule, said, must or len(tools) > room) if rule else None
-    if choice is None and len(tools) > room:
-        choice = chooser.past_limit(said, int(room))
-    if choice is None or len(choice.sent) == len(tools) <= room:
-        return whole
-    sent = chooser.cut(choice.sent, said, int(room) - 1) if len(choice.sent) >= room else choice.sent
-    return Plan(sent, _all_but(sent, tools), _all_but(set(choice.core).intersection(sent), tools))
+    def found_with(self, needed: list[int]) -> list[int]:
+        """About what a search for these held tools would add to the list."""
+        return list(dict.fromkeys([*needed, *self.held]))[: max(FOUND, len(needed))]
 
 
-def _opening(turns: Sequence[Turn]) -> list[Turn]:
-    """The turns before the first reply to the user."""
-    spoken = next((place for place, turn in enumerate(turns) if turn.role == "user"), 0)
-    return [*turns[:spoken], *takewhile(lambda turn: turn.role == "user", turns[spoken:])]
+@dataclass
+class Chooser:
+    """One request, for which a plan is wanted."""
 
+    program: Program
+    tools: Sequence[Any]
+    turns: Sequence[Turn] = ()  # Empty if the request does not hold its conversation.
+    tool_choice: Any = None
+    instructions: str | None = None  # The system prompt, if it is known.
+    limit: float = math.inf  # The most tools that may be sent.
+    # The upstream loads what it finds, so the list stays as it was at the conversation's start: a change would lose
+    # the cache, and a model that signs its thinking would refuse it.
+    deferred: bool = False
+    found: Sequence[str] = ()  # What earlier searches found, where those stay in the conversation.
+    top: int | None = None
+    cache_price: float = bill.CACHE_PRICE
 
-def _all_but(places: Iterable[int], tools: Sequence[Any]) -> list[int]:
-    return sorted(set(range(len(tools))).difference(places))
-
-
-def best_that_fit(
-    program: Program, tools: Sequence[Any], turns: Sequence[Turn], queries: list[str], tool_choice: Any
-) -> Plan:
-    """For a list past the limit that gets no search: what must be sent, then what fits the queries or the message."""
-    query = " ".join(queries) or next((turn.content for turn in reversed(turns) if turn.role == "user"), "")
-    ranked = catalogs_of(program)(tools).search(query, tools, range(len(tools))).places
-    sent = _Chooser(program, tools, tool_choice, CACHE_PRICE, None).cut(ranked, turns, TOOL_LIMIT)
-    return Plan(sorted(sent), _all_but(sent, tools))
-
-
-class _Chooser:
-    def __init__(
-        self, program: Program, tools: Sequence[Any], tool_choice: Any, cache_price: float, instructions: str | None
-    ) -> None:
-        self._program, self._tools, self._tool_choice, self._price = program, tools, tool_choice, cache_price
-        self._catalog = catalog = catalogs_of(program)(tools)
-        self._sizes = _sizes(catalog, tools)
-        self._told = instructions or ""
-        tokens = INSTRUCTION_TOKENS if instructions is None else len(instructions) / CHARS_A_TOKEN
+    def __post_init__(self) -> None:
+        if self.deferred:
+            self.turns, self.found = _opening(self.turns), ()
+        self._is_over = len(self.tools) > self.limit
+        self._is_far_over = len(self.tools) > _JUST_OVER * self.limit
+        told = bill.INSTRUCTION_TOKENS if self.instructions is None else len(self.instructions) / bill.CHARS_A_TOKEN
         # Rounded up, so that a date or a name in the prompt does not bring another plan, and so another list.
-        self._instructions = 2 ** math.ceil(math.log2(max(tokens, 64)))
-        self._whole_cost = cache_price * (self._sizes.sum() + self._instructions)
-        self._forced = [*for_output(catalog, tool_choice), *chosen_in(catalog, tool_choice)]
+        self._told_tokens = 2 ** math.ceil(math.log2(max(told, 64)))
 
-    def short_list(self, turns: Sequence[Turn], top: int) -> _Choice | None:
-        with suppress(InputError):  # There is nothing to select by, or too much.
-            kept = narrower_of(self._program).kept(self._tools, turns, top, self._tool_choice)
-            return _Choice(self._catalog.always, kept)
-        return None
+    def plan(self) -> Plan:
+        if self.top and (plan := self._top_n(self.top)):
+            return plan
+        if (rule := self._cheapest()) and (plan := self._followed(rule)):
+            return plan
+        return self._past_limit() if self._is_over else Plan.whole(self.tools)
 
-    def cheapest(self, room: float, with_picks: bool, must: bool, deferred: bool) -> PlanRule | None:
-        """None if the whole list is as cheap, unless it `must` be cut."""
-        best, lowest = None, math.inf if must else _WORTHWHILE * self._whole_cost
-        for rule in self._program.plans:
-            core = self._core(rule)
-            if (rule.picks and not with_picks) or len(core) == len(self._tools) or len(core) >= room:
-                continue
-            overhead = rule.overhead.but(changes=0, fresh_history=0) if deferred else rule.overhead
-            prefix = self._prefix(core)
-            mean_tool = (self._sizes.sum() - self._sizes[core].sum()) / (len(self._tools) - len(core))
-            if (cost := expected_cost(overhead, prefix, mean_tool, self._price)) < lowest:
-                best, lowest = rule, cost
-        return best
+    def best_that_fit(self, queries: list[str], limit: int) -> Plan:
+        """For a list past the limit that gets no search: what must be sent, then what fits the queries or message."""
+        query = " ".join(queries) or next((turn.content for turn in reversed(self.turns) if turn.role == "user"), "")
+        sent = self._cut(self._catalog.search(query, self.tools, range(len(self.tools))).places, limit)
+        return Plan(sorted(sent), self._all_but(sent))
 
-    def followed(self, rule: PlanRule, turns: Sequence[Turn], must: bool) -> _Choice | None:
+    def _top_n(self, top: int) -> Plan | None:
+        try:
+            kept = narrower_of(self.program).kept(self.tools, self.turns, top, self.tool_choice)
+        except InputError:  # There is nothing to select by, or too much.
+            return None
+        return self._plan(self._catalog.always, kept)
+
+    def _cheapest(self) -> PlanRule | None:
+        """None if the whole list is as cheap, unless it must be cut."""
+        costs = {}
+        for rule in self.program.plans:
+            core, may_pick = self._core(rule), self.turns and not self.deferred
+            if len(core) < min(len(self.tools), self.limit) and (may_pick or not rule.picks):
+                overhead = rule.overhead.but(changes=0, fresh_history=0) if self.deferred else rule.overhead
+                mean_tool = np.delete(self._sizes, core).mean()
+                costs[rule] = bill.expected_cost(overhead, self._prefix(core), mean_tool, self.cache_price)
+        best = min(costs, key=costs.__getitem__, default=None)
+        return best if best and (self.top or self._is_far_over or costs[best] < _WORTHWHILE * self._whole) else None
+
+    def _followed(self, rule: PlanRule) -> Plan | None:
         """The core, and then picks and called tools in the order in which they came.
 
         A conversation may be unlike the rows. So where the list has to change again, and the changes have cost more
         than they will soon save, it gives None from there on: the whole list is in the cache, and never changes.
         """
-        core, replay = self._core(rule), Replay()
+        core, replay, may_go_whole = self._core(rule), bill.Replay(), not (self.top or self._is_over)
         sent, prefix, extra, history = dict.fromkeys(core), self._prefix(core), 0.0, 0.0
-        is_request = [turn.role == "assistant" for turn in turns[1:]] + [True]  # Whether one ends with each turn.
-        for turn, added, ends_request in zip(turns, self._additions(rule, turns), is_request, strict=False):
+        is_request = [turn.role == "assistant" for turn in self.turns[1:]] + [True]  # Whether one ends with each turn.
+        for turn, added, ends_request in zip(self.turns, self._additions(rule), is_request, strict=False):
             if new := [place for place in dict.fromkeys(added) if place not in sent]:
                 if turn.calls:
                     replay.search(FOUND * self._sizes.mean(), history)
                 sent |= dict.fromkeys(new)
                 extra += self._sizes[new].sum()
-            history += turn_tokens(turn)
-            if ends_request and replay.request(extra, history) and replay.requests > 1 and not must:
-                so_far = replay.requests * expected_cost(replay.overhead, prefix, 1, self._price)
-                soon = _PATIENCE * self._price * (prefix + extra)
-                if so_far + soon > (replay.requests + _PATIENCE) * self._whole_cost:
+            history += bill.turn_tokens(turn)
+            if ends_request and replay.request(extra, history) and replay.requests > 1 and may_go_whole:
+                so_far = replay.requests * bill.expected_cost(replay.overhead, prefix, 1, self.cache_price)
+                soon = _PATIENCE * self.cache_price * (prefix + extra)
+                if so_far + soon > (replay.requests + _PATIENCE) * self._whole:
                     return None
-        return _Choice(core, list(sent | dict.fromkeys(self._forced)))
+        return self._plan(core, list(sent))
 
-    def past_limit(self, turns: Sequence[Turn], limit: int) -> _Choice:
+    def _past_limit(self) -> Plan:
         """For a list that the upstream would refuse, and that no stored plan fits."""
-        catalog = self._catalog
-        cores = [set(rule.core) for rule in self._program.plans if rule.core]
-        used = {place for place, name in catalog.known.items() if any(name in core for core in cores)}
-        if not used and len(self._tools) > _JUST_OVER * limit and (short := self.short_list(turns, _PICKS_PAST_LIMIT)):
-            return short
+        catalog, in_cores = self._catalog, {name for rule in self.program.plans for name in rule.core}
+        used = {place for place, name in catalog.known.items() if name in in_cores}
+        if not used and self._is_far_over and (plan := self._top_n(_PICKS_PAST_LIMIT)):
+            return plan
         # One list for all conversations, with room for what a search finds. It holds back the tools that the system
         # prompt speaks of least and, of those, the largest.
-        first, told = {*catalog.always, *used}, _stems(self._told)
+        first, told = {*catalog.always, *used}, _stems(self.instructions or "")
         unspoken = [len(words - told) / max(1, len(words)) for words in (_stems(tool.name) for tool in catalog.tools)]
-        order = sorted(range(len(self._tools)), key=lambda i: (i not in first, unspoken[i], self._sizes[i]))
-        core = sorted({*catalog.always, *order[: max(0, limit - 1 - FOUND)]})
-        return _Choice(core, list(dict.fromkeys([*core, *self._called(turns), *self._forced])))
+        order = sorted(range(len(self.tools)), key=lambda i: (i not in first, unspoken[i], self._sizes[i]))
+        core = sorted({*catalog.always, *order[: max(0, int(self.limit) - 1 - FOUND)]})
+        return self._plan(core, [*core, *self._called.values()])
 
-    def cut(self, sent: list[int], turns: Sequence[Turn], room: int) -> list[int]:
+    def _plan(self, core: list[int], wanted: list[int]) -> Plan:
+        """`core` is what every request is sent. There must be room left for the search tool."""
+        # A tool that was found keeps its place once it is called, so that the provider's cache holds.
+        sent = list(dict.fromkeys([*(i for i in wanted if i not in self._found), *self._found, *self._forced]))
+        if len(sent) == len(self.tools) and not self._is_over:
+            return Plan.whole(self.tools)
+        if len(sent) >= self.limit:
+            sent = self._cut(sent, int(self.limit) - 1)
+        return Plan(sent, self._all_but(sent), self._all_but(list(set(core) & set(sent))))
+
+    def _cut(self, sent: list[int], room: int) -> list[int]:
         """The list's start stays as it is, except to make room for what must be sent."""
-        by_need = dict.fromkeys([*self._forced, *self._catalog.always, *self._called(turns)[::-1], *sent])
+        used = reversed([*self._called.values(), *self._found])
+        by_need = dict.fromkeys([*self._forced, *self._catalog.always, *used, *sent])
         kept = set(list(by_need)[:room])
         return [place for place in dict.fromkeys([*sent, *by_need]) if place in kept]
 
-    def _core(self, rule: PlanRule) -> list[int]:
-        """Nothing is known of how often an unknown tool is needed, so it is always sent."""
-        catalog, names = self._catalog, set(rule.core)
-        return sorted({*catalog.always, *catalog.unknown, *(i for i, name in catalog.known.items() if name in names)})
-
-    def _prefix(self, sent: list[int]) -> float:
-        return self._sizes[sent].sum() + SEARCH_TOOL_TOKENS + self._instructions
-
-    def _called(self, turns: Sequence[Turn]) -> list[int]:
-        names = [call.name for turn in turns for call in turn.calls]
-        called = self._catalog.called(names)
-        return [called[name] for name in dict.fromkeys(names) if name in called]
-
-    def _additions(self, rule: PlanRule, turns: Sequence[Turn]) -> Iterator[list[int]]:
+    def _additions(self, rule: PlanRule) -> Iterator[list[int]]:
         """For each turn, its picks or the tools that it calls."""
-        catalog, key = self._catalog, 0
-        called = catalog.called([call.name for turn in turns for call in turn.calls])
-        left = 0 if not (rule.picks and catalog.known) else _PICKING_TURNS if rule.every_turn else 1
+        catalog, turns, key = self._catalog, self.turns, 0
+        left = 0 if not rule.picks else _PICKING_TURNS if rule.every_turn else 1
         known = np.array(list(catalog.known), int)
         outside = ~np.isin(known, self._core(rule))
         for index, turn in enumerate(turns):
@@ -217,10 +172,56 @@ class _Chooser:
             if left and turn.role == "user" and not goes_on:
                 left -= 1
                 conversation = Conversation(turn.content, tuple(turns[max(0, index - KEPT_TURNS) : index]))
-                scores = narrower_of(self._program).known_scores(catalog, key, conversation)
+                scores = narrower_of(self.program).known_scores(catalog, key, conversation)
                 yield sorted(known[picked(rule, scores, outside)].tolist())
             else:
-                yield [called[call.name] for call in turn.calls if call.name in called]
+                yield [self._called[call.name] for call in turn.calls if call.name in self._called]
+
+    def _core(self, rule: PlanRule) -> list[int]:
+        """Nothing is known of how often an unknown tool is needed, so it is always sent."""
+        catalog, names = self._catalog, set(rule.core)
+        return sorted({*catalog.always, *catalog.unknown, *(i for i, name in catalog.known.items() if name in names)})
+
+    def _all_but(self, places: list[int]) -> list[int]:
+        return sorted(set(range(len(self.tools))).difference(places))
+
+    def _prefix(self, sent: list[int]) -> float:
+        return self._sizes[sent].sum() + SEARCH_TOOL_TOKENS + self._told_tokens
+
+    @property
+    def _whole(self) -> float:
+        """What the whole list costs, with the instructions, once it is in the cache."""
+        return self.cache_price * (self._sizes.sum() + self._told_tokens)
+
+    @property
+    def _forced(self) -> list[int]:
+        return [*for_output(self._catalog, self.tool_choice), *chosen_in(self._catalog, self.tool_choice)]
+
+    @cached_property
+    def _found(self) -> list[int]:
+        return [self._catalog.places[name] for name in self.found if name in self._catalog.places]
+
+    @cached_property
+    def _called(self) -> dict[str, int]:
+        """The place of each tool that was called, in the order of the calls."""
+        names = [call.name for turn in self.turns for call in turn.calls]
+        places = self._catalog.called(names)
+        return {name: places[name] for name in names if name in places}
+
+    @cached_property
+    def _catalog(self) -> MatchedTools:
+        return catalogs_of(self.program)(self.tools)
+
+    @property
+    @cached(LRUCache(16), key=lambda self: self._catalog.key, lock=threading.Lock())
+    def _sizes(self) -> np.ndarray:
+        return np.array(list(map(bill.tool_tokens, self.tools)))
+
+
+def _opening(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns before the first reply to the user."""
+    spoken = next((place for place, turn in enumerate(turns) if turn.role == "user"), 0)
+    return [*turns[:spoken], *takewhile(lambda turn: turn.role == "user", turns[spoken:])]
 
 
 def _stems(text: str) -> set[str]:
@@ -231,8 +232,3 @@ def picked(rule: PlanRule, scores: np.ndarray, outside: np.ndarray) -> np.ndarra
     """Which of these scores' tools a turn picks. `outside` marks those that are not in the core."""
     passing = np.flatnonzero(outside & (scores >= rule.cut))
     return passing[np.argsort(-scores[passing], kind="stable")[: rule.picks]]
-
-
-@cached(LRUCache(16), key=lambda catalog, tools: catalog.key, lock=threading.Lock())
-def _sizes(catalog: MatchedTools, tools: Sequence[Any]) -> np.ndarray:
-    return np.array([tool_tokens(tool) for tool in tools])

@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
@@ -17,17 +18,14 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"nlt_{name}", about, labels, registry=registry)
-
+        counter = partial(Counter, namespace="nlt", registry=registry)
         self.seconds = Histogram("nlt_request_seconds", "Time to answer, with queueing", ["route"], registry=registry)
         self.waiting = Gauge("nlt_requests_in_progress", "Requests running or queued", registry=registry)
         self.program = Info("nlt_program", "The hash of the program that is being served", registry=registry)
         self.reload_failed = Gauge("nlt_reload_failed", "1 while a new program cannot be loaded", registry=registry)
-        self.requests = counter("requests", "Requests answered", "route", "status")
-        self.sources = counter("selections", "Selections, by who answered", "source")
-        self.tools = counter("tools_selected", "Times that a tool was selected", "tool")
+        self.requests = counter("requests", "Requests answered", ["route", "status"])
+        self.sources = counter("selections", "Selections, by who answered", ["source"])
+        self.tools = counter("tools_selected", "Times that a tool was selected", ["tool"])
         self.offered = counter("tools_offered", "Tools in the gateway's requests")
         self.kept = counter("tools_kept", "Those that the plan sent, or in shadow mode would have")
         self.searches = counter("search_rounds", "Further requests to the upstream, after a search for tools")

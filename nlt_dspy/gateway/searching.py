@@ -4,7 +4,7 @@ from nlt_dspy.gateway.chat_log import ToolSearch
 from nlt_dspy.gateway.dialects.base import Dialect
 from nlt_dspy.gateway.dialects.rounds import Json
 from nlt_dspy.gateway.plan import Plan
-from nlt_dspy.gateway.search_tool import FOUND, find, query_in, search_result, search_tool
+from nlt_dspy.gateway.search_tool import find, query_in, search_result, search_tool
 from nlt_dspy.program.program import Program
 from nlt_dspy.tools.offered import offered
 
@@ -17,15 +17,15 @@ class Searches:
 
     def __init__(self, program: Program, request: Dialect, plan: Plan) -> None:
         self._program, self._request, self._plan = program, request, plan
-        self._tool = search_tool(request.tools, plan.searchable)
+        self.tool = search_tool(request.tools, plan.searchable)
         is_structured = request.answer_format.get("type", "text") != "text"
-        self.rounds = request.rounds(request.body, self._tool["name"], is_structured)
-        self.first_body, self.made = request.with_tools(plan.sent, self._tool), list[ToolSearch]()
+        self.rounds = request.rounds(request.body, self.tool["name"], is_structured)
+        self.first_body, self.made = request.with_tools(plan.sent, self.tool), list[ToolSearch]()
         self._found: list[int] = []
         self._exchanges: list[Json] = []
 
     def next_round(self) -> tuple[Plan, Json] | None:
-        """None if the model has searched too often, or what it found does not fit into the list."""
+        """None if the model has searched too often."""
         request, sent, results = self._request, self._plan.sent, []
         calls = (call.get("function", call) for call in self.rounds.searches)
         queries = [query_in(call.get("arguments") or call.get("input")) for call in calls]
@@ -39,13 +39,6 @@ class Searches:
             self._found += [place for place in found if place not in self._found]
             self.made.append(ToolSearch(query, [offered(request.tools[place]).name for place in found]))
             results.append(search_result([request.tools[place] for place in found]))
-        if request.most_tools and len(sent) + len(self._found) >= request.most_tools:
-            return None
         self._exchanges += self.rounds.exchange(results)
-        body = request.continued(request.with_tools(sent, self._tool, self._found), self._exchanges)
+        body = request.continued(request.with_tools(sent, self.tool, self._found), self._exchanges)
         return Plan([*sent, *self._found], among), body
-
-    def after_finding(self, places: list[int]) -> Json:
-        """About what a second round would send, had a search found these tools."""
-        found = list(dict.fromkeys([*places, *self._plan.held]))[: max(FOUND, len(places))]
-        return self._request.with_tools(self._plan.sent, self._tool, found)

@@ -1,5 +1,6 @@
 """The gateway's plan as a capability of a pydantic-ai agent."""
 
+import math
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,16 +8,16 @@ from typing import Any
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.extras import require
 from nlt_dspy.gateway.bill import CACHE_PRICE
-from nlt_dspy.gateway.plan import TOOL_LIMIT
+from nlt_dspy.gateway.dialects.base import TOOL_LIMIT
+from nlt_dspy.gateway.plan import Plan
 from nlt_dspy.gateway.search_tool import SEARCH_NAME, query_in, search_result, search_tool
+from nlt_dspy.integrations.planning import Step, StepPlanner
 from nlt_dspy.selector import Selector
 
 require("pydantic-ai")
 
 from pydantic_ai import FunctionToolset, Tool, ToolReturn, WrapperToolset  # noqa: E402
 from pydantic_ai.capabilities import AbstractCapability  # noqa: E402
-
-from nlt_dspy.integrations.planning import ModelCall, StepPlanner  # noqa: E402
 
 
 class SelectorCapability(AbstractCapability[Any]):
@@ -29,7 +30,7 @@ class SelectorCapability(AbstractCapability[Any]):
     def __init__(self, selector: Selector, top: int | None = None, *, cache_price: float = CACHE_PRICE) -> None:
         super().__init__()
         self._planner = StepPlanner(selector, top, cache_price)
-        self._step, self._search_name = self._planner.holding([]), SEARCH_NAME
+        self._step, self._search_name = Step([], Plan([], [])), SEARCH_NAME
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -45,14 +46,13 @@ class SelectorCapability(AbstractCapability[Any]):
         parameters = request_context.model_request_parameters
         tools = [tool for tool in parameters.function_tools if tool.name != self._search_name]
         if tools and not any(tool.defer_loading for tool in tools):
-            found = ctx.discovered_tool_names
-            asked = _asked(request_context, tools, sorted(found))
-            self._step = step = await off_loop(lambda: self._planner.step(asked))
+            found, asked = ctx.discovered_tool_names, _asked(request_context)
+            self._step = step = await off_loop(lambda: self._planner.step(tools, found=sorted(found), **asked))
             about = search_tool(tools, step.plan.searchable)["description"]
             ours = [tool for tool in parameters.function_tools if tool.name == self._search_name and step.held]
             search = [replace(tool, description=about) for tool in ours]
             # Where the provider loads tools, the list must stay as it is. Elsewhere pydantic-ai adds what was found.
-            added = set() if asked.deferred else found.intersection(tool.name for tool in step.sent)
+            added = set() if asked["deferred"] else found.intersection(tool.name for tool in step.sent)
             listed = [tool for tool in step.sent if tool.name not in added]
             hidden = {tool.name for tool in step.held} | added
             tools = [*listed, *search, *(replace(tool, defer_loading=True) for tool in tools if tool.name in hidden)]
@@ -60,7 +60,7 @@ class SelectorCapability(AbstractCapability[Any]):
 
     def search_tool(self, beside: list[Any]) -> Tool[Any]:
         async def search(**arguments: Any) -> ToolReturn[str]:
-            found = await off_loop(lambda: self._step.search(query_in(arguments)))
+            found = await off_loop(lambda: self._planner.search(self._step, query_in(arguments)))
             return ToolReturn(search_result(found), tools=[tool.name for tool in found])
 
         definition = search_tool(beside, ())
@@ -82,14 +82,18 @@ class _WithSearch(WrapperToolset[Any]):
         return await toolset.call_tool(name, tool_args, ctx, tool)
 
 
-def _asked(request: Any, tools: list[Any], found: list[str]) -> ModelCall:
-    parameters = request.model_request_parameters
+def _asked(request: Any) -> dict[str, Any]:
+    parameters, model = request.model_request_parameters, request.model
     prompts = [part for message in request.messages for part in message.parts if part.part_kind == "system-prompt"]
-    instructions = "".join(part.content for part in [*prompts, *(parameters.instruction_parts or ())])
     others = len(parameters.output_tools) + len(parameters.native_tools)
-    limit = None if request.model.system == "anthropic" else TOOL_LIMIT - others
-    choice, deferred = _choice(request.model_settings), request.model.tool_deferral_mode == "standalone"
-    return ModelCall(tools, request.messages, instructions, choice, found, limit, request.model.model_name, deferred)
+    return {
+        "messages": request.messages,
+        "model": model.model_name,
+        "instructions": "".join(part.content for part in [*prompts, *(parameters.instruction_parts or ())]),
+        "tool_choice": _choice(request.model_settings),
+        "limit": math.inf if model.system == "anthropic" else TOOL_LIMIT - others,
+        "deferred": model.tool_deferral_mode == "standalone",
+    }
 
 
 def _choice(settings: Any) -> Any:

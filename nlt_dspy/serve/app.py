@@ -129,7 +129,7 @@ def _described(app: FastAPI, service: Service) -> dict[str, Any]:
         does = "unchanged" if service.shadow else "with only the tools that are worth sending"
         about = dict.fromkeys(ROUTES, "It goes on to the upstream unchanged, like any other route under /v1.")
         about |= {route: f"{dialect.title}. It goes on to the upstream {does}." for route, dialect in DIALECTS.items()}
-    elif service.served.lm:
+    elif service.served.caller and service.served.caller.can_answer:
         about = {route: f"{dialect.title}, answered here." for route, dialect in DIALECTS.items()}
         about["/v1/models"] = "Lists the program's language model."
     for route, text in about.items():
@@ -148,7 +148,7 @@ async def _pass_on(
 ) -> None:
     """All of /v1, with every method."""
     request, served = Request(scope, receive), service.served
-    observe, pool = partial(service.record_request, served), service.pool_for(request)
+    observe, pool = partial(service.record_request, served), service.pool_for(_is_large(request))
     proxy = Proxy(served.program, upstream, service.top, service.shadow, ledger, service.metrics, observe, pool)
     async with service.slots:
         await proxy.pass_on(request, send)
@@ -161,8 +161,8 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
 
     async def complete(request: Request) -> Response:
         dialect, body, served = DIALECTS[request.scope["path"]], await request.body(), service.served
-        pool, headers = service.pool_for(request), _id_header(request)
-        asked = await asyncio.wrap_future(pool.submit(dialect, body))
+        pool, headers = service.pool_for(_is_large(request)), _id_header(request)
+        asked = await pool(dialect, body)
         assert served.caller
         completion = await served.caller.complete(asked)
 
@@ -171,7 +171,7 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
                 said = {"role": "assistant", "content": completion.text, "tool_calls": completion.calls}
                 answer, key = list(turns_in([said], "reply")), headers["x-request-id"]
                 handled = Handled(asked.turns, answer, asked.tools, tool_choice=asked.tool_choice, request_id=key)
-                await asyncio.wrap_future(pool.submit(service.record_request, served, handled))
+                await pool(service.record_request, served, handled)
 
         async def stream() -> AsyncIterator[str]:
             async for event in asked.write_stream(completion):
@@ -195,6 +195,10 @@ def _add_tool_calling(app: FastAPI, service: Service) -> None:
         return {"object": "list", "data": listed}
 
 
+def _is_large(request: Request) -> bool:
+    return int(request.headers.get("content-length", 0)) > limits.LARGE_BODY_BYTES
+
+
 def _id_header(request: Request) -> dict[str, str]:
     return {"x-request-id": request_id(request.headers.get("x-request-id", ""))}
 
@@ -211,8 +215,9 @@ def _add_selecting(app: FastAPI, service: Service) -> None:
         """Pick the tools that a message needs."""
         served, headers = service.served, _id_header(request)
         if served.lm is None:
-            pool = service.long_pool if len(asked.message) > _LONG_CHARS else service.pool
-            selection = await asyncio.wrap_future(pool.submit(served.selector, asked.message, asked.history))
+            selection = await service.pool_for(len(asked.message) > _LONG_CHARS)(
+                served.selector, asked.message, asked.history
+            )
         else:
             selection = await _call(service.slots, served.selector, asked)
         return json_reply(recorded(served, asked, selection, headers), 200, headers)

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 import dspy
-from starlette.requests import Request
 
-from nlt_dspy import limits
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.gateway.access import stored_token
@@ -30,7 +30,6 @@ OPEN_ROUTES = ("/", "/health", "/docs", "/openapi.json")
 _SLOTS = 64  # Requests worked on at once, where no model sets the number.
 _PROXY_SLOTS = 256  # Those mostly wait for the upstream.
 _THREADS = 4
-_MEDIUM_BYTES = 2**15
 _QUOTED_CHARS = 200
 
 
@@ -63,9 +62,8 @@ class Service:
         usual = _PROXY_SLOTS if self.upstream else capabilities(lm).concurrency if lm else _SLOTS
         self.places = self.concurrency or usual
         self.slots = asyncio.Semaphore(self.places)
-        # More threads than cores would only contend. Each size has its own, so that none stalls a smaller one.
-        threads = min(self.places, os.cpu_count() or 1, _THREADS)
-        self.pool, self.middle_pool = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
+        # More threads than cores would only contend. Long requests have their own, so that they stall no others.
+        self.pool = ThreadPoolExecutor(min(self.places, os.cpu_count() or 1, _THREADS))
         self.long_pool = ThreadPoolExecutor(1)
         self._stored_token: str | None = None
         self.take_up(self.served)
@@ -88,11 +86,9 @@ class Service:
             return None
         return self.token or (self._stored_token if path.startswith(self._guarded) else None)
 
-    def pool_for(self, request: Request) -> ThreadPoolExecutor:
-        size = int(request.headers.get("content-length", 0))
-        if size > limits.LARGE_BODY_BYTES:
-            return self.long_pool
-        return self.middle_pool if size > _MEDIUM_BYTES else self.pool
+    def pool_for(self, is_long: bool) -> Callable[..., asyncio.Future[Any]]:
+        """It starts a function, with its arguments, on another thread."""
+        return partial(asyncio.get_running_loop().run_in_executor, self.long_pool if is_long else self.pool)
 
     def record_selection(self, served: Served, asked: Conversation, selection: Selection, request_id: str) -> None:
         self.metrics.sources.labels(selection.source).inc()
@@ -102,17 +98,17 @@ class Service:
         self.drift.see(served.program, SeenMessage("select", asked, selection.tools, called, selection.scores))
         if self.log:
             about = {"time": now(), "request_id": request_id, "artifact": served.sha256}
-            self.log.lines.append(as_row(asked, selection) | about)
+            self.log.write(lambda: as_row(asked, selection) | about)
 
     def record_request(self, served: Served, handled: Handled) -> None:
         """One of the gateway's."""
-        asked = Conversation.ending(handled.turns or ())
+        asked = Conversation.ending(handled.turns)
         if asked and handled.answer and handled.tools:
             # Tools for structured output are no part of a program.
             named = [tool.name for tool in map(offered, handled.tools) if tool.name and not tool.is_for_output]
             used = [name for name in handled.called if name in named]
             self.drift.see(served.program, SeenMessage("gateway", asked, used, named))
-        if self.chat_log and handled.answer and handled.turns is not None:
+        if self.chat_log and handled.answer and handled.turns:
             self.chat_log.append(handled)
         if self.log:
             self.log.append(

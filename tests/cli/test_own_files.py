@@ -130,7 +130,7 @@ def test_a_log_is_not_added_to_a_file_of_another_kind(text):
 @pytest.mark.parametrize("length", [4, 50, None])
 def test_a_log_of_any_release_is_added_to_even_if_it_is_torn(name, length):
     Path("log").write_bytes((ROOT / "tests" / "formats" / name).read_bytes()[:length])
-    LineLog(Path("log"), "--log").append({"new": 1})
+    LineLog(Path("log"), "--log").write(lambda: {"new": 1})
     assert Path("log").read_text().endswith('\n{"new": 1}\n')
 
 

@@ -6,14 +6,17 @@ import json
 import anthropic
 import openai
 import pytest
+from support import world
 from support.command import at
+from support.decider import DecisionServer
 from support.scripted import grid_text, scripted_lm
 from support.server import ChatServer, Fault
-from support.serving import serving
+from support.serving import in_process, serving
 
 import nlt_dspy as nlt
 from nlt_dspy.gateway.calling import Caller
 from nlt_dspy.gateway.dialects import DIALECTS
+from nlt_dspy.serve.service import Served, Service
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
 ASKED = [{"role": "user", "content": "What is the weather in Porto?"}]
@@ -189,3 +192,13 @@ def test_the_model_is_told_of_an_image_that_it_cannot_see(gateway):
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [image]}]}
     reply = gateway.anthropic.messages.create(model="m", max_tokens=99, messages=[*ASKED, called, result])
     assert "cannot see" in reply.content[0].text
+
+
+def test_a_model_that_only_decides_is_refused_by_name_before_it_is_asked():
+    with DecisionServer(lambda *_: 0.9) as server:
+        client = in_process(Service(Served(world.selector("typesafe/jev", api_base=server.url))))
+        reply = client.post("/v1/responses", json={"input": ASKED, "tools": [{"type": "function", **FUNCTION}]})
+        assert reply.status_code == 400 and not server.asked
+        assert "jev only answers yes-or-no questions. Serve with a chat --model" in reply.text
+        assert "/v1/responses" not in client.get("/openapi.json").json()["paths"]
+        assert client.post("/select", json={"message": "a parcel"}).json()["tools"]

@@ -6,6 +6,7 @@ import pytest
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.dialects import AnthropicDialect, ChatDialect, ResponsesDialect
+from nlt_dspy.gateway.events import read_reply
 from nlt_dspy.tools.offered import chosen_names, requires_a_call
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -43,7 +44,6 @@ def test_anthropic_is_sent_every_tool_and_the_mark_stays_in_the_prefix():
     body = asked.with_deferred([1])
     search = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
     assert body["tools"] == [{"name": "a"}, {"name": "b", "defer_loading": True}, search | MARK]
-    assert '"b"' not in asked.blocks(body)[1]
 
 
 def test_responses_defers_inside_a_namespace_and_tells_like_names_apart():
@@ -91,7 +91,8 @@ def test_geminis_streamed_calls_are_told_apart_and_keep_their_signature(fields):
     events = [{"choices": [{"delta": {"tool_calls": [call]}}]} for call in (calls[0] | signed, *calls[1:])]
     events.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
     asked = request(ChatDialect)
-    assert [call.name for call in asked.read_answer(events)[0].calls] == ["find_tools", "a", "b"]
+    reply = read_reply(asked, "".join(map(asked.write_event, events)).encode())
+    assert [call.name for call in asked.turns_in(reply.answer)[0].calls] == ["find_tools", "a", "b"]
     rounds = asked.rounds(asked.body, "find_tools", False)
     rounds.begin(last=False)
     deltas = [shown["choices"][0]["delta"] for event in events for shown in rounds.passed(event)]

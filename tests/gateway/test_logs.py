@@ -1,6 +1,7 @@
 """The logs that the gateway writes, and reading them back."""
 
 import json
+import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -21,7 +22,7 @@ TOOLS = [{"name": f"tool_{n}", "description": "It does a thing. " * 10, "paramet
 
 
 def opened(megabytes=100):
-    return ChatLog(LineLog(LOG, "--chat-log", megabytes))
+    return ChatLog(LOG, "--chat-log", megabytes)
 
 
 def requests(who, rounds, window=None):
@@ -132,3 +133,14 @@ def test_a_log_of_the_last_release_can_be_written_on():
     before = labels()
     opened().append(next(requests("ana", 1)))
     assert before and labels() == sorted(before + expected(["ana"], 1))
+
+
+def test_a_pipe_stays_open_between_lines_and_a_link_is_not_rotated():
+    os.mkfifo("pipe")
+    Path("link").symlink_to("target")
+    logs = [LineLog(Path(name), "--log", 0.001) for name in ("pipe", "link")]
+    for log in logs * 2:
+        log.write(lambda: {"message": "a" * 1000})
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        assert reader.read(5000) == Path("target").read_bytes() and reader.read(1) is None  # Not b"", the end.
+    assert Path("target").read_text().count("\n") == 2 and Path("link").is_symlink()

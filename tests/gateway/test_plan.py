@@ -7,7 +7,7 @@ import nlt_dspy as nlt
 from nlt_dspy import lab
 from nlt_dspy.conversation.turns import turns_of_request
 from nlt_dspy.gateway.bill import Ledger, PrefixCache, Tokens, tool_tokens
-from nlt_dspy.gateway.plan import Plan, plan_for
+from nlt_dspy.gateway.plan import Chooser, Plan
 from nlt_dspy.gateway.search_tool import SEARCH_TOOL_TOKENS, search_tool
 from nlt_dspy.lab.data.labels import rows_for
 from nlt_dspy.lab.fitting.plans import fit_plans
@@ -50,7 +50,7 @@ def fitted(data):
 
 
 def plan(program, messages, tools=TOOLS, **options):
-    return plan_for(program, tools, messages and turns_of_request(messages), **options)
+    return Chooser(program, tools, turns_of_request(messages) if messages else (), **options).plan()
 
 
 @pytest.fixture(scope="module")

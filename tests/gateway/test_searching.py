@@ -11,7 +11,6 @@ from support.server import Fault
 from support.serving import gateway_to, in_process, metric, on_loopback
 
 import nlt_dspy as nlt
-from nlt_dspy.gateway.events import parts_of
 
 pytestmark = pytest.mark.model
 ABOUT = {
@@ -195,15 +194,16 @@ def test_a_thread_gets_no_search_of_ours_and_no_list_that_depends_on_its_turns(t
 def test_after_the_providers_search_the_client_gets_one_pass_and_the_bill_has_both(stream, query):
     asked = {"model": "claude-sonnet-4-5", "messages": ASKED, "tools": anthropic_tools(), "stream": stream}
     with Provider([Answer(calls=[WEATHER])]) as provider, taken_for("api.anthropic.com", provider) as client:
-        parts = parts_of(client.post(f"/v1/messages{query}", json=asked).content)
+        lines = client.post(f"/v1/messages{query}", json=asked).text.splitlines()
         assert metric(client, "nlt_bill_with_gateway_total") == 2 * (INPUT_TOKENS - 0.9 * CACHED_TOKENS)
+    parts = [json.loads(line.removeprefix("data:")) for line in lines if "{" in line]
     [usage] = [part["usage"] for part in parts if "usage" in part]
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == INPUT_TOKENS
     assert usage["output_tokens"] == 2 * OUTPUT_TOKENS
 
 
-def test_a_list_past_the_limit_is_never_sent_whole(gateway):
-    gateway.script += [Answer(calls=[SEARCH])] * 3 + [Answer("No luck.")]
+def test_a_list_past_the_limit_is_cut_to_what_the_searches_asked_for(gateway):
+    gateway.script += [Answer(calls=[SEARCH])] * 3 + [Fault(400, "too many tools"), Answer("No luck.")]
     chat(gateway, False, PAST_LIMIT)
     assert len(names(gateway.sent[-1])) == 128 and "get_weather" in names(gateway.sent[-1])
 

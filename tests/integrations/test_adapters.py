@@ -16,11 +16,11 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.settings import ToolOrOutput
 from support import clients
-from support.provider import SIGNING, Provider
+from support.provider import BINDING_BETA, SIGNING, STALE, Answer, Provider
 from support.server import ChatServer, Fault, Say
 
 import nlt_dspy as nlt
-from nlt_dspy.gateway.plan import TOOL_LIMIT
+from nlt_dspy.gateway.dialects.base import TOOL_LIMIT
 from nlt_dspy.gateway.search_tool import FOUND
 from nlt_dspy.integrations.langchain import SelectorMiddleware
 from nlt_dspy.integrations.pydantic_ai import SelectorCapability
@@ -212,3 +212,14 @@ def test_pydantic_ais_text_content_is_read_as_text(selector):
 def test_a_wrong_setting_is_refused_at_once(selector, adapter, setting):
     with pytest.raises(nlt.InputError, match=next(iter(setting))):
         adapter(selector, **setting)
+
+
+@pytest.mark.parametrize("settings", [{}, {"thinking": {"type": "adaptive"}, "betas": ["some-beta"]}])
+def test_langchain_drops_thinking_that_was_signed_under_another_plan(selector, settings):
+    stale = AIMessage([{"type": "thinking", "thinking": "Hm.", "signature": "other"}, {"type": "text", "text": "Hi"}])
+    with Provider([Answer("Done.")]) as provider:
+        model = ChatAnthropic(model=SIGNING, base_url=provider.url.removesuffix("/v1"), api_key="none", **settings)
+        agent = create_agent(model, catalog(30), middleware=[SelectorMiddleware(selector, top=1)])
+        assert agent.invoke({"messages": [("user", "Hi"), stale, ("user", ASKED)]})["messages"][-1].text == "Done."
+    assert provider.refusals == [STALE]
+    assert provider.request_headers[-1]["anthropic-beta"].split(",") == [*settings.get("betas", ()), BINDING_BETA]

@@ -7,7 +7,7 @@ import pytest
 import nlt_dspy as nlt
 from nlt_dspy import lab
 from nlt_dspy.encoder.reading import Reader
-from nlt_dspy.gateway.plan import best_that_fit
+from nlt_dspy.gateway.plan import Chooser
 from nlt_dspy.gateway.search_tool import find
 
 pytestmark = pytest.mark.model
@@ -62,7 +62,7 @@ def test_the_server_tells_like_tools_apart(selector):
 def test_nothing_is_found_where_nothing_fits_but_a_list_can_still_be_filled(selector):
     program, query = selector.program, "recipe for lasagna"
     assert selector.search(query) == selector.search("owls", []) == find(program, query, TOOLS, [0, 3]) == []
-    assert len(best_that_fit(program, TOOLS, (), [query], None).sent) == len(TOOLS)
+    assert len(Chooser(program, TOOLS).best_that_fit([query], 128).sent) == len(TOOLS)
     assert find(program, " ", TOOLS, [5, 2]) == [5, 2]
     with pytest.raises(nlt.InputError, match="top"):
         selector.search("owls", top=0)

@@ -35,6 +35,8 @@ class Model:
             self.released.wait(60)
         if "locked" in message:
             return Fault(401, "bad key \ud83d")
+        if "about to use a tool" in system:
+            return "Yes"
         return world.served(body) if system.startswith("You choose tools") else "It is on its way \ud83d"
 
 

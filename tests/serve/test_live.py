@@ -17,7 +17,6 @@ from support.serving import in_process
 import nlt_dspy
 from nlt_dspy import lab
 from nlt_dspy.gateway.chat_log import ChatLog
-from nlt_dspy.gateway.line_log import LineLog
 from nlt_dspy.gateway.upstream import Upstream
 from nlt_dspy.serve.reloading import Watcher
 from nlt_dspy.serve.service import Served, Service
@@ -54,7 +53,7 @@ def service_of(program, provider=None, **settings):
 
 
 def log_at(name):
-    return ChatLog(LineLog(Path(name), "--log"))
+    return ChatLog(Path(name), "--log")
 
 
 def lines_of(name):

@@ -59,6 +59,8 @@ def proposal(prompt):
 
 def reply(request):
     prompt, message = prompt_of(request), asked(request)
+    if prompt.startswith("An assistant is about to use a tool"):
+        return "Yes"
     if not prompt.startswith("You choose tools"):
         return proposal(prompt)
     lucky = request.config.temperature == 1 and next(_draws) % 3 == 0  # Sampling sometimes hits on the meaning.

@@ -3,15 +3,14 @@
 import json
 import logging
 import re
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
-from nlt_dspy.conversation.turns import Turn, turns_of_request
-from nlt_dspy.errors import InputError
-from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens, turn_tokens
-from nlt_dspy.gateway.dialects.base import Completion, Dialect, compact, objects_in, without
+from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens, compact, turn_tokens
+from nlt_dspy.gateway.dialects.base import Completion, Dialect, objects_in, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
 SEARCH_TOOL = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
@@ -57,8 +56,10 @@ def dropping_stale(thinking: Json | None, betas: list[str], error: str) -> tuple
 
     Source: the SDK's types/beta/beta_thinking_block_binding_param.py, and pydantic-ai's _thinking_binding.py
     """
+    if _STALE_THINKING not in error:
+        return None
     thinking = {"type": "adaptive"} | (thinking or {})
-    if _STALE_THINKING not in error or "block_binding" in thinking or thinking["type"] != "adaptive":
+    if "block_binding" in thinking or thinking["type"] != "adaptive":
         return None
     return thinking | {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}, [*betas, _BINDING_BETA]
 
@@ -92,7 +93,7 @@ class AnthropicRounds(Rounds):
     def whole(self, reply: Json) -> Json:
         self.count(reply.get("usage"))
         reason = self._stop(reply["content"], reply.get("stop_reason"))
-        content = self._earlier + [block for block in self._items if not self._is_search(block)]
+        content = self._earlier + [block for block in self.items if not self._is_search(block)]
         self._earlier = [] if self.structured else content
         return reply | {"content": content, "stop_reason": reason, "usage": (reply.get("usage") or {}) | self.usage}
 
@@ -115,14 +116,14 @@ class AnthropicRounds(Rounds):
         return [] if self.goes_on and kind in ("message_delta", "message_stop") else [event]
 
     def exchange(self, results: list[str]) -> list[Json]:
-        said = [block for block in self._items if block.get("type") != "text" or block["text"].strip()]
         answered = zip(self.searches, results, strict=True)
         answers = [{"type": "tool_result", "tool_use_id": call["id"], "content": text} for call, text in answered]
-        return [{"role": "assistant", "content": said}, {"role": "user", "content": answers}]
+        return [*self.answer, {"role": "user", "content": answers}]
 
     def _stop(self, blocks: list[Json], reason: str | None) -> str | None:
-        self._items = blocks
-        has_calls = self._end(is_complete=reason in ("tool_use", "end_turn"))
+        self.items = blocks
+        said = [block for block in blocks if block.get("type") != "text" or block["text"].strip()]
+        has_calls = self._end([{"role": "assistant", "content": said}], is_complete=reason in ("tool_use", "end_turn"))
         return "end_turn" if reason == "tool_use" and not has_calls else reason
 
 
@@ -131,13 +132,14 @@ class AnthropicDialect(Dialect):
     title = "Anthropic's Messages"
     rounds = AnthropicRounds
     system_key = "system"
-    most_tools = None
+    stored_keys = ("thread",)
+    most_tools = sys.maxsize
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._searches = 0  # The provider's own, in the reply so far.
         # A thread is kept on the server, with any search of ours. Source: the SDK's beta/message_create_params.py
-        self.is_sent_whole_again = self.can_hide_a_search = not self.body.get("thread")
+        self.can_hide_a_search = not self.body.get("thread")
         if isinstance(choice := self.tool_choice, dict):
             self.parallel = not choice.get("disable_parallel_tool_use")
             if choice.get("type") != "tool":
@@ -158,12 +160,6 @@ class AnthropicDialect(Dialect):
             for tool in objects_in(self.tools)
         )
 
-    @cached_property
-    def turns(self) -> list[Turn]:
-        if "previous_message_id" in (self.body.get("thread") or ()):
-            raise InputError("thread: this server keeps no conversations. Send the whole of it as messages.")
-        return turns_of_request(self.messages)
-
     def defers_at(self, host: str) -> bool:
         return has_deferred_tools(host, self.model)
 
@@ -171,7 +167,10 @@ class AnthropicDialect(Dialect):
         return without(definition, "parameters") | {"input_schema": definition["parameters"]}
 
     def with_deferred(self, held: Sequence[int]) -> Json:
-        """A deferred tool is no part of the cached prefix, and may carry no mark."""
+        """A deferred tool is no part of the cached prefix, and may carry no mark.
+
+        Source: pydantic-ai's models/anthropic/__init__.py
+        """
         loaded = set(range(len(self.tools))) - set(held)
         tools = [
             tool if place in loaded else without(tool, "cache_control") | {"defer_loading": True}
@@ -192,18 +191,10 @@ class AnthropicDialect(Dialect):
             return body | {"thinking": dropping[0]}, {"anthropic-beta": ",".join(dropping[1])}
         return None
 
-    def read_answer(self, parts: list[Json]) -> list[Turn]:
-        content = _blocks_in(parts) if parts[-1].get("type") == "message_stop" else parts[0].get("content")
-        return [] if content is None else turns_of_request([{"role": "assistant", "content": content}])
-
-    def read_usage(self, parts: list[Json]) -> list[Tokens]:
-        """`input_tokens` leaves out what the cache read or wrote."""
-        counts: Json = {}
-        for part in parts:
-            given = (part.get("message") or part).get("usage") or {}
-            counts |= {key: value for key, value in given.items() if value is not None}
-        passes = filter(lambda each: any(each.values()), _passes(counts, sum(map(_searches_in, parts))))
-        return [Tokens(sum(each.values()), each.get("cache_read_input_tokens")) for each in passes]
+    def read_usage(self, reply: Rounds) -> list[Tokens]:
+        """`input_tokens` leaves out what the cache read or wrote. Source: the SDK's types/message.py"""
+        passes = _passes(reply.usage, _searches_in({"content": reply.items}))
+        return [Tokens(total, each.get("cache_read_input_tokens")) for each in passes if (total := sum(each.values()))]
 
     def write_reply(self, completion: Completion) -> Json:
         usage, ending = completion.usage, "stop_sequence" if completion.stopped_at else "end_turn"
@@ -227,18 +218,17 @@ class AnthropicDialect(Dialect):
         def block_event(kind: str, index: int, **fields: Any) -> Json:
             return {"type": f"content_block_{kind}", "index": index, **fields}
 
-        unwritten: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield {"type": "message_start", "message": self.write_reply(completion) | unwritten}
-        for index, call in enumerate(completion.calls):
-            delta = {"type": "input_json_delta", "partial_json": call["function"]["arguments"]}
-            yield block_event("start", index, content_block=_tool_use(call) | {"input": {}})
-            yield block_event("delta", index, delta=delta)
-            yield block_event("stop", index)
-        if not completion.calls:
-            yield block_event("start", 0, content_block={"type": "text", "text": ""})
+        reply = self.write_reply(completion)
+        yield {"type": "message_start", "message": reply | {"content": [], "stop_reason": None, "stop_sequence": None}}
+        for index, block in enumerate(reply["content"]):
+            empty: Json = {"input": {}} if completion.calls else {"text": ""}
+            yield block_event("start", index, content_block=block | empty)
+            if completion.calls:
+                delta = {"type": "input_json_delta", "partial_json": compact(block["input"])}
+                yield block_event("delta", index, delta=delta)
             async for piece in completion.pieces():
-                yield block_event("delta", 0, delta={"type": "text_delta", "text": piece})
-            yield block_event("stop", 0)
+                yield block_event("delta", index, delta={"type": "text_delta", "text": piece})
+            yield block_event("stop", index)
         reply = self.write_reply(completion)
         stop = {"stop_reason": reply["stop_reason"], "stop_sequence": reply["stop_sequence"]}
         yield {"type": "message_delta", "delta": stop, "usage": reply["usage"]}
@@ -247,7 +237,8 @@ class AnthropicDialect(Dialect):
     @staticmethod
     def write_error(status: int, text: str, code: str | None = None) -> Json:
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        if code == "context_length_exceeded":  # There are no codes here: clients know an overflow by these words.
+        # There are no codes here: clients know an overflow by these words. Source: langchain_anthropic/chat_models.py
+        if code == "context_length_exceeded":
             text = f"prompt is too long: {text}"
         return {"type": "error", "error": {"type": kind, "message": text}}
 

@@ -11,17 +11,17 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
 from nlt_dspy.conversation.turns import Turn, turns_of_request, write_call
 from nlt_dspy.errors import InputError, ModelError, NltError
-from nlt_dspy.gateway.bill import Tokens
+from nlt_dspy.gateway.bill import Tokens, compact
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
-from nlt_dspy.gateway.plan import TOOL_LIMIT
 from nlt_dspy.lm import faults
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.tools.tool import Call
 
+# OpenAI's, which servers that copy its API often copy. Source: https://github.com/zed-industries/zed/issues/32946
+TOOL_LIMIT = 128
+MALFORMED = (400, 422)  # Statuses for a request that might be taken in another form.
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # JSON of an unforeseen shape.
 
 
@@ -74,15 +74,16 @@ class Dialect(ABC):
     title: str
     rounds: type[Rounds]
     messages_key, tools_key, system_key = "messages", "tools", "instructions"
-    most_tools: int | None = TOOL_LIMIT  # Servers that copy OpenAI's API often copy its limit.
+    end_of_stream = ""
+    most_tools = TOOL_LIMIT
     generates = True  # False for a request that only asks for a count of its tokens.
     amended = False  # Whether `body` must go on in place of what the client sent, even with all its tools.
     can_hide_a_search = True  # Whether the gateway could answer one and ask again, without the client seeing it.
-    is_sent_whole_again = True  # Else later requests leave these turns out, so no lasting list may depend on them.
+    stored_keys: tuple[str, ...] = ()  # With one of these, the upstream keeps the conversation.
 
     def __init__(self, data: bytes) -> None:
         try:
-            self.body = _decoded(data)
+            self.body = json.loads(data)
             self.model, self.tool_choice = str(self.body.get("model") or "nlt"), self.body.get("tool_choice")
         except (ValueError, RecursionError, AttributeError):
             raise InputError("The body is no JSON object. Send a request in this route's form.") from None
@@ -106,7 +107,12 @@ class Dialect(ABC):
     @cached_property
     def turns(self) -> list[Turn]:
         """Raises InputError if the request does not hold its whole conversation."""
-        return turns_of_request(self.messages)
+        if key := next(filter(self.body.get, self.stored_keys), None):
+            raise InputError(f"{key}: this server keeps no conversations. Send the whole of it as {self.messages_key}.")
+        return self.turns_in(self.messages)
+
+    def turns_in(self, messages: Any) -> list[Turn]:
+        return turns_of_request(messages)
 
     @property
     def system(self) -> str:
@@ -156,20 +162,16 @@ class Dialect(ABC):
         return body | {self.messages_key: [*before, *messages]}
 
     def blocks(self, body: Json) -> list[str]:
-        """A body's prompt, in the order in which a provider caches it. Deferred tools are no part of that."""
-        tools, messages = _loaded(body.get(self.tools_key)), self.continued(body, [])[self.messages_key]
-        return [self.model, compact(tools), _billed(body.get(self.system_key) or ""), *map(_billed, messages)]
+        """A body's prompt, in the order in which a provider caches it."""
+        parts = [body.get(self.tools_key), body.get(self.system_key), *self.continued(body, [])[self.messages_key]]
+        return [self.model, *map(_billed, parts)]
 
-    def read_usage(self, parts: list[Json]) -> list[Tokens]:
-        """The input that the upstream reports for each pass of its model. `parts` is a reply's body, or its events."""
-        usage: Json = next(filter(None, ((part.get("response") or part).get("usage") for part in parts[::-1])), {})
+    def read_usage(self, reply: Rounds) -> list[Tokens]:
+        """The input that the upstream reports for each pass of its model."""
+        usage = reply.usage
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         total, cached = usage.get("prompt_tokens") or usage.get("input_tokens"), details.get("cached_tokens")
         return [Tokens(float(total), cached and float(cached))] if total else []
-
-    @abstractmethod
-    def read_answer(self, parts: list[Json]) -> list[Turn]:
-        """What the upstream's model said and called. Empty if it did not finish."""
 
     @abstractmethod
     def write_reply(self, completion: Completion) -> Json:
@@ -185,6 +187,7 @@ class Dialect(ABC):
                 yield self.write_event(event)
         except NltError as error:
             yield self.write_error_event(self.failure(error)[0])
+        yield self.end_of_stream
 
     @staticmethod
     def write_event(event: Json) -> str:
@@ -220,11 +223,6 @@ class Dialect(ABC):
         return cls.write_error(status, str(error), code), status, headers
 
 
-def _loaded(tools: Any) -> list[Json]:
-    tools = [tool for tool in objects_in(tools) if not tool.get("defer_loading")]
-    return [tool | {"tools": _loaded(tool["tools"])} if "tools" in tool else tool for tool in tools]
-
-
 def _billed(message: Any) -> str:
     """Without its cache marks: a client moves them to the newest message, and that loses no cache."""
     if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
@@ -245,17 +243,3 @@ def objects_in(items: Any) -> list[Json]:
 
 def without(fields: Json, *keys: str) -> Json:
     return {key: value for key, value in fields.items() if key not in keys}
-
-
-def compact(value: Any) -> str:
-    try:
-        return msgspec.json.encode(value).decode()
-    except UnicodeEncodeError:  # Half of a surrogate pair can only be written as an escape.
-        return json.dumps(value, separators=(",", ":"))
-
-
-def _decoded(data: bytes) -> Json:
-    try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError:  # It refuses half of a surrogate pair, which JavaScript sends when it cuts a text.
-        return json.loads(data)

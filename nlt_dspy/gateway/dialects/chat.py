@@ -5,12 +5,14 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from nlt_dspy.conversation.turns import Turn, turns_of_request
-from nlt_dspy.gateway.dialects.base import UNREADABLE, Completion, Dialect, compact, without
+from nlt_dspy.gateway.bill import compact
+from nlt_dspy.gateway.dialects.base import UNREADABLE, Completion, Dialect, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
 _CALLING = ("tool_calls", "function_call")  # Both a message's fields and reasons to finish. The second is the old one.
-_SIGNATURE = "extra_content"  # Gemini signs its thinking here, on a reply's first call, and wants that back.
+# Gemini signs its thinking here, on a reply's first call, and wants that back. Source, also for its calls with no
+# index: https://github.com/open-webui/computer/issues/224
+_SIGNATURE = "extra_content"
 _JOINED = {"content": str, "reasoning_content": str, "reasoning": str, "reasoning_details": list}
 _BETWEEN_ROUNDS = "\n\n"
 
@@ -60,7 +62,7 @@ class ChatRounds(Rounds):
     def begin(self, last: bool) -> None:
         super().begin(last)
         self._message, self._spoke = _Message(), False
-        self._items = self._message.calls
+        self.items = self._message.calls
 
     def whole(self, reply: Json) -> Json:
         self.count(reply.get("usage"))
@@ -68,6 +70,7 @@ class ChatRounds(Rounds):
         calls = choice["message"].get("tool_calls") or []
         numbered = [call | {"index": index} for index, call in enumerate(calls)]
         message = self._visible(choice["message"] | {"tool_calls": numbered})
+        self._message.whole["content"] = message.get("content")  # It may be a list of parts.
         reason = self._finish(choice.get("finish_reason") or "stop")
         if self.number == 1 and not self.searches:
             return reply
@@ -82,7 +85,7 @@ class ChatRounds(Rounds):
         self.count(event.get("usage"))
         self._id = self._id or event.get("id")
         event = event | ({"id": self._id} if event.get("id") else {})
-        if not event.get("choices"):
+        if not event.get("choices") or event["choices"][0].get("index"):
             return [] if self.goes_on and "error" not in event else [self._with_usage(event)]
         choice = event["choices"][0]
         delta = self._visible(choice.get("delta") or {})
@@ -109,11 +112,11 @@ class ChatRounds(Rounds):
         """A delta or a message without its searches."""
         parts = []
         for place, part in self._message.add(delta):
-            call = self._items[place]
+            call = self.items[place]
             if place in self._shown:
                 parts.append(part | {"index": self._shown[place]})
             elif _name(call) not in ("", self.search_name):
-                first = self._items[0]
+                first = self.items[0]
                 signed = {_SIGNATURE: first[_SIGNATURE]} if _SIGNATURE in first and not self._shown else {}
                 self._shown[place] = len(self._shown)
                 parts.append(signed | call | {"index": self._shown[place], call["type"]: dict(call[call["type"]])})
@@ -122,7 +125,7 @@ class ChatRounds(Rounds):
         return without(delta, *_CALLING) | ({"tool_calls": parts} if parts else {})
 
     def _finish(self, reason: str) -> str | None:
-        self._end(is_complete=reason in ("stop", *_CALLING))
+        self._end([self._message.whole], is_complete=reason in ("stop", *_CALLING))
         if self.goes_on:
             return None
         return "stop" if reason in _CALLING and not self._shown else reason
@@ -135,6 +138,7 @@ class ChatDialect(Dialect):
     route = "/v1/chat/completions"
     title = "OpenAI's Chat Completions"
     rounds = ChatRounds
+    end_of_stream = "data: [DONE]\n\n"
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
@@ -150,25 +154,28 @@ class ChatDialect(Dialect):
         asked = self.body.get("response_format") or {}
         return asked | asked.get("json_schema", {})
 
-    def read_answer(self, parts: list[Json]) -> list[Turn]:
-        choices = [choice for part in parts for choice in part.get("choices") or () if not choice.get("index")]
-        message = _Message()
-        for choice in choices:
-            if "delta" not in choice and "message" in choice:
-                return turns_of_request([choice["message"]])
-            message.add(choice.get("delta") or {})
-        return turns_of_request([message.whole]) if any(choice.get("finish_reason") for choice in choices) else []
-
     def write_reply(self, completion: Completion) -> Json:
-        calls = {"tool_calls": completion.calls} if completion.calls else {}
-        if calls and _is_old(self.body):
-            calls = {"function_call": completion.calls[0]["function"]}
-        message = {"role": "assistant", "content": completion.text or None, **calls}
-        choice = {"index": 0, "message": message, "finish_reason": self._finish_reason(completion), "logprobs": None}
-        return self._head(completion, "chat.completion") | {"choices": [choice], "usage": _usage(completion)}
+        usage, called = completion.usage, {"tool_calls": completion.calls} if completion.calls else {}
+        if called and _is_old(self.body):
+            called = {"function_call": completion.calls[0]["function"]}
+        message = {"role": "assistant", "content": completion.text or None, **called}
+        reason = next(iter(called), "length" if completion.cut else "stop")
+        return {
+            "id": f"chatcmpl-{completion.id}",
+            "object": "chat.completion",
+            "created": completion.created,
+            "model": self.model,
+            "choices": [{"index": 0, "message": message, "finish_reason": reason, "logprobs": None}],
+            "usage": {
+                "prompt_tokens": usage.input_tokens,
+                "completion_tokens": usage.output_tokens,
+                "total_tokens": usage.input_tokens + usage.output_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            },
+        }
 
     async def write_events(self, completion: Completion) -> AsyncIterator[Json]:
-        head = self._head(completion, "chat.completion.chunk")
+        head = without(self.write_reply(completion), "usage") | {"object": "chat.completion.chunk"}
 
         def chunk(delta: Json, finish_reason: str | None = None) -> Json:
             return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
@@ -179,22 +186,10 @@ class ChatDialect(Dialect):
         for index, call in enumerate(completion.calls):
             old = {"function_call": call["function"]}
             yield chunk(old if _is_old(self.body) else {"tool_calls": [{"index": index, **call}]})
-        yield chunk({}, self._finish_reason(completion))
+        reply = self.write_reply(completion)
+        yield chunk({}, reply["choices"][0]["finish_reason"])
         if (self.body.get("stream_options") or {}).get("include_usage"):
-            yield head | {"choices": [], "usage": _usage(completion)}
-
-    async def write_stream(self, completion: Completion) -> AsyncIterator[str]:
-        async for event in super().write_stream(completion):
-            yield event
-        yield "data: [DONE]\n\n"
-
-    def _head(self, completion: Completion, kind: str) -> Json:
-        return {"id": f"chatcmpl-{completion.id}", "object": kind, "created": completion.created, "model": self.model}
-
-    def _finish_reason(self, completion: Completion) -> str:
-        if completion.calls:
-            return "function_call" if _is_old(self.body) else "tool_calls"
-        return "length" if completion.cut else "stop"
+            yield head | {"choices": [], "usage": reply["usage"]}
 
     def write_error_event(self, body: Json) -> str:
         return self.write_event(body)
@@ -216,9 +211,3 @@ def _is_old(request: Json) -> bool:
 
 def _name(call: Json) -> str:
     return call[call["type"]]["name"]
-
-
-def _usage(completion: Completion) -> Json:
-    counts = {"prompt_tokens": completion.usage.input_tokens, "completion_tokens": completion.usage.output_tokens}
-    details = {"cached_tokens": completion.usage.cached_tokens}
-    return {**counts, "total_tokens": sum(counts.values()), "prompt_tokens_details": details}

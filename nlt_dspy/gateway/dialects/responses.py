@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from functools import cached_property
 from itertools import count
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from nlt_dspy.conversation.turns import Turn, turns_of_request
-from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.dialects.base import Completion, Dialect, listed_in, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
@@ -46,6 +45,7 @@ class ResponsesRounds(Rounds):
     that shows something: the reply then has the id of the round that the upstream can continue from.
 
     Reasoning waits too, with its summary, since OpenAI refuses a replayed reasoning item that lacks its following item.
+    Source: https://github.com/openai/openai-node/issues/1567
     """
 
     call_types = (
@@ -61,7 +61,6 @@ class ResponsesRounds(Rounds):
         super().begin(last)
         self._waiting: list[Json] = []
         self._hidden: set[int] = set()
-        self._done: list[Json] = []  # The items that the client has seen finished.
 
     def whole(self, reply: Json) -> Json:
         self._ended(reply)
@@ -76,7 +75,7 @@ class ResponsesRounds(Rounds):
         if kind in _ENDS:
             return self._closed(event)
         if kind == "response.output_item.done":
-            self._items.append(item)
+            self.items.append(item)
         if kind == "response.output_item.added":
             self._hidden.discard(event["output_index"])
         if self._is_search(item):
@@ -90,7 +89,7 @@ class ResponsesRounds(Rounds):
         return [] if "response" in event or (is_reasoning and not self.last) else self._released()
 
     def exchange(self, results: list[str]) -> list[Json]:
-        items = self._items
+        items = self.items
         if self.request.get("store") is False:  # The upstream cannot look up an id, nor reasoning that is only an id.
             kept = [item for item in items if item.get("type") != "reasoning" or item.get("encrypted_content")]
             items = [item if item.get("type") == "reasoning" else without(item, "id") for item in kept]
@@ -98,20 +97,21 @@ class ResponsesRounds(Rounds):
 
     def _visible(self) -> list[Json]:
         """This round's items without its searches, and without reasoning that only they follow."""
-        items = [item for item in self._items if not self._is_search(item)]
+        items = [item for item in self.items if not self._is_search(item)]
         while self.searches and items and items[-1].get("type") == "reasoning":
             items.pop()
         return items
 
     def _ended(self, reply: Json) -> None:
         self.count(reply.get("usage"))
-        self._items = reply.get("output") or self._items
-        self._end(is_complete=reply.get("status", "completed") == "completed")
+        self.items = reply.get("output") or self.items
+        if reply.get("status", "completed") == "completed":
+            self._end(self.items, is_complete=True)
 
     def _closed(self, event: Json) -> list[Json]:
         self._ended(event["response"])
         if self.goes_on:
-            self._earlier += self._done
+            self._earlier += self._visible()
             return []
         if self.searches:
             self._waiting = [waiting for waiting in self._waiting if "response" in waiting]
@@ -128,14 +128,12 @@ class ResponsesRounds(Rounds):
                 if event["type"] == "response.output_item.added" or index not in self._shown:
                     self._shown[index] = next(self._indexes)
                 event["output_index"] = self._shown[index]
-            if event.get("type") == "response.output_item.done":
-                self._done.append(event["item"])
         return events
 
     def _final(self, reply: Json) -> Json:
         stored = _Stored(reply.get("id", ""), [call["call_id"] for call in self.searches])
         known_as = self._id or stored.id
-        if self.request.get("store") is not False and (stored.unanswered or known_as != stored.id):
+        if self.request.get("store") is not False and (stored.unanswered or self.number > 1):
             with _stored_lock:
                 _stored[known_as] = stored
         usage = {"usage": self.usage} if self.usage else {}
@@ -151,10 +149,12 @@ class ResponsesDialect(Dialect):
     title = "OpenAI's Responses"
     rounds = ResponsesRounds
     messages_key = "input"
+    stored_keys = ("previous_response_id", "conversation")
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         # The upstream would write a search into a stored conversation, and a background reply is fetched past us.
+        # Source, also for `store`: the SDK's types/responses/response_create_params.py
         self.can_hide_a_search = not (self.body.get("conversation") or self.body.get("background"))
         self._deferred: set[str] = set()  # Those of the tools outside any namespace that the gateway deferred.
         with _stored_lock:
@@ -196,17 +196,10 @@ class ResponsesDialect(Dialect):
     def tools(self) -> list[Any]:
         return [self._flat(entry.tool, entry.namespace and entry.namespace.get("name")) for entry in self._listed]
 
-    @cached_property
-    def turns(self) -> list[Turn]:
-        for key in ("previous_response_id", "conversation"):
-            if self.body.get(key):
-                raise InputError(f"{key}: this server keeps no conversations. Send the whole of it as input.")
-        return self._turns(self.messages)
-
-    def _turns(self, items: Any) -> list[Turn]:
-        if isinstance(items, list):
-            items = [self._flat(item, isinstance(item, dict) and item.get("namespace")) for item in items]
-        return turns_of_request(items)
+    def turns_in(self, messages: Any) -> list[Turn]:
+        if isinstance(messages, list):
+            messages = [self._flat(item, isinstance(item, dict) and item.get("namespace")) for item in messages]
+        return turns_of_request(messages)
 
     def defers_at(self, host: str) -> bool:
         """Source: the gate for `supports_tool_search` in pydantic-ai's profiles/openai.py"""
@@ -227,7 +220,7 @@ class ResponsesDialect(Dialect):
             if listed[place].item is None:  # An `additional_tools` item is there to load its tools.
                 listed[place] = listed[place]._replace(tool=listed[place].tool | {"defer_loading": True})
         if listed == self._listed:
-            return self.body  # The search tool is refused where nothing is deferred.
+            return self.body  # The search tool is refused where nothing is deferred. Source: the Agents SDK's tool.py
         body = self._holding([*listed, _Listed({"type": "tool_search"}, None, None)])
         self._deferred = {tool["name"] for tool in body["tools"] if tool.get("defer_loading")}
         if isinstance(self.messages, list):
@@ -254,20 +247,16 @@ class ResponsesDialect(Dialect):
 
     def _holding(self, listed: list[_Listed]) -> Json:
         """The body with each of these tools where it came from. A namespace or an item that is left empty goes."""
-        lists: dict[int | None, list[Any]] = {}
-        members: dict[int, list[Any]] = {}
+        lists = defaultdict[int | None, dict[int, Any]](dict)  # Each list's entries, by their identity.
         for tool, namespace, item in listed:
-            if namespace is None:
-                lists.setdefault(item, []).append(tool)
-                continue
-            if id(namespace) not in members:
-                members[id(namespace)] = []
-                lists.setdefault(item, []).append(namespace | {"tools": members[id(namespace)]})
-            members[id(namespace)].append(tool)
-        body = self.body | {"tools": lists.get(None, [])}
+            if namespace:
+                lists[item].setdefault(id(namespace), namespace | {"tools": []})["tools"].append(tool)
+            else:
+                lists[item][id(tool)] = tool
+        body = self.body | {"tools": list(lists[None].values())}
         if isinstance(self.messages, list):
             body["input"] = [
-                item | {"tools": lists[place]} if place in lists else item
+                item | {"tools": list(lists[place].values())} if place in lists else item
                 for place, item in enumerate(self.messages)
                 if place in lists or _kind(item) != "additional_tools"
             ]
@@ -276,11 +265,6 @@ class ResponsesDialect(Dialect):
     @property
     def answer_format(self) -> Json:
         return (self.body.get("text") or {}).get("format") or {}
-
-    def read_answer(self, parts: list[Json]) -> list[Turn]:
-        replies = [part.get("response", part) for part in parts if part.get("type") in (None, "response.completed")]
-        items = [part["item"] for part in parts if part.get("type") == "response.output_item.done"]
-        return self._turns(replies[-1].get("output") or items) if replies else []
 
     def write_reply(self, completion: Completion) -> Json:
         usage, cut = completion.usage, completion.cut

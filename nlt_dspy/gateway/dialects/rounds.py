@@ -14,7 +14,7 @@ class Rounds(ABC):
 
     call_types: tuple[str, ...]  # Of the items that only the client can answer. The first is a function's.
 
-    def __init__(self, request: Json, search_name: str, structured: bool) -> None:
+    def __init__(self, request: Json, search_name: str | None, structured: bool) -> None:
         """A `structured` answer must parse, so no text of an earlier round is put in front of it."""
         self.request, self.search_name, self.structured = request, search_name, structured
         self.number, self.usage = 0, dict[str, Any]()
@@ -28,7 +28,8 @@ class Rounds(ABC):
         if "total_tokens" in self._spent:
             self._spent["total_tokens"] = self._spent.get("completion_tokens") or self._spent.get("output_tokens", 0)
         self._usage: Json = {}
-        self._items: list[Json] = []  # The round's calls, blocks or output items.
+        self.answer: list[Json] = []  # What the model said and called, as messages, once it has finished.
+        self.items: list[Json] = []  # The round's calls, blocks or output items.
         self._shown: dict[int, int] = {}  # The index under which the client knows each of them.
 
     def count(self, usage: Json | None) -> None:
@@ -38,14 +39,15 @@ class Rounds(ABC):
 
     @property
     def searches(self) -> list[Json]:
-        return list(filter(self._is_search, self._items))
+        return list(filter(self._is_search, self.items))
 
     def _is_search(self, item: Json) -> bool:
         return item.get("type") == self.call_types[0] and item.get("function", item).get("name") == self.search_name
 
-    def _end(self, is_complete: bool) -> bool:
+    def _end(self, answer: list[Json], is_complete: bool) -> bool:
         """Whether there are calls for the client. They end the reply, and the model may search again afterwards."""
-        has_calls = any(item.get("type") in self.call_types and not self._is_search(item) for item in self._items)
+        has_calls = any(item.get("type") in self.call_types and not self._is_search(item) for item in self.items)
+        self.answer = answer
         self.goes_on = is_complete and bool(self.searches) and not has_calls and not self.last
         return has_calls
 

@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -40,19 +41,15 @@ def fit_plans(task: Task, rows: Sequence[Row], scores: ScoreTable | None) -> tup
     tried = [rule for least in traffic.least_uses() for shape in shapes if (rule := traffic.measured(shape, least))]
     sizes = {tool.name: tool_tokens(tool) for tool in task.tools}
 
-    def cost(rule: PlanRule, price: float, instructions: int) -> float:
+    def cost(price: float, instructions: int, rule: PlanRule) -> float:
         core = sum(sizes[name] for name in rule.core)
         mean_tool = (sum(sizes.values()) - core) / (len(sizes) - len(rule.core))
         return expected_cost(rule.overhead, core + SEARCH_TOOL_TOKENS + instructions, mean_tool, price)
 
-    kept = list[PlanRule]()
     # A plan with no picks is needed too, for deferred tools and for requests that do not hold their conversation.
-    for rules in filter(None, (tried, [rule for rule in tried if not rule.picks])):
-        for price, instructions in product(_PRICES, _INSTRUCTIONS):
-            best = rules[int(np.argmin([cost(rule, price, instructions) for rule in rules]))]
-            if best not in kept:
-                kept.append(best)
-    return tuple(kept)
+    groups = filter(None, (tried, [rule for rule in tried if not rule.picks]))
+    cases = product(groups, _PRICES, _INSTRUCTIONS)
+    return tuple(dict.fromkeys(min(rules, key=partial(cost, price, told)) for rules, price, told in cases))
 
 
 class _Traffic:
@@ -67,20 +64,18 @@ class _Traffic:
         share = min(1, _MOST_REQUESTS / max(1, sum(map(len, scored))))
         self._conversations = random.Random(0).sample(scored, int(np.ceil(share * len(scored))))
 
-    def least_uses(self) -> Iterator[float]:
+    def least_uses(self) -> list[float]:
         """Each gives a core: the tools that so many conversations call. Only logs show how often a tool is needed."""
-        least = 1
-        while self._is_logged and least <= max(self._uses.values(), default=0):
-            yield least
-            least *= 2
-        yield np.inf
+        most = max(self._uses.values(), default=0) if self._is_logged else 0
+        return [*(2**power for power in range(most.bit_length())), np.inf]
 
     def measured(self, shape: PlanRule, least: float) -> PlanRule | None:
         """None if it holds nothing back, or leaves too much to the search."""
-        core = [self._is_core(tool.name, least) or tool.always for tool in self._task.tools]
-        if all(core) or not self._conversations:
+        names, pinned = self._task.names, {tool.name for tool in self._task.tools if tool.always}
+        core = [name for name in names if name in pinned or self._is_core(name, least)]
+        if len(core) == len(names) or not self._conversations:
             return None
-        outside, pinned = ~np.array(core), {tool.name for tool in self._task.tools if tool.always}
+        outside = ~np.isin(names, core)
         replay, requests = Replay(), [request for conversation in self._conversations for request in conversation]
         for conversation in self._conversations:
             # A tool that is in the core only thanks to this conversation counts as held, as it would be for a new one.
@@ -91,8 +86,7 @@ class _Traffic:
             return None
         for _ in range(_UNSEEN_SEARCHES):
             replay.search(FOUND, float(np.mean([request.tokens for request in requests])))
-        names = tuple(name for name, inside in zip(self._task.names, core, strict=True) if inside)
-        return shape.but(core=names, overhead=replay.overhead)
+        return shape.but(core=tuple(core), overhead=replay.overhead)
 
     def _is_core(self, name: str, least: float) -> bool:
         """Outside logs, a tool with no rows is one that nobody labelled, and may well be needed."""

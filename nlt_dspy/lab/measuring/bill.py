@@ -1,13 +1,12 @@
 """The bill for some rows, with and without the gateway: a simulation in which the model searches when it must."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from nlt_dspy.gateway.bill import INSTRUCTION_TOKENS, Replay, Tokens, expected_cost, tool_tokens
-from nlt_dspy.gateway.plan import plan_for
-from nlt_dspy.gateway.search_tool import FOUND, SEARCH_TOOL_TOKENS
+from nlt_dspy.gateway.plan import Chooser
+from nlt_dspy.gateway.search_tool import SEARCH_TOOL_TOKENS
 from nlt_dspy.lab.data.traffic import conversations_in
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
@@ -26,16 +25,11 @@ class SimulatedBill(Frozen):
     @property
     def in_words(self) -> str:
         share = 1 - self.with_gateway / self.without
-        if self.with_gateway == self.without:
-            outcome = "No plan is cheaper, so the gateway sends the whole list."
-        else:
-            outcome = (
-                f"It {'saves' if share > 0 else 'adds'} {abs(share):.0%}. It sends {self.tools:.1f} tools on average, "
-                f"and {self.searches:.1%} of requests need a search."
-            )
         return (
             f"The bill for a request's input, at a cache price of {self.cache_price:g}, is that of "
-            f"{self.with_gateway:,.0f} fresh tokens with the gateway, and {self.without:,.0f} without. {outcome}"
+            f"{self.with_gateway:,.0f} fresh tokens with the gateway, and {self.without:,.0f} without. "
+            f"It {'saves' if share > 0 else 'adds'} {abs(share):.0%}. It sends {self.tools:.1f} tools on average, "
+            f"and {self.searches:.1%} of requests need a search."
         )
 
 
@@ -43,8 +37,7 @@ def simulated_bill(program: Program, rows: Sequence[Row], cache_price: float) ->
     """Rows hold no system prompt, so one of `INSTRUCTION_TOKENS` is assumed."""
     tools, places = program.task.tools, {name: place for place, name in enumerate(program.task.names)}
     sizes, conversations = np.array(list(map(tool_tokens, tools))), conversations_in(rows)
-    planned = partial(plan_for, program, tools, cache_price=cache_price, limit=None)
-    plans = [[planned(request.turns) for request in requests] for requests in conversations]
+    plans = [[Chooser(program, tools, r.turns, cache_price=cache_price).plan() for r in each] for each in conversations]
     held = next((plan.searchable for each in plans for plan in each if plan.held), [])
     prefix = sizes.sum() - sizes[held].sum() + INSTRUCTION_TOKENS + (SEARCH_TOOL_TOKENS if held else 0)
     replay, anyway = Replay(), 0.0  # What the conversations cost with any list.
@@ -55,8 +48,7 @@ def simulated_bill(program: Program, rows: Sequence[Row], cache_price: float) ->
             cached = request.tokens
             replay.request(sizes[held].sum() - sizes[plan.held].sum(), request.tokens, is_whole=not plan.held)
             if missing := [places[name] for name in request.tools if places.get(name) in plan.held]:
-                found = list(dict.fromkeys([*missing, *plan.held]))[: max(FOUND, len(missing))]
-                replay.search(sizes[found].sum(), request.tokens)
+                replay.search(sizes[plan.found_with(missing)].sum(), request.tokens)
         replay.new_conversation()
     return SimulatedBill(
         cache_price=cache_price,

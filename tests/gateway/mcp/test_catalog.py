@@ -6,7 +6,6 @@ from mcp import types
 
 import nlt_dspy as nlt
 from nlt_dspy.gateway.chat_log import ChatLog
-from nlt_dspy.gateway.line_log import LineLog
 from nlt_dspy.gateway.mcp.catalog import McpCatalog
 from nlt_dspy.gateway.mcp.search_log import SearchLog
 from nlt_dspy.program.plans import PlanRule
@@ -40,7 +39,7 @@ def test_a_name_stays_prefixed_while_the_other_server_is_away():
 
 
 def test_a_search_that_missed_gets_the_next_call_unless_that_needed_no_search():
-    log = SearchLog(ChatLog(LineLog(Path("log.jsonl"), "--chat-log")))
+    log = SearchLog(ChatLog(Path("log.jsonl"), "--chat-log"))
     log.searched("one", "missed", ["a"], [])
     log.searched("two", "another client's", ["b"], [])
     log.called("one", "b", is_core=False)
