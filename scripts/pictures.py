@@ -42,10 +42,10 @@ def tutorial(page: Page) -> None:
         page.wait_for_selector("tr.selected")
         take(page, "service.png", page.get_by_role("heading", name="Routes").bounding_box()["y"] - 10)
     with started("review", "desk") as address:
-        page.set_viewport_size({"width": 900, "height": 520})
+        page.set_viewport_size({"width": 900, "height": 570})
         page.goto(address)
         page.wait_for_selector("#tools li")
-        take(page, "review.png", 520)
+        take(page, "review.png", 570)
 
 
 @contextmanager
@@ -74,13 +74,15 @@ def readme(page: Page) -> None:
 
     [logged] = mlflow.search_runs(experiment_names=["Shop Support"], output_format="list")
     with mlflow_ui() as address:
-        page.set_viewport_size({"width": 1300, "height": 1000})
+        page.set_viewport_size({"width": 1500, "height": 1200})  # Any narrower, and the side panel goes on top.
         page.goto(f"{address}/#/experiments/{logged.info.experiment_id}/runs/{logged.info.run_id}")
         page.get_by_text("Show more").first.click()
         page.get_by_placeholder("Search metrics").fill("Cancel order")
         last = page.get_by_text("threshold/Cancel order").bounding_box()
         left = page.get_by_text("Description", exact=True).bounding_box()["x"] - 16
-        page.screenshot(path=DOCS / "mlflow.png", clip={"x": left, "y": 8, "width": 710, "height": last["y"] + 30})
+        right = page.get_by_text("About this run").bounding_box()["x"] - 8
+        area = {"x": left, "y": 8, "width": right - left, "height": last["y"] + 30}
+        page.screenshot(path=DOCS / "mlflow.png", clip=area)
 
 
 if __name__ == "__main__":
