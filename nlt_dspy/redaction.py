@@ -125,8 +125,10 @@ def _secrets_in(value: Any, contacts: bool, field: str = "") -> Iterator[str]:
             yield from _secrets_in(item, contacts, field)
     elif isinstance(value, str) or (type(value) in (int, float) and value % 1 == 0):
         text = value if isinstance(value, str) else str(int(value))
-        yield from _cards(text)
+        cards = dict(_cards(text))
+        yield from (text[start:end] for start, end in cards.items())
         found = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
+        found = [(start, end) for start, end in found if cards.get(start, 0) < end]  # "PIN" may precede a whole card.
         found += _apart(found, [match.span() for match in _LONG_WORD.finditer(text) if _looks_random(match[0])], text)
         found += _apart(found, [match.span() for match in _OPAQUE.finditer(text) if _is_near_a_key(match)], text)
         found += [(match.start() + 2, match.end()) for match in _IBAN.finditer(text) if _is_iban(match[0])]
@@ -187,7 +189,7 @@ def _is_stand_in(secret: str) -> bool:
     return any(_stand_in(secret, variant) == secret for variant in range(_VARIANTS))
 
 
-def _cards(text: str) -> Iterator[str]:
+def _cards(text: str) -> Iterator[Span]:
     """A stand-in counts as one, so that no part of it joins the digits after it in a new card."""
     taken = 0
     for run in _DIGIT_GROUPS.finditer(text):
@@ -196,7 +198,7 @@ def _cards(text: str) -> Iterator[str]:
         numbers = [by_length[length] for length in _CARD_LENGTHS if length in by_length and run.start() >= taken]
         if card := next(filter(_is_stand_in, numbers), None) or next(filter(_is_card, numbers), None):
             taken = run.start() + len(card)
-            yield card
+            yield run.start(), taken
 
 
 def _is_card(number: str) -> bool:

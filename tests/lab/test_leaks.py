@@ -55,6 +55,7 @@ def shape(text):
         ("My password is hunter22.", "hunter22"),
         (f"ghp_{BODY}{CARD}", BODY),
         (f"token: {CARD}", CARD),
+        (f"PIN {SPACED}", "5787"),
         ("CVV 905", "905"),
         ("DE89 3704 0044 0532 0130 00", "3704"),
         (f"what is {BODY}{BODY}?", BODY),
