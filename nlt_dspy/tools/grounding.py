@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from nlt_dspy.tools.schema import alternatives, choices_in, conform, finder, kinds_of
+from nlt_dspy.tools.schema import alternatives, choices_in, conform, finder, has_branches, kinds_of
 from nlt_dspy.tools.tool import Call, Tool
 
 _BLANK = re.compile(r"unknown|missing|null|none|n/a|not (?:given|provided|specified)|\?+|<[\w ]*>|\[[\w ]*\]", re.I)
@@ -68,7 +68,7 @@ def _is_given(tool: Tool, name: str, value: Any, said: str) -> bool:
         return value is not None and _may_be_empty(tool, name)
     if _BLANK.fullmatch(text):
         return bool(_letters(text)) and bool(re.search(rf"(?<!\w){re.escape(text.casefold())}(?!\w)", said))
-    return not _COPIED.search(name) or holds(said, text) or _is_code_for(text, schema, said)
+    return not _is_free_id(tool, name) or holds(said, text) or _is_code_for(text, schema, said)
 
 
 def _is_code_for(text: str, schema: dict[str, Any], said: str) -> bool:
@@ -84,6 +84,14 @@ def _is_code_for(text: str, schema: dict[str, Any], said: str) -> bool:
 def _is_listed(tool: Tool, name: str, value: Any) -> bool:
     choices = [one for one in choices_in(*alternatives(tool.properties.get(name), tool.parameters)) if one is not None]
     return value in choices or str(value).casefold() in (str(choice).casefold() for choice in choices)
+
+
+def _is_free_id(tool: Tool, name: str) -> bool:
+    """One that is limited to a list is not: a wrong choice is for validation to refuse, so that it gets a repair."""
+    options = alternatives(tool.properties.get(name), tool.parameters)
+    plain = [option for option in options if not {"enum", "const", "$ref", "anyOf", "oneOf", "allOf"} & option.keys()]
+    has_free_branch = has_branches(options) and any(option.get("type") != "null" for option in plain)
+    return bool(_COPIED.search(name)) and (has_free_branch or not choices_in(*options))
 
 
 def _may_be_empty(tool: Tool, name: str) -> bool:

@@ -60,6 +60,11 @@ def test_an_unlisted_id_must_still_be_copied(schema):
     assert isinstance(ground(tool_with({"plan_id": schema}), {"plan_id": "p77"}, "Upgrade"), Incomplete)
 
 
+def test_a_wrong_choice_of_an_optional_id_is_refused_and_not_left_out():
+    with pytest.raises(nlt.InvalidCallError, match="not one of"):
+        ground(tool_with({"plan_id": PLANS}, []), {"plan_id": "premium"}, "Upgrade")
+
+
 def test_multiples_are_decimal():
     tool = tool_with({"price": {"type": "number", "multipleOf": 0.01}})
     assert all(ground(tool, {"price": cents / 100}, "").arguments for cents in range(1900, 2100))
