@@ -49,23 +49,21 @@ class Output:
 
     def remember(self) -> None:
         """Note the file as it is now."""
-        self._seen, ignore = self._checksum(), self._records / ".gitignore"
-        record = {"kind": self.kind, "sha256": self._seen}
+        self._seen, ignore = self._checksum(), self._record_path.with_name(".gitignore")
         with suppress(InputError):  # The result is saved, and at worst a rerun asks for --force.
-            write_text(self._records / f"{self.path.resolve().name}.json", json.dumps(record))
+            write_text(self._record_path, json.dumps({"kind": self.kind, "sha256": self._seen}))
             if not ignore.exists():
                 write_text(ignore, "*\n")
 
     @property
-    def _records(self) -> Path:
-        return self.path.resolve().parent / RECORDS
+    def _record_path(self) -> Path:
+        return self.path.resolve().parent / RECORDS / f"{self.path.resolve().name}.json"
 
     def _record(self) -> dict[str, str]:
-        try:
-            record = read_json(self._records / f"{self.path.resolve().name}.json")
-        except InputError:
-            return {}
-        return record if isinstance(record, dict) else {}
+        with suppress(InputError):
+            if isinstance(record := read_json(self._record_path), dict):
+                return record
+        return {}
 
     def _checksum(self) -> str:
         if not self.path.is_file() or not self.path.stat().st_size:

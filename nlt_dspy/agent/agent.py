@@ -108,10 +108,22 @@ class Agent(NltModule):
 
     def stream(self, message: str, history: Any = None, today: date | str | None = None) -> Iterator[Any]:
         """Pieces of the answer's text as they are written, then the Answer."""
-        return _recorded(streaming.stream(self, message=message, history=history, **_if_set(today)))
+        pieces, record = streaming.stream(self, message=message, history=history, **_if_set(today)), CallRecord()
+        while True:
+            # The reader too may be interrupted while it waits. Between pieces, the context is the reader's own.
+            with record.kept():
+                if (piece := next(pieces, None)) is None:
+                    return
+            yield piece
 
-    def astream(self, message: str, history: Any = None, today: date | str | None = None) -> AsyncIterator[Any]:
-        return _arecorded(streaming.astream(self, message=message, history=history, **_if_set(today)))
+    async def astream(self, message: str, history: Any = None, today: date | str | None = None) -> AsyncIterator[Any]:
+        record = CallRecord()
+        async with aclosing(streaming.astream(self, message=message, history=history, **_if_set(today))) as pieces:
+            while True:
+                with record.kept():
+                    if (piece := await anext(pieces, None)) is None:
+                        return
+                yield piece
 
     def get_lm(self) -> dspy.BaseLM | None:
         """The model that writes the arguments: the selector's, unless it has none or one that can only decide."""
@@ -161,28 +173,6 @@ class Agent(NltModule):
 def _if_set(today: date | str | None) -> dict[str, Any]:
     """A subclass's own `forward` need not take a date."""
     return {} if today is None else {"today": today}
-
-
-def _recorded(pieces: Iterator[Any]) -> Iterator[Any]:
-    """The reader too may be interrupted while it waits. Between pieces, the context is the reader's own."""
-    record = CallRecord()
-    while True:
-        with record.kept():
-            piece = next(pieces, None)
-        if piece is None:
-            return
-        yield piece
-
-
-async def _arecorded(pieces: Any) -> AsyncIterator[Any]:
-    record = CallRecord()
-    async with aclosing(pieces):
-        while True:
-            with record.kept():
-                piece = await anext(pieces, None)
-            if piece is None:
-                return
-            yield piece
 
 
 def _labelled(results: list[Result]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import asyncio
 import queue
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
@@ -77,7 +77,7 @@ async def _produce(module: Any, inputs: dict[str, Any], put: Callable[[Any], Any
     put(prediction)
 
 
-async def astream(module: Any, **inputs: Any) -> AsyncIterator[Any]:
+async def astream(module: Any, **inputs: Any) -> AsyncGenerator[Any, None]:
     items: asyncio.Queue[Any] = asyncio.Queue()
     # A subclass's `forward` writes from another thread.
     loop = asyncio.get_running_loop()

@@ -121,7 +121,7 @@ def _connected(configs: Sequence[ServerConfig]) -> Iterator[tuple[Any, list[Any]
 
 
 def _call(portal: Any, connection: Any, name: str, /, **arguments: Any) -> Any:
-    result = portal.call(connection.request, lambda client, report: client.call_tool(name, arguments, None, report))
+    result = portal.call(connection.request, "call_tool", name, arguments)
     text, data = "\n".join(map(_text, result.content)), result.structured_content
     if result.is_error:
         raise ToolError(connection.config.secrets.hide(str(text or data)))

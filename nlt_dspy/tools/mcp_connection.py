@@ -22,7 +22,6 @@ from nlt_dspy.tools.mcp_lists import NO_LISTS, ListReader
 from nlt_dspy.tools.mcp_oauth import how_to_sign_in
 from nlt_dspy.tools.mcp_transports import Transports
 
-Send = Callable[[Any, Any], Awaitable[Any]]  # Is given the SDK's client, and a callback for progress.
 Ask = Callable[[Any], Awaitable[Any]]  # Answers a server's request for elicitation, sampling or roots.
 
 _START_SECONDS = 60  # `npx` and `uvx` may first have to download the server.
@@ -78,15 +77,15 @@ class Connection:
             pause = min(2 * pause, _LONGEST_PAUSE)
         self._announce(self.problem)
 
-    async def request(self, send: Send, peer: Any = None) -> Any:
-        """Each report of progress renews the time limit."""
+    async def request(self, method: str, *arguments: Any, peer: Any = None) -> Any:
+        """Calls this method of the SDK's client. Each report of progress renews the time limit."""
         try:
-            return await self._request(send, peer)
+            return await self._request(method, arguments, peer)
         except SessionNotFoundError:  # The server was restarted and did nothing, so it is safe to send again.
             self.client = None
-            return await self._request(send, peer)
+            return await self._request(method, arguments, peer)
 
-    async def _request(self, send: Send, peer: Any) -> Any:
+    async def _request(self, method: str, arguments: tuple[Any, ...], peer: Any) -> Any:
         client, timeout = await self._connected(), self.config.timeout
         call = _Call(peer, anyio.current_time(), anyio.move_on_after(timeout))
 
@@ -95,11 +94,12 @@ class Connection:
             if peer:
                 await peer.report_progress(*report)
 
+        reporting = {"progress_callback": progress} if method == "call_tool" else {}
         self._calls.append(call)
         token = _CALL.set(call)
         try:
             with call.limit:
-                return await send(client, progress)
+                return await getattr(client, method)(*arguments, **reporting)
             self._suspect()
             fault = f"gave no answer for {timeout:g} seconds"
         except ConnectionClosedError:
@@ -134,16 +134,14 @@ class Connection:
             finally:
                 call.limit.deadline = anyio.current_time() + timeout
 
-        options: dict[str, Any] = {}
-        if abilities.elicitation is not None:
-            options["elicitation_callback"] = lambda _, params: ask(types.ElicitRequest(params=params))
-            options["elicitation_capabilities"] = abilities.elicitation
-        if abilities.sampling is not None:
-            options["sampling_callback"] = lambda _, params: ask(types.CreateMessageRequest(params=params))
-            options["sampling_capabilities"] = abilities.sampling
-        if abilities.roots is not None:
-            options["list_roots_callback"] = lambda _: ask(types.ListRootsRequest())
-        return options
+        elicits, samples = abilities.elicitation, abilities.sampling
+        return {
+            "elicitation_callback": elicits and (lambda _, params: ask(types.ElicitRequest(params=params))),
+            "elicitation_capabilities": elicits,
+            "sampling_callback": samples and (lambda _, params: ask(types.CreateMessageRequest(params=params))),
+            "sampling_capabilities": samples,
+            "list_roots_callback": abilities.roots and (lambda _: ask(types.ListRootsRequest())),
+        }
 
     def _suspect(self) -> None:
         self._suspect_since = min(self._suspect_since, anyio.current_time())

@@ -5,6 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -15,7 +16,7 @@ from mcp.shared.message import ServerMessageMetadata
 from pydantic import ValidationError
 
 from nlt_dspy import limits
-from nlt_dspy.tools.mcp_connection import Connection, Send
+from nlt_dspy.tools.mcp_connection import Connection
 
 ALL_ABILITIES = types.ClientCapabilities.model_validate(
     {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
@@ -42,13 +43,13 @@ class Relay:
         """Outside any call, the newest client answers."""
         return await _ask(self.sessions[-1], request) if self.sessions else _unable(request)
 
-    async def request(self, context: Any, connection: Connection, send: Send) -> Any:
+    async def request(self, context: Any, connection: Connection, method: str, *arguments: Any) -> Any:
         if state := (context.params or {}).get("requestState"):
             if (caller := self._waiting.pop(state, None)) is None:
                 raise MCPError(types.INVALID_PARAMS, "The call that asked has ended. Part of it may have run.")
             caller.resume(context)
         else:
-            caller = _Caller(context, connection, send)
+            caller = _Caller(context, partial(connection.request, method, *arguments))
         try:
             await asyncio.wait([caller.call, caller.question], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -76,10 +77,10 @@ def _passed_on(call: asyncio.Task[Any], hide: Callable[[Any], Any]) -> Any:
 class _Caller:
     """The client of one call. `context` is that of its latest request."""
 
-    def __init__(self, context: Any, connection: Connection, send: Send) -> None:
+    def __init__(self, context: Any, send: Callable[..., Any]) -> None:
         self._context, self._asking = context, asyncio.Lock()
         self.question, self._answer = asyncio.Future[Any](), asyncio.Future[Any]()
-        self.call = asyncio.create_task(connection.request(send, self))
+        self.call = asyncio.create_task(send(peer=self))
 
     async def report_progress(self, *report: Any) -> None:
         if not self.question.done():  # Until the client answers, it has no request to report on.

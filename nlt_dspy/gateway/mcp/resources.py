@@ -10,7 +10,7 @@ from mcp.shared.uri_template import UriTemplate
 
 from nlt_dspy.gateway.mcp.relay import Relay
 from nlt_dspy.tools.mcp import public_names
-from nlt_dspy.tools.mcp_connection import Connection, Send, ServerDownError
+from nlt_dspy.tools.mcp_connection import Connection, ServerDownError
 
 
 class PromptsAndResources:
@@ -23,10 +23,8 @@ class PromptsAndResources:
         return types.ListPromptsResult(prompts=shown)
 
     async def get_prompt(self, context: Any, params: Any) -> Any:
-        connection, prompt = await self._prompt(params.name)
-        return await self._first_answer(
-            context, [connection], lambda client, _: client.get_prompt(prompt.name, params.arguments)
-        )
+        server, prompt = await self._prompt(params.name)
+        return await self._first_answer(context, [server], "get_prompt", prompt.name, params.arguments)
 
     async def list_resources(self, context: Any, params: Any) -> Any:
         return types.ListResourcesResult(resources=await self._joined("resources"))
@@ -35,8 +33,7 @@ class PromptsAndResources:
         return types.ListResourceTemplatesResult(resource_templates=await self._joined("resource_templates"))
 
     async def read_resource(self, context: Any, params: Any) -> Any:
-        holders = await self._holders(params.uri)
-        return await self._first_answer(context, holders, lambda client, _: client.read_resource(params.uri))
+        return await self._first_answer(context, await self._holders(params.uri), "read_resource", params.uri)
 
     async def complete(self, context: Any, params: Any) -> Any:
         if (reference := params.ref).type == "ref/prompt":
@@ -47,9 +44,7 @@ class PromptsAndResources:
         if not (connection.client and connection.client.server_capabilities.completions):
             return types.CompleteResult(completion=types.Completion(values=[]))
         argument, given = params.argument.model_dump(), params.context and params.context.arguments
-        return await self._first_answer(
-            context, [connection], lambda client, _: client.complete(reference, argument, given)
-        )
+        return await self._first_answer(context, [connection], "complete", reference, argument, given)
 
     async def _joined(self, kind: str) -> list[Any]:
         return [item for server in await self._connections() if server.client for item in server.lists[kind]]
@@ -73,11 +68,11 @@ class PromptsAndResources:
             raise MCPError(types.INVALID_PARAMS, f"No server has the resource {uri[:200]!r}.")
         return holders
 
-    async def _first_answer(self, context: Any, connections: Sequence[Connection], send: Send) -> Any:
+    async def _first_answer(self, context: Any, servers: Sequence[Connection], method: str, *arguments: Any) -> Any:
         errors = []
-        for connection in connections:
+        for server in servers:
             try:
-                return await self._relay.request(context, connection, send)
+                return await self._relay.request(context, server, method, *arguments)
             except MCPError as error:
                 errors.append(error)
             except ServerDownError as error:  # Another server's resource of the same name would be a wrong answer.

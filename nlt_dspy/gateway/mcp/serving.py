@@ -1,5 +1,6 @@
 """Serving the proxy on stdio or on HTTP, and stopping its servers when that ends."""
 
+import asyncio
 import io
 import logging
 import os
@@ -17,7 +18,7 @@ import uvicorn
 from mcp.server.stdio import stdio_server
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from nlt_dspy import limits
 from nlt_dspy.gateway.access import TOKEN_NEEDED, has_token
@@ -32,49 +33,35 @@ async def serve(make_proxy: Callable[[], McpProxy], listener: socket.socket | No
     proxy, running = make_proxy(), anyio.CancelScope()
 
     async def answer() -> None:
-        await (_on_http(proxy.server, listener, token) if listener else _on_stdio(proxy.server))
+        if listener:
+            await _on_http(proxy.server, listener, token)
+        else:
+            async with stdio_server() as streams:  # It sends any other output to stderr.
+                await proxy.server.run(*streams, proxy.server.create_initialization_options())
         running.cancel()
 
-    async def stop_on_signal() -> None:
-        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            async for _ in signals:
-                running.cancel()
-
+    if os.name == "posix":  # On Windows the SDK puts each server in a job, which ends with this process.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
     async with anyio.create_task_group() as group:
         group.start_soon(answer)
-        if os.name == "posix":  # On Windows the SDK puts each server in a job, which ends with this process.
-            group.start_soon(stop_on_signal)
         with running:
             await proxy.run(one_client=listener is None)
         os._exit(0)  # The SDK reads stdin in a thread that cannot be cancelled. All logs are written unbuffered.
 
 
-async def _on_stdio(server: Any) -> None:
-    async with stdio_server() as streams:  # It sends any other output to stderr.
-        await server.run(*streams, server.create_initialization_options())
-
-
 async def _on_http(server: Any, listener: socket.socket, token: str) -> None:
     # The SDK refuses a Host or an Origin that is not loopback, and so requests from other sites' pages.
     app = server.streamable_http_app(max_request_body_size=limits.GATEWAY_BODY_BYTES)
-    config = uvicorn.Config(_with_token(app, token), log_config=None, access_log=False)
-    await _HttpServer(config).serve([listener])
+    refusal = JSONResponse({"detail": TOKEN_NEEDED}, 401, {"www-authenticate": "Bearer"})
 
-
-class _HttpServer(uvicorn.Server):
-    def capture_signals(self) -> Any:
-        """uvicorn would wait for clients' streams, which never end."""
-        return nullcontext()
-
-
-def _with_token(app: ASGIApp, token: str) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or has_token(Headers(scope=scope), token):
-            return await app(scope, receive, send)
-        body = {"detail": TOKEN_NEEDED}
-        return await JSONResponse(body, 401, {"www-authenticate": "Bearer"})(scope, receive, send)
+        may_pass = scope["type"] == "lifespan" or has_token(Headers(scope=scope), token)
+        await (app if may_pass else refusal)(scope, receive, send)
 
-    return guarded
+    http: Any = uvicorn.Server(uvicorn.Config(guarded, log_config=None, access_log=False))
+    http.capture_signals = nullcontext  # uvicorn would wait for clients' streams, which never end.
+    await http.serve([listener])
 
 
 class UnblockedStderr(io.TextIOBase):

@@ -15,14 +15,12 @@ from nlt_dspy.gateway.mcp.catalog import McpCatalog, ProxiedTool
 from nlt_dspy.gateway.mcp.relay import Relay
 from nlt_dspy.gateway.mcp.search_log import SearchLog
 from nlt_dspy.gateway.search_tool import FOUND
-from nlt_dspy.screen.ranking import Ranking
 from nlt_dspy.screen.search import catalogs_of
 from nlt_dspy.selector import Selector
 from nlt_dspy.tools.mcp import PROXY_TOOLS
 from nlt_dspy.tools.mcp_config import ServerConfig, without_secrets
 from nlt_dspy.tools.mcp_connection import Connection
 from nlt_dspy.tools.schema import conform
-from nlt_dspy.tools.tool import Tool
 
 FIND, CALL, CALL_READ_ONLY = PROXY_TOOLS
 _MOST_FOUND = 50
@@ -77,7 +75,7 @@ class ProxyTools:
         name, arguments = params.name, params.arguments or {}
         try:
             if name == FIND:
-                return await self._find(context, **conform(name, arguments, _FIND_PARAMETERS))
+                return await self._find(context, **_checked(name, arguments, _FIND_PARAMETERS))
             if name in (CALL, CALL_READ_ONLY):
                 call = _checked(name, arguments, _CALL_PARAMETERS)
                 name, arguments = call["name"], call.get("arguments", {})
@@ -90,9 +88,8 @@ class ProxyTools:
 
     async def _find(self, context: Any, query: str, top: int = FOUND) -> Any:
         catalog = await self._catalog()
-        entries = catalog.available
-        tools = [entry.tool for entry in entries]
-        ranking = await off_loop(lambda: self._rank(query, tools))
+        tools, matched = [entry.tool for entry in catalog.available], catalogs_of(self._selector.program)
+        ranking = await off_loop(lambda: matched(tools).search(check_message(query), tools, range(len(tools))))
         names = [tools[place].name for place in ranking.found(min(top, _MOST_FOUND))]
         if self._log:
             self._log.searched(_client_of(context), without_secrets(query, self._servers), names, tools)
@@ -107,11 +104,6 @@ class ProxyTools:
             data["unavailable"] = catalog.outages
         return types.CallToolResult(content=[_text(_json(data))], structured_content=data)
 
-    def _rank(self, query: str, tools: Sequence[Tool]) -> Ranking:
-        """As `Selector.search` does, which does not say how well the best one fits."""
-        matched = catalogs_of(self._selector.program)(tools)
-        return matched.search(check_message(query), tools, range(len(tools)))
-
     async def _run(self, context: Any, entry: ProxiedTool, arguments: dict[str, Any]) -> Any:
         schema = entry.tool.parameters
         if "properties" not in schema:  # Where a schema names no parameter, an unknown one cannot be a slip.
@@ -119,11 +111,7 @@ class ProxyTools:
         arguments = _checked(entry.tool.name, arguments, schema)
         if self._log:
             self._log.called(_client_of(context), entry.tool.name, entry.is_core)
-        result = await self._relay.request(
-            context,
-            entry.connection,
-            lambda client, report: client.call_tool(entry.listed_name, arguments, None, report),
-        )
+        result = await self._relay.request(context, entry.connection, "call_tool", entry.listed_name, arguments)
         if (data := getattr(result, "structured_content", None)) is not None:
             if not any(part.type == "text" for part in result.content):  # Many clients show only the content.
                 result.content = [*result.content, _text(_json(data))]
