@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nlt_dspy import limits
 from nlt_dspy.errors import InvalidCallError, suggest
-from nlt_dspy.gateway.plan import TOOL_LIMIT
+from nlt_dspy.gateway.dialects.base import TOOL_LIMIT
 from nlt_dspy.program.program import Program
 from nlt_dspy.tools.mcp import PROXY_TOOLS, as_tool, public_names, with_server
 from nlt_dspy.tools.mcp_connection import Connection
