@@ -25,6 +25,7 @@ _NO_CALL = re.compile(r"(?:none|no action|no tools?|n/a|null)(?:\(\))?(?![\w(])"
 _NAME = re.compile(rf"[^(\n]{{0,{2 * limits.NAME_CHARS}}}+")
 _SPACE = re.compile(r"\s*+")
 _KEYWORD = re.compile(r"""["']?+([^\W\d][\w.$-]{0,200}+)["']?+\s*+(?:=(?!=)|:(?=[\s"'[{]))""")
+_KEY = re.compile(r"""(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)'|“([^”]*+)”|([\w-]++))\s*+[:=]""")
 _QUOTED = {
     '"""': re.compile(r'"""((?:[^"\\]|\\.|"(?!""))*+)"""', re.S),
     '"': re.compile(r'"((?:[^"\\]|\\.)*+)"', re.S),
@@ -57,11 +58,10 @@ class Action(CallStyle):
         # Prose means no call, but a call without its label, or a reply that is all reasoning, does not.
         if start is None and (not text.strip() or any(catalog.get(found[1]) for found in _BARE_CALL.finditer(text))):
             raise InvalidCallError('the reply has no line that begins with "ACTION:"')
-        if not written:  # A model may fall back on the form of call that it was trained on.
-            may_hold_one = start is None or OPENS_A_CALL.search(text)
-            native = server_calls(response) or (leaked_calls(text, self.names) if may_hold_one else [])
-            written = [(catalog[name], arguments) for name, arguments in native]
-        return self.call_fields(written, thinking_in(text[:start]))
+        calls = [Call(tool.name, arguments) for tool, arguments in written] or server_calls(response)
+        if not calls and (start is None or OPENS_A_CALL.search(text)):
+            calls = leaked_calls(text, self.names)  # A model may fall back on the form that it was trained on.
+        return self.call_fields(calls, thinking_in(text[:start]))
 
 
 def parse_actions(reply: str, tools: Iterable[Any]) -> list[Call]:
@@ -88,7 +88,7 @@ class _Reader:
         self.text, self.position = text, position
 
     def tool(self, catalog: ToolIndex) -> Tool | None:
-        start, name = self.position, self._take(_NAME)
+        start, name = self.position, self._take(_NAME) or ""
         # A name may hold brackets of its own, as in "Refund (full)".
         close = self.text.find(")", self.position, self.position + limits.NAME_CHARS)
         if close > 0 and (tool := catalog.get(self.text[start : close + 1])):
@@ -100,13 +100,12 @@ class _Reader:
         return catalog[name]
 
     def arguments(self, tool: Tool) -> dict[str, Any]:
-        if not self.text.startswith("(", self.position):
+        if not self._skip("("):
             return {}
-        self.position += 1
         arguments: dict[str, Any] = {}
         order = iter(tool.properties)
         while self._more(")"):
-            keyword = self._keyword()
+            keyword = self._take(_KEYWORD)
             value = self._value(1)
             if keyword is None and isinstance(value, dict) and not arguments and value.keys() <= tool.properties.keys():
                 arguments = value  # All the arguments, as one object.
@@ -117,69 +116,52 @@ class _Reader:
             arguments[name] = value
         return arguments
 
-    def _take(self, pattern: re.Pattern[str]) -> str:
-        match = pattern.match(self.text, self.position)
-        self.position = match.end() if match else self.position
-        return match[0] if match else ""
-
-    def _keyword(self) -> str | None:
-        match = _KEYWORD.match(self.text, self.position)
-        if match is None:
+    def _take(self, pattern: re.Pattern[str]) -> str | None:
+        """The group that matched."""
+        if (match := pattern.match(self.text, self.position)) is None:
             return None
         self.position = match.end()
-        return match[1]
+        return match[match.lastindex or 0]
+
+    def _skip(self, mark: str) -> bool:
+        if found := self.text.startswith(mark, self.position):
+            self.position += len(mark)
+        return found
 
     def _more(self, close: str) -> bool:
         self._take(_SPACE)
         if self.position >= len(self.text):
             raise InvalidCallError("the call is cut off before its closing bracket")
-        closed = self.text[self.position] == close
-        self.position += closed
-        return not closed
+        return not self._skip(close)
 
     def _value(self, depth: int) -> Any:
         """One value, and the comma after it."""
         if depth > limits.NESTING:
             raise InvalidCallError(f"the arguments nest deeper than {limits.NESTING} levels")
         self._take(_SPACE)
-        opening = self.text[self.position : self.position + 1]
         value: Any
-        if opening == "[":
-            self.position, value = self.position + 1, []
+        if self._skip("["):
+            value = []
             while self._more("]"):
                 value.append(self._value(depth + 1))
-        elif opening == "{":
-            self.position, value = self.position + 1, {}
+        elif self._skip("{"):
+            value = {}
             while self._more("}"):
-                key = self._key()
+                key = self._text(_KEY, "an object must be written as {key: value}")
                 value[key] = self._value(depth + 1)
+        elif quote := next((quote for quote in _QUOTED if self.text.startswith(quote, self.position)), None):
+            value = self._text(_QUOTED[quote], "a quoted value is never closed")
         else:
-            value = self._quoted() if opening in _QUOTED else self._bare()
+            value = self._bare()
         self._take(_SPACE)
-        if self.text[self.position : self.position + 1] not in ",)]}":
+        if not self._skip(",") and self.text[self.position : self.position + 1] not in ")]}":
             raise InvalidCallError("a comma or a closing bracket is missing after a value")
-        self.position += self.text.startswith(",", self.position)
         return value
 
-    def _key(self) -> str:
-        if self.text[self.position] in _QUOTED:
-            key = self._quoted()
-            self._take(_SPACE)
-            if self.text.startswith((":", "="), self.position):
-                self.position += 1
-                return key
-        elif match := re.compile(r"([\w-]++)\s*+[:=]").match(self.text, self.position):
-            self.position = match.end()
-            return match[1]
-        raise InvalidCallError("an object must be written as {key: value}")
-
-    def _quoted(self) -> str:
-        quote = '"""' if self.text.startswith('"""', self.position) else self.text[self.position]
-        match = _QUOTED[quote].match(self.text, self.position)
-        if match is None:
-            raise InvalidCallError("a quoted value is never closed")
-        self.position = match.end()
-        return _ESCAPE.sub(_unescape, match[1])
+    def _text(self, pattern: re.Pattern[str], fault: str) -> str:
+        if (text := self._take(pattern)) is None:
+            raise InvalidCallError(fault)
+        return _ESCAPE.sub(_unescape, text)
 
     def _bare(self) -> Bare:
         start, depth = self.position, 0

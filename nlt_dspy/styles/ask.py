@@ -80,7 +80,7 @@ class Ask(StyleAdapter):
 
 
 def chance_of_yes(response: Response) -> tuple[float, Basis]:
-    said, tokens = _yes_or_no(response), ReplyTokens(response, text_of(response))
+    said, tokens = _yes_or_no(response), ReplyTokens(response)
     shares, verdict = share_of(["No", "Yes"], tokens.alternatives(said.start(1))), said[1].lower() == "yes"
     return shares[1] / sum(shares) if shares[verdict] else float(verdict), "probabilities" if tokens else "verdict"
 

@@ -1,7 +1,6 @@
 """What the styles share in which the model writes whole calls."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.lm.adapter import Fields
@@ -22,7 +21,10 @@ class CallStyle(StyleAdapter):
         bare = not any(self.task.by_name[name].properties for name in demo.tools)
         return [Call(name, {}) for name in demo.tools] if bare else None
 
-    def call_fields(self, written: list[tuple[Tool, dict[str, Any]]], thinking: str) -> Fields:
+    def call_fields(self, made: Sequence[Call], thinking: str) -> Fields:
+        """`made` has the tools' names as the model wrote them."""
+        tools = ToolIndex(self.tools)
+        written = [(tools[name], arguments) for name, arguments in made]
         for tool, arguments in written:
             if absent := [name for name in tool.required if name not in tool.completed(arguments)]:
                 raise InvalidCallError(f"{tool.name}: {', '.join(absent)} is required (write null if it is unknown)")

@@ -8,7 +8,7 @@ from dspy.lm15 import Request, Response
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm.adapter import CUT_OFF, Fields, asking_instead, text_of
 from nlt_dspy.lm.local.plan import Question, ReplyPlan
-from nlt_dspy.lm.replies import visible
+from nlt_dspy.lm.replies import thinking_in, visible
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
 from nlt_dspy.program.task import SCALES, Style, Task
@@ -73,40 +73,35 @@ class Grid(StyleAdapter):
             verdicts = {name: self.levels[shares.index(max(shares))] for name, shares in chances.items()}
             reasons = dict(zip(self.names, data.get("reasons", ()), strict=False))
             scores = {name: _expected(shares) for name, shares in chances.items()}
-            return self.fields(scores, "probabilities", self.scored_thinking(response), verdicts) | self._reasons(
-                reasons
-            )
-        return self._from_text(response)
+            fields = self.fields(scores, "probabilities", self.scored_thinking(response), verdicts)
+        else:
+            fields, reasons = self._from_text(response)
+        return fields | {"reasons": reasons} if self.style.reasons else fields
 
-    def _from_text(self, response: Response) -> Fields:
-        text = text_of(response)
-        entries, thinking = read_grid(text, self.names, self.style.scale, self.style.marker)
+    def _from_text(self, response: Response) -> tuple[Fields, dict[str, str]]:
+        """With each tool's reason."""
+        text, is_cut_off = visible(text_of(response)), response.finish_reason == "length"
+        entries = read_grid(text, self.names, self.style.scale, self.style.marker)
         verdicts = {name: entry.verdict for name, entry in entries.items() if entry.verdict}
-        last = max((entry.at for entry in entries.values()), default=0)
-        if response.finish_reason == "length" and not has_ended(text, last, self.style.marker):
+        starts = sorted(entry.start for entry in entries.values()) or [0]
+        if is_cut_off and not has_ended(text[starts[-1] :], self.style.marker):
             raise ReplyError(CUT_OFF)  # The grid may be a draft inside thinking that the template opened.
-        missing = [name for name in self.names if name not in verdicts]
-        short = bool(missing) and response.finish_reason != "length" and self._lists_only_yes(text, entries)
-        if missing and not short:
-            raise ReplyError(f"the reply has no clear verdict for {', '.join(missing[:20])}")
-        tokens, scores = ReplyTokens(response, text), dict.fromkeys(self.names, 0.0)
-        for name in verdicts:
-            shares = share_of(list(self.levels), tokens.alternatives(entries[name].at))
-            said = self.levels.index(verdicts[name])
-            scores[name] = _expected(shares) if shares[said] else said / (len(self.levels) - 1)
-        reasons = {name: entries[name].reason for name in verdicts}
-        basis: Basis = "probabilities" if tokens else "verdict" if len(self.levels) == 2 else "scale"
-        if short:
+        if missing := [name for name in self.names if name not in verdicts]:
+            if is_cut_off or not self._lists_only_yes(text[starts[0] :], entries):
+                raise ReplyError(f"the reply has no clear verdict for {', '.join(missing[:20])}")
             self.usage.short += 1
-        return self.fields(scores, basis, thinking if entries else "", verdicts) | self._reasons(reasons)
-
-    def _reasons(self, reasons: dict[str, str]) -> Fields:
-        return {"reasons": reasons} if self.style.reasons else {}
+        tokens, scores, reasons = ReplyTokens(response), dict.fromkeys(self.names, 0.0), {}
+        for name, verdict in verdicts.items():
+            shares, said = share_of(self.levels, tokens.alternatives(entries[name].at)), self.levels.index(verdict)
+            scores[name] = _expected(shares) if shares[said] else said / (len(self.levels) - 1)
+            stop = next((start for start in starts if start > entries[name].at), None)
+            reasons[name] = text[entries[name].end : stop].partition("\n")[0].strip(" \t\r-–—:,|()*")
+        basis: Basis = "probabilities" if tokens else "verdict" if len(self.levels) == 2 else "scale"
+        return self.fields(scores, basis, thinking_in(text[: starts[0]]), verdicts), reasons
 
     def _lists_only_yes(self, text: str, entries: dict[str, Entry]) -> bool:
-        """Whether the reply, from its first entry on, is a YES line for each entry and then the marker."""
-        start = min((entry.start for entry in entries.values()), default=0)
-        *lines, last = [line for line in visible(text)[start:].splitlines() if any(map(str.isalnum, line))] or [""]
+        """Whether the text is a YES line for each entry, and then the marker."""
+        *lines, last = [line for line in text.splitlines() if any(map(str.isalnum, line))] or [""]
         closed = is_marker(last, self.style.marker) and len(lines) == len(entries)
         return closed and all(entry.verdict == "YES" for entry in entries.values())
 

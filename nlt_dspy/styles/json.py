@@ -12,7 +12,7 @@ from nlt_dspy.errors import InvalidCallError
 from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.replies import json_values, thinking_in, visible
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle, ToolIndex
+from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle
 from nlt_dspy.tools.tool import Call, Tool, name_key
 
 
@@ -27,11 +27,10 @@ class Json(CallStyle):
         return None if calls is None else json.dumps([call._asdict() for call in calls], ensure_ascii=False)
 
     def read(self, response: Response) -> Fields:
-        text, catalog = visible(whole_text(response)), ToolIndex(self.tools)
+        text = visible(whole_text(response))
         # The empty list may be an argument of a call in the model's own form.
         calls = read_json_calls(text) or ([] if _ENDS_EMPTY.search(text) else leaked_calls(text, self.names))
-        written = [(catalog[name], arguments) for name, arguments in calls or server_calls(response)]
-        return self.call_fields(written, thinking_in(re.split(r"[\[{`<]", text, maxsplit=1)[0]))
+        return self.call_fields(calls or server_calls(response), thinking_in(re.split(r"[\[{`<]", text, maxsplit=1)[0]))
 
 
 _ENDS_EMPTY = re.compile(r"(?:^|:)[ \t`]*+\[\s*+\][\s`.]*+\Z", re.M)
@@ -90,13 +89,17 @@ _WRITTEN = re.compile(
 )
 
 
+def looks_like_a_call(text: str, names: Collection[str]) -> bool:
+    keys = set(map(name_key, names))
+    said = ("".join(found.groups("")).removeprefix("functions.") for found in _WRITTEN.finditer(text))
+    return any(name_key(name) in keys for name in said) or bool(_MARK.search(text))
+
+
 def leaked_calls(text: str, names: Collection[str]) -> list[Call]:
     """Empty for plain prose. Raises InvalidCallError for what looks like a call, and cannot be read."""
-    keys, calls = set(map(name_key, names)), list[Call]()
-    said = ("".join(found.groups("")).removeprefix("functions.") for found in _WRITTEN.finditer(text))
-    written = any(name_key(name) in keys for name in said)
-    if not (written or _MARK.search(text)):
+    if not looks_like_a_call(text, names):
         return []
+    calls = []
     if named := list(_NAMED.finditer(text)):
         for found, end in zip(named, [*(match.start() for match in named[1:]), len(text)], strict=True):
             calls.append(as_call({"name": found[1], "arguments": next(json_values(text[found.end() : end]), "?")}))

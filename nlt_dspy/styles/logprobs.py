@@ -3,9 +3,12 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import accumulate
 
 from dspy.lm15 import Response
+
+from nlt_dspy.lm.adapter import text_of
 
 TOP_LOGPROBS = 5  # The most that every provider allows.
 
@@ -13,7 +16,8 @@ TOP_LOGPROBS = 5  # The most that every provider allows.
 class ReplyTokens:
     """A reply's tokens, lined up with its text by bytes, since a token may hold part of a character."""
 
-    def __init__(self, response: Response, text: str) -> None:
+    def __init__(self, response: Response) -> None:
+        text = text_of(response)
         self._tokens, self._text = response.logprobs or (), text
         pieces = [bytes(t.bytes) if t.bytes else t.token.encode("utf-8", "replace") for t in self._tokens]
         self._ends = list(accumulate(map(len, pieces)))
@@ -38,7 +42,7 @@ class ReplyTokens:
         return chances
 
 
-def share_of(options: list[str], chances: dict[str, float]) -> list[float]:
+def share_of(options: Sequence[str], chances: dict[str, float]) -> list[float]:
     """Each option's probability: that of the tokens which begin it."""
     folded = [option.casefold() for option in options]
     shares = [0.0] * len(options)

@@ -12,8 +12,8 @@ from nlt_dspy.lm.local.plan import Question, ReplyPlan
 from nlt_dspy.lm.replies import thinking_in, visible
 from nlt_dspy.program.row import Demo
 from nlt_dspy.styles.base import StyleAdapter
+from nlt_dspy.styles.grid_parser import NameFinder
 from nlt_dspy.styles.logprobs import ReplyTokens, share_of
-from nlt_dspy.styles.words import names_trie, words
 from nlt_dspy.tools.tool import Tool
 
 
@@ -40,12 +40,10 @@ class Names(StyleAdapter):
 
     def read(self, response: Response) -> Fields:
         if "chances" in (data := response.provider_data or {}):
-            return self.fields(
-                self._against_rivals(data["chances"][0]), "probabilities", self.scored_thinking(response)
-            )
-        text = whole_text(response)
-        named, start, thinking = read_names(text, self.names)
-        if not (tokens := ReplyTokens(response, text)):
+            scores = self._against_rivals(data["chances"][0])
+            return self.fields(scores, "probabilities", self.scored_thinking(response))
+        named, start, thinking = read_names(whole_text(response), self.names)
+        if not (tokens := ReplyTokens(response)):
             return self.fields({name: float(name in named) for name in self.names}, "verdict", thinking)
         # A tool had its chance wherever a name began; the named ones stay above one half, the others below.
         chances = [share_of(self.names, tokens.alternatives(offset)) for offset in {start, *named.values()}]
@@ -63,6 +61,7 @@ class Names(StyleAdapter):
 
 _LABEL = re.compile(r"^[^\w\n]{0,8}tools?(?: needed)?[*_ ]{0,3}[:：]", re.I | re.M)
 _BULLETS = re.compile(r"[^\n]*(?:\n[ \t]*+[-*•][^\n]*+)*+")
+_PIECE = re.compile(r"\([^()]*\)?|([^\W_]+)|[^\s_*`-]")  # An aside, a word or a symbol.
 _NONE = (["none"], ["no", "tool"], ["no", "tools"], ["none", "needed"])
 
 
@@ -77,19 +76,17 @@ def read_names(reply: str, tool_names: Sequence[str]) -> Named:
     labels = list(_LABEL.finditer(text))
     opening, start = labels[-1].span() if labels else (len(text) - len(text.lstrip()),) * 2
     listed = _BULLETS.match(text, start)
-    line = words(listed[0] if listed else "", start)
-    names, found, unknown, index, depth = names_trie(tuple(tool_names)), {}, [], 0, 0
-    while index < len(line):
-        word = line[index]
-        match = names.at(line, index) if not depth else []
-        if match:
-            found[match[0][0]], index = word.start, match[0][1]
-            continue
-        depth = max(0, depth + (word.text == "(") - (word.text == ")"))
-        if word.text.isalnum() and word.text != "and" and not depth:
-            unknown.append(word.text)
-        index += 1
+    names, stop = NameFinder(text, tool_names), listed.end() if listed else start
+    found, unknown, starts = {}, [], []
+    while piece := _PIECE.search(names.text, start, stop):
+        starts.append(piece.start())
+        start = piece.end()
+        if named := names.at(piece.start(), stop):
+            name, start = named[0]
+            found[name] = piece.start()
+        elif piece[1] and piece[1].lower() != "and":
+            unknown.append(piece[1].lower())
     # Any other word may be an invented tool or a "not", so the line is not guessed at.
     if unknown if found else unknown not in _NONE:
         raise ReplyError('the reply has no line "Tools: " followed only by listed names, or by "none"')
-    return Named(found, line[0].start, thinking_in(text[:opening]))
+    return Named(found, starts[0], thinking_in(text[:opening]))

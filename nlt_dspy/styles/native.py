@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -18,9 +18,9 @@ from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.refusals import STRICT, with_config
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.program.row import Demo
-from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle, ToolIndex
-from nlt_dspy.styles.json import OPENS_A_CALL, leaked_calls, server_calls
-from nlt_dspy.tools.tool import Tool
+from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle
+from nlt_dspy.styles.json import OPENS_A_CALL, leaked_calls, looks_like_a_call, server_calls
+from nlt_dspy.tools.tool import Call, Tool
 
 _MOST_TOOLS = 128
 _NO_TOOL = "No tool is needed."
@@ -36,12 +36,13 @@ class Native(CallStyle):
     def wire_names(self) -> dict[str, str]:
         """Names as providers allow them."""
         names: dict[str, str] = {}
-        taken = set()
         for index, name in enumerate(self.task.names):
-            plain = re.sub(r"^(?=[^A-Za-z_])", "_", re.sub(r"[^A-Za-z0-9_-]", "_", name))[:58]
-            names[name] = next(wire for wire in _spellings(plain, index) if wire not in taken)
-            taken.add(names[name])
-        return names
+            wire = plain = re.sub(r"^(?=[^A-Za-z_])", "_", re.sub(r"[^A-Za-z0-9_-]", "_", name))[:58]
+            numbers = count(index)
+            while wire in names:
+                wire = f"{plain}_{next(numbers)}"
+            names[wire] = name
+        return {name: wire for wire, name in names.items()}
 
     def form(self) -> str:
         # Told only to say so, a model answers the message instead, at length.
@@ -69,7 +70,8 @@ class Native(CallStyle):
 
     async def send(self, lm: dspy.BaseLM, request: lm15.Request) -> lm15.Response:
         response = await super().send(lm, request)
-        if not self._calls_something(response) and not capabilities(lm).honours_tools:
+        wrote_a_call = response.tool_calls or looks_like_a_call(response.text or "", self.wire_names.values())
+        if not (wrote_a_call or capabilities(lm).honours_tools):
             await self._prove_tools_arrive(lm, request, response)
         capabilities(lm).honours_tools = True
         return response
@@ -87,16 +89,8 @@ class Native(CallStyle):
             text = "" if made else text
         else:
             raise InvalidCallError("the reply has reasoning but no answer")
-        by_wire = {self.wire_names[tool.name]: tool for tool in self.tools}
-        return self.call_fields(
-            [(by_wire.get(name) or ToolIndex(self.tools)[name], values) for name, values in made], text
-        )
-
-    def _calls_something(self, response: lm15.Response) -> bool:
-        try:
-            return bool(response.tool_calls or leaked_calls(response.text or "", self.wire_names.values()))
-        except InvalidCallError:
-            return True
+        names = {wire: name for name, wire in self.wire_names.items()}
+        return self.call_fields([Call(names.get(name, name), values) for name, values in made], text)
 
     def _function(self, tool: Tool) -> lm15.FunctionTool:
         examples = f" (for example: {'; '.join(tool.examples[:3])})" if tool.examples else ""
@@ -132,11 +126,6 @@ def _is_empty(response: lm15.Response) -> bool:
     """Finished with neither text nor reasoning."""
     said = "".join(part.text for part in response.message.parts if part.type in ("text", "thinking"))
     return response.finish_reason != "length" and not said.strip()
-
-
-def _spellings(plain: str, index: int) -> Iterator[str]:
-    yield plain
-    yield from (f"{plain}_{number}" for number in count(index))
 
 
 def _refuse_repaired_json(body: dict[str, Any]) -> None:
