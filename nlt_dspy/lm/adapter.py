@@ -17,7 +17,7 @@ from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm import cache
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.local.plan import PLAN, ReplyPlan
-from nlt_dspy.lm.refusals import with_config
+from nlt_dspy.lm.refusals import with_config, with_extensions
 from nlt_dspy.lm.sending import Usage, send
 from nlt_dspy.program.row import Demo
 
@@ -78,7 +78,7 @@ class NltAdapter(dspy.Adapter):
     def prepare(self, lm: dspy.BaseLM, request: Request) -> Request:
         """Adds to the request what this model needs beside the prompt."""
         if capabilities(lm).follows_plans:
-            return with_config(request, extensions={**(request.config.extensions or {}), PLAN: self.plan()})
+            return with_extensions(request, {PLAN: self.plan()})
         if capabilities(lm).marks_cache and request.config.cache is None:
             fixed = len(request.messages) - 2 if self.keeps_demos else -1
             mark = CacheConfig(prefix="stable") if fixed < 0 else CacheConfig(prefix_until_index=fixed)

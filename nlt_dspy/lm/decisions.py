@@ -4,7 +4,6 @@ They have the form of DSPy's own provider for `/v1/systemone`. The engine here t
 """
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import dspy
@@ -47,6 +46,7 @@ class DecisionEngine:
         self._model, self._provider = lm.model, provider_of(lm.model)
         self._key, self._base, self._timeout = lm.kwargs.get("api_key"), api_base_of(lm), lm.kwargs.get("timeout")
         self._headers = {**(lm.kwargs.get("headers") or {}), **(lm.kwargs.get("extra_headers") or {})} or None
+        self._openai: Any = None
         require("openai" if self._provider == "openai" else "litellm", f"{lm.model} is asked for decisions.")
 
     async def complete(self, request: lm15.Request) -> lm15.Response:
@@ -60,18 +60,14 @@ class DecisionEngine:
     async def _from_openai(self, **body: Any) -> Any:
         import openai
 
+        options = {"api_key": self._key, "base_url": self._base, "timeout": self._timeout}
+        self._openai = self._openai or openai.AsyncOpenAI(**options, max_retries=0)
         try:
             return await self._openai.decisions.create(model=self._model.removeprefix("openai/"), **body)
         except openai.APITimeoutError as error:
             raise lm15.TimeoutError(str(error)) from error
         except openai.APIConnectionError as error:
             raise lm15.TransportError(str(error)) from error
-
-    @cached_property
-    def _openai(self) -> Any:
-        import openai
-
-        return openai.AsyncOpenAI(api_key=self._key, base_url=self._base, timeout=self._timeout, max_retries=0)
 
     async def _from_litellm(self, **body: Any) -> Any:
         import litellm

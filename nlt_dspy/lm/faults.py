@@ -58,10 +58,14 @@ class QuotaError(ModelError):
     """The account's quota or credit is used up."""
 
 
-class RateLimitError(ModelError):
-    """The provider asks for fewer requests, and may say after how many `seconds` to come back."""
+class PassingError(ModelError):
+    """Another try may work. The server may say after how many `seconds`."""
 
     seconds: float | None = None
+
+
+class RateLimitError(PassingError):
+    """The provider asks for fewer requests."""
 
 
 def server_message(error: Exception) -> str:
@@ -76,19 +80,6 @@ def retry_after(error: Exception) -> float | None:
     return seconds
 
 
-def is_rejection(error: Exception) -> bool:
-    return isinstance(error, dspy.LMInvalidRequestError | dspy.LMUnsupportedFeatureError)
-
-
-def is_transient(error: Exception) -> bool:
-    retryable = dspy.is_retryable_lm_error(error) or getattr(error, "status", None) == 429
-    return retryable and not _out_of_quota(error) and not is_about_the_message(error)
-
-
-def is_about_the_message(error: Exception) -> bool:
-    return _overflowed(error) or _moderated(error)
-
-
 def explained(error: Exception, lm: dspy.BaseLM, attempts: int) -> NltError:
     if isinstance(error.__cause__, NltError):
         return error.__cause__
@@ -97,21 +88,24 @@ def explained(error: Exception, lm: dspy.BaseLM, attempts: int) -> NltError:
     if "LLM Provider NOT provided" in str(error):
         return InputError(_no_provider(lm.model))
     said = _without_keys(" ".join(str(error).partition("To fix:")[0].split()), lm)[:500].rstrip(".")
-    if _overflowed(error):
+    status, wait = getattr(error, "status", None), retry_after(error)
+    is_rejection = isinstance(error, dspy.LMInvalidRequestError | dspy.LMUnsupportedFeatureError)
+    may_overflow = isinstance(error, dspy.LMInvalidRequestError | dspy.LMServerError)
+    if isinstance(error, dspy.ContextWindowExceededError) or (may_overflow and _OVERFLOW.search(str(error))):
         return ContextError(f"{said}. The prompt overflows the context: shorten the history, or use a shortlist.")
-    if _moderated(error):
+    if (is_rejection or status in (403, 451)) and _MODERATED.search(server_message(error)):
         return FilteredError(f"{said}. The provider's content filter refused this message.")
     if _out_of_quota(error):
         return QuotaError(f"{said}. The account's quota or credit is used up.")
     advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "")
-    if (wait := retry_after(error) or 0) > LONGEST_WAIT_SECONDS:
+    if wait and wait > LONGEST_WAIT_SECONDS:
         advice = f"The server asks for a wait of {wait:.0f} s."
     text = f"{said}{f' (tried {attempts} times)' if attempts > 1 else ''}. {advice}".strip()
-    if getattr(error, "status", None) == 429:
-        limited = RateLimitError(text)
-        limited.seconds = retry_after(error)
-        return limited
-    return RejectedError(text) if is_rejection(error) else ModelError(text)
+    if status == 429 or dspy.is_retryable_lm_error(error):
+        passing = RateLimitError(text) if status == 429 else PassingError(text)
+        passing.seconds = wait
+        return passing
+    return RejectedError(text) if is_rejection else ModelError(text)
 
 
 def _no_provider(model: str) -> str:
@@ -129,16 +123,6 @@ def _out_of_quota(error: Exception) -> bool:
     if limited and not _SPENT.search(said) and (googles or retry_after(error) is not None or _FOR_NOW.search(said)):
         return False
     return isinstance(error, dspy.LMBillingError) or (limited and bool(_QUOTA.search(said) or _SPENT.search(said)))
-
-
-def _overflowed(error: Exception) -> bool:
-    refused = isinstance(error, dspy.LMInvalidRequestError | dspy.LMServerError)
-    return isinstance(error, dspy.ContextWindowExceededError) or (refused and bool(_OVERFLOW.search(str(error))))
-
-
-def _moderated(error: Exception) -> bool:
-    refused = is_rejection(error) or getattr(error, "status", None) in (403, 451)
-    return refused and bool(_MODERATED.search(server_message(error)))
 
 
 def _without_keys(text: str, lm: dspy.BaseLM) -> str:

@@ -10,35 +10,22 @@ from dspy.dsp.utils.settings import DEFAULT_CONFIG, main_thread_config
 from dspy.lm15 import Response
 
 KEPT_CALLS = 20
+_CALLS: deque[tuple[Any, list[list[Any]]]] = deque()  # Each with the histories of LMs and modules that hold it.
+_STEPS: deque[tuple[Any, list[list[Any]]]] = deque()  # In the trace.
+_LOCK = threading.Lock()
 
 
-class _Recent:
-    """Takes an entry out of the lists that hold it once enough newer ones have come. Others' entries stay."""
-
-    def __init__(self) -> None:
-        self._entries: deque[tuple[Any, list[list[Any]]]] = deque()
-        self._lock = threading.Lock()
-
-    def add(self, entry: Any, holders: list[list[Any]]) -> None:
-        size = dspy.settings.max_history_size
-        if entry is None or (size > KEPT_CALLS and size != DEFAULT_CONFIG["max_history_size"]):  # The caller's choice.
-            return
-        with self._lock:
-            self._entries.append((entry, holders))
-            if len(self._entries) > KEPT_CALLS:
-                _remove(*self._entries.popleft())
-
-
-def _remove(entry: Any, holders: list[list[Any]]) -> None:
-    for holder in holders:
-        for back, other in enumerate(reversed(holder), 1):
-            if other is entry:
+def _keep(recent: deque[Any], entry: Any, holders: list[list[Any]]) -> None:
+    """Takes the oldest of our entries out of the lists that hold it. Others' entries stay."""
+    size = dspy.settings.max_history_size
+    if entry is None or (size > KEPT_CALLS and size != DEFAULT_CONFIG["max_history_size"]):  # The caller's choice.
+        return
+    with _LOCK:
+        recent.append((entry, holders))
+        oldest, holders = recent.popleft() if len(recent) > KEPT_CALLS else (None, [])
+        for holder in holders:
+            if back := next((back for back, other in enumerate(reversed(holder), 1) if other is oldest), 0):
                 del holder[-back]
-                break
-
-
-_CALLS = _Recent()  # In the histories of LMs and modules.
-_STEPS = _Recent()  # In the trace.
 
 
 def trim_history(lm: dspy.BaseLM, response: Response) -> None:
@@ -46,10 +33,10 @@ def trim_history(lm: dspy.BaseLM, response: Response) -> None:
     if not dspy.settings.disable_history:
         entry = next((entry for entry in reversed(GLOBAL_HISTORY) if entry.get("response") is response), None)
         owners = [lm, *(dspy.settings.caller_modules or ())]
-        _CALLS.add(entry, [GLOBAL_HISTORY, *(owner.history for owner in owners)])
+        _keep(_CALLS, entry, [GLOBAL_HISTORY, *(owner.history for owner in owners)])
 
 
 def trim_trace(prediction: dspy.Prediction) -> None:
     """After the step that gave this prediction. An optimizer sets a trace of its own, which stays whole."""
     if (trace := dspy.settings.trace) and trace is main_thread_config["trace"]:
-        _STEPS.add(next((step for step in reversed(trace) if step[-1] is prediction), None), [trace])
+        _keep(_STEPS, next((step for step in reversed(trace) if step[-1] is prediction), None), [trace])

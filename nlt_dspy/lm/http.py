@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dspy
@@ -18,7 +19,7 @@ from dspy.clients.lm15_boundary import request_kwargs
 from nlt_dspy import limits
 from nlt_dspy.lm.decisions import DecisionEngine, is_decision
 from nlt_dspy.lm.faults import OversizeError
-from nlt_dspy.lm.refusals import STRICT, not_strict, with_config
+from nlt_dspy.lm.refusals import STRICT, not_strict, with_config, with_extensions
 
 Engines = dict[tuple[asyncio.AbstractEventLoop, str], Any]
 _MARK_AT = "cache_control_injection_points"  # LiteLLM's setting. On the native route, `_marked` carries it out.
@@ -96,12 +97,8 @@ async def _price_in_history(lm: dspy.BaseLM, route: lm15.Resolution, response: l
     """DSPy leaves the cost blank for a custom engine."""
     if entry := next((entry for entry in reversed(lm.history) if entry.get("response") is response), None):
         declared = {provider.id: provider.metadata_namespaces for provider in lm15.registered_providers()}
-        source = {
-            "provider": route.provider,
-            "requested_model": route.model,
-            "namespaces": declared.get(route.provider),
-        }
-        entry["cost"], entry["cost_details"] = await asyncio.to_thread(estimate_cost, response, **source)
+        price = partial(estimate_cost, response, provider=route.provider, requested_model=route.model)
+        entry["cost"], entry["cost_details"] = await asyncio.to_thread(price, namespaces=declared.get(route.provider))
 
 
 def _with_strict_tools(request: lm15.Request, names: Collection[str], adapter: str) -> lm15.Request:
@@ -115,7 +112,7 @@ def _with_strict_tools(request: lm15.Request, names: Collection[str], adapter: s
         if adapter == "OpenAIChatLM":
             function = {"function": function}
         tools.append(function if adapter == "AnthropicLM" else {"type": "function", **function})
-    return with_config(request, extensions={**(request.config.extensions or {}), "tools": tools})
+    return with_extensions(request, {"tools": tools})
 
 
 def _with_claudes_mark(request: lm15.Request) -> lm15.Request:
@@ -129,8 +126,7 @@ def _with_claudes_mark(request: lm15.Request) -> lm15.Request:
         fixed = len(request_kwargs(prefix, "chat")["messages"])
     if not fixed:
         return plain
-    points = [{"location": "message", "index": fixed - 1}]
-    return with_config(plain, extensions={**(request.config.extensions or {}), _MARK_AT: points})
+    return with_extensions(plain, {_MARK_AT: [{"location": "message", "index": fixed - 1}]})
 
 
 def _marked(sent: Any) -> Any:

@@ -37,8 +37,8 @@ def _named(name: str, api_base: str | None) -> dspy.BaseLM:
     if name.startswith("local/"):
         if api_base:
             raise InputError(f"{name} runs in this process, so it has no API base. Name the server's model as well.")
-        engine = LocalEngine(name.removeprefix("local/"))
-        return dspy.LM(name, engine=engine, async_engine=AsyncLocalEngine(engine), cache=False)
+        source = name.removeprefix("local/")
+        return dspy.LM(name, engine=LocalEngine(source), async_engine=AsyncLocalEngine(source), cache=False)
     options: dict[str, Any] = {"cache": False, "timeout": TIMEOUT_SECONDS}
     if api_base:
         provider = provider_of(name)

@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 
 from dspy.lm15 import Message, Request
 
-from nlt_dspy.lm.faults import is_about_the_message, is_rejection, server_message
+from nlt_dspy.errors import NltError, ReplyError
+from nlt_dspy.lm.faults import RejectedError, server_message
 
 STRICT = "nlt_strict"  # Among a request's extensions: the names of its strict tools.
 
 
 def with_config(request: Request, **changes: Any) -> Request:
     return replace(request, config=replace(request.config, **changes))
+
+
+def with_extensions(request: Request, extensions: dict[str, Any]) -> Request:
+    return with_config(request, extensions={**(request.config.extensions or {}), **extensions})
 
 
 def not_strict(request: Request) -> Request:
@@ -42,11 +47,6 @@ class Feature(NamedTuple):
     without: Callable[[Request], Request]
 
 
-class Blame(NamedTuple):
-    feature: str
-    is_certain: bool  # The refusal names this feature, and no other.
-
-
 # Some templates complain about the order of turns when the cause is the system turn.
 FEATURES = {
     "logprobs": Feature(r"log.?prob", lambda request: with_config(request, logprobs=None)),
@@ -68,10 +68,10 @@ def without(request: Request, features: Collection[str]) -> Request:
     return request
 
 
-def blamed(error: Exception, request: Request) -> Blame | None:
-    """The feature of this request to leave out next."""
+def blamed(error: Exception, fault: NltError, request: Request) -> tuple[str, bool] | None:
+    """The feature of this request to leave out next, and whether the refusal names it and no other."""
     said, status = server_message(error), getattr(error, "status", None)
-    if is_about_the_message(error) or not (is_rejection(error) or status in (403, 500, 501)):
+    if isinstance(fault, ReplyError) or not (isinstance(fault, RejectedError) or status in (403, 500, 501)):
         return None
     said = said.partition("] ")[2] or said
     if len(model := request.model.rpartition("/")[2]) > 8:  # A model may be called "qwen3-thinking".
@@ -80,5 +80,5 @@ def blamed(error: Exception, request: Request) -> Blame | None:
     # llama.cpp reports a template's complaint as a 500.
     suspects = [name for name in used if status != 500 or name in ("logprobs", "repeated roles", "system role")]
     if named := [name for name in suspects if re.search(FEATURES[name].named_by, said, re.I)]:
-        return Blame(named[0], len(named) == 1)
-    return Blame("logprobs", False) if "logprobs" in used and is_rejection(error) else None
+        return named[0], len(named) == 1
+    return ("logprobs", False) if "logprobs" in used and isinstance(fault, RejectedError) else None

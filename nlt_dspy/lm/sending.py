@@ -3,16 +3,14 @@
 import asyncio
 import copy
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any
 
 import dspy
 from dspy.lm15 import Request, Response
 
-from nlt_dspy.concurrency import blocking, off_loop
+from nlt_dspy.concurrency import off_loop
 from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.lm import faults
 from nlt_dspy.lm.capabilities import capabilities
@@ -21,6 +19,7 @@ from nlt_dspy.lm.history import trim_history
 from nlt_dspy.lm.http import post
 from nlt_dspy.lm.refusals import blamed, with_config, without
 
+Meter = Callable[[float, NltError], None]  # Told of each retry, with its wait and its cause. It may raise.
 _LONGEST_QUEUE_SECONDS = 3600
 _PATIENT_RETRIES = 7  # About half a minute: for a long job, once its server has shown that it works.
 _AFTER_TIMEOUT = 1 / 3  # So all the retries together wait less than half as long as the first try.
@@ -51,34 +50,15 @@ class Usage:
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
 
 
-class MeteredEngine(ABC):
-    """The engine of an LM whose calls are counted and capped. Either `before_` hook may raise."""
-
-    metered_lm: dspy.BaseLM
-
-    @abstractmethod
-    async def account(self, request: Request, sending: Callable[[], Awaitable[Response]]) -> Response: ...
-
-    @abstractmethod
-    def before_retry(self) -> None: ...
-
-    @abstractmethod
-    def before_wait(self, seconds: float, error: NltError) -> None: ...
-
-    def complete(self, request: Request) -> Response:
-        """DSPy's own modules, such as an optimizer's proposer, call the LM here."""
-        return blocking(self.account(request, partial(_deliver, self.metered_lm, request, None, self)))
-
-
 async def send(lm: dspy.BaseLM, request: Request, tokens_after_timeout: int | None = None) -> Response:
     """The reply. The first try has no token limit, so that a model can reason. One that writes on and on would time
     out at every try, so later ones have `tokens_after_timeout`."""
-    if isinstance(meter := lm.engine, MeteredEngine):
-        return await meter.account(request, partial(_deliver, meter.metered_lm, request, tokens_after_timeout, meter))
-    return await _deliver(lm, request, tokens_after_timeout, None)
+    if hasattr(lm.engine, "metered_lm"):  # It counts and caps the request, and then delivers it.
+        return await lm.engine.send(request, tokens_after_timeout)
+    return await deliver(lm, request, tokens_after_timeout)
 
 
-async def _deliver(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: MeteredEngine | None) -> Response:
+async def deliver(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: Meter | None = None) -> Response:
     if not (capabilities(lm).writes or is_decision(request)):
         raise InputError(
             f"{lm.model} only answers yes-or-no questions, and this step needs text. Name a second model for it: "
@@ -97,7 +77,7 @@ async def _deliver(lm: dspy.BaseLM, request: Request, tokens: int | None, meter:
     return response
 
 
-async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: MeteredEngine | None) -> Response:
+async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, meter: Meter | None) -> Response:
     """A feature counts as refused once the request has worked without it."""
     found, seconds, retries = capabilities(lm), lm.kwargs.get("timeout"), lm.num_retries
     # Someone waits for an unmetered call, so each timeout shortens the next try, unless they chose the timeout.
@@ -105,39 +85,39 @@ async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, m
         seconds = faults.TIMEOUT_SECONDS
     if meter and retries and found.health.has_answered:
         retries = max(retries, _PATIENT_RETRIES)
-    dropped, guessed, failures = set[str](), list[str](), 0
+    dropped, guessed, failures = set[str](), dict[str, NltError](), 0
     while True:
         sent = without(request, found.refused | dropped)
         try:
             response = await _once(lm, sent, seconds)
             break
         except (dspy.LMError, ImportError) as error:
-            if blame := blamed(error, sent):
-                dropped.add(blame.feature)
-                if not blame.is_certain:
-                    guessed.append(blame.feature)
-            elif (delay := _delay(error, failures)) is not None and failures < retries:
-                failures += 1
-                timed_out = isinstance(error, dspy.LMTimeoutError)
+            fault = faults.explained(error, lm, failures + 1)
+            if blame := blamed(error, fault, sent):
+                (feature, is_certain), delay = blame, 0.0
+                dropped.add(feature)
+                if not is_certain:
+                    guessed[feature] = fault
+            elif failures < retries and (wait := _delay(fault, failures)) is not None:
+                failures, delay, timed_out = failures + 1, wait, isinstance(error, dspy.LMTimeoutError)
                 if timed_out and request.config.max_tokens is None:
                     request = with_config(request, max_tokens=tokens)
                 if timed_out and hurried:
                     seconds *= _AFTER_TIMEOUT
-                if meter:
-                    meter.before_wait(delay, faults.explained(error, lm, failures))
-                await asyncio.sleep(delay)
             else:
-                raise faults.explained(error, lm, failures + 1) from None
+                raise fault from None
         if meter:
-            meter.before_retry()
-    for feature in guessed:  # The fault may have been transient, or another feature's.
+            meter(delay, fault)
+        await asyncio.sleep(delay)
+    for feature, fault in guessed.items():  # The fault may have been transient, or another feature's.
         if meter:
-            meter.before_retry()
+            meter(0, fault)
         try:
             response = await _once(lm, without(request, found.refused | dropped - {feature}), seconds)
             dropped.remove(feature)
         except dspy.LMError as error:
-            if faults.is_transient(error) and not blamed(error, request):
+            fault = faults.explained(error, lm, 1)
+            if isinstance(fault, faults.PassingError) and not blamed(error, fault, request):
                 dropped.remove(feature)
     chosen = {"temperature": request.config.temperature, "reasoning": request.config.reasoning}
     for feature in filter(chosen.get, dropped - found.refused):
@@ -146,11 +126,11 @@ async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, m
     return response
 
 
-def _delay(error: Exception, failures: int) -> float | None:
+def _delay(fault: NltError, failures: int) -> float | None:
     """None where waiting cannot help. Text that was already streamed cannot be taken back."""
-    if not faults.is_transient(error) or getattr(dspy.settings.send_stream, "started", False):
+    if not isinstance(fault, faults.PassingError) or getattr(dspy.settings.send_stream, "started", False):
         return None
-    asked = faults.retry_after(error)
+    asked = fault.seconds
     return min(0.5 * 2**failures, 8) if asked is None else asked if asked <= faults.LONGEST_WAIT_SECONDS else None
 
 
@@ -175,7 +155,6 @@ async def _call(lm: dspy.BaseLM, request: Request, seconds: Any) -> Response:
     try:
         return await found.backlog.wait_for(post(once, request, found.engines), seconds)
     except TimeoutError:
-        message = (
-            f"The request timed out. No whole reply came within {lm.kwargs.get('timeout') or faults.TIMEOUT_SECONDS} s"
-        )
+        allowed = lm.kwargs.get("timeout") or faults.TIMEOUT_SECONDS
+        message = f"The request timed out. No whole reply came within {allowed} s"
         raise dspy.LMTimeoutError(message, model=lm.model) from None

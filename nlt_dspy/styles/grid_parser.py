@@ -20,7 +20,7 @@ _PLAIN = str.maketrans("‐‑‒–—―−’：，；（）\u200b\u200c\u200
 _NAME_END = re.compile(r"[^\W_]+|[^\s_*`-]")
 _WORD = re.compile(r"[^\W_]+")
 _BULLET = re.compile(r"[\W_]{0,24}+(?:\d{1,4} ?[.)|:\]-][\W_]{0,12}+)?")
-_CLAUSE_END = re.compile(r"\([^()]*\)|([,;.|!:。、])")
+_CLAUSE_END = re.compile(r"\([^()]*\)|([,;.|!:。、])[^\w(]{0,12}+(?=\w)")
 _SEPARATOR = re.compile(r"[-:=>|→⇒➜➔⟶?.]")
 _AFTER_NAME = re.compile(
     # A description may be echoed in brackets. One word there is more likely part of another tool's name.
@@ -31,6 +31,7 @@ _AFTER_NAME = re.compile(
 )
 _SYNONYMS = {"TRUE": "YES", "FALSE": "NO", "MED": "MEDIUM", "MODERATE": "MEDIUM"}
 _ANOTHER_NUMBER = re.compile(r"[/.,-]\d|\s*%")  # After the digit, as in 3.5 or 4/10.
+_MINUS = re.compile(r"[-:=>|][\s*_`]++-\Z")
 _RUNS_ON = re.compile(r"-|\s*+(?!because\b|confidence\b)[^\W_]", re.I)  # As in "no-show" or "No idea".
 _MARKER = re.compile(r"\W{0,8}assessment\W{1,3}(?:is )?(?:complete|finished|done)\W*\Z", re.I)
 
@@ -123,7 +124,7 @@ def _entries(names: NameFinder, start: int, stop: int, scale: str) -> list[Entry
     entries = [opening] if opening else []
     for clause in _CLAUSE_END.finditer(names.text, opening.end if opening else start, stop):
         if clause[1] and not (entries and clause.start() < entries[-1].end):
-            entry = _entry(names, clause.end(), stop, scale)
+            entry = _entry(names, clause.end(1), stop, scale)
             if entry and entry.verdict and not names.text[entry.end : min(stop, entry.end + 4)].lstrip()[:1].isalnum():
                 entries.append(entry)
     return entries if opening or len(entries) > 1 else []
@@ -131,8 +132,8 @@ def _entries(names: NameFinder, start: int, stop: int, scale: str) -> list[Entry
 
 def _entry(names: NameFinder, start: int, stop: int, scale: str) -> Entry | None:
     text, undecided = names.text, None
-    bullet = _BULLET.match(text, start, stop)
-    for place in range(start, bullet.end() + 1 if bullet else start):  # A name may begin with a symbol or a number.
+    first_word = bullet.end() if (bullet := _BULLET.match(text, start, stop)) else start
+    for place in sorted({start, max(first_word - 1, start), first_word}):  # A name may begin with a symbol or a number.
         for tool, end in names.at(place, stop):
             if said := _AFTER_NAME.match(text, end, stop):
                 verdict, is_separated = _verdict(said, scale), _SEPARATOR.search(said["gap"])
@@ -149,7 +150,7 @@ def _verdict(said: re.Match[str], scale: str) -> str | None:
         return None
     if word.isdigit() and said["of_five"]:
         return verdict
-    if word.isdigit() and (_ANOTHER_NUMBER.match(rest) or re.search(r"\S\s+-\Z", said["gap"])):
+    if word.isdigit() and (_ANOTHER_NUMBER.match(rest) or _MINUS.search(said["gap"])):
         return None
     # A verdict in capitals may run on into its reason.
     is_unclear = (

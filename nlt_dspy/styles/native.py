@@ -15,7 +15,7 @@ from dspy.adapters import Prompt
 from nlt_dspy.errors import InputError, InvalidCallError, ModelError
 from nlt_dspy.lm.adapter import Fields, whole_text
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.refusals import STRICT, with_config
+from nlt_dspy.lm.refusals import STRICT, with_config, with_extensions
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.program.row import Demo
 from nlt_dspy.styles.calls import UNKNOWN_VALUES, CallStyle
@@ -65,7 +65,7 @@ class Native(CallStyle):
             raise InputError(f"The native style takes at most {_MOST_TOOLS} tools. Compile with the screen on.")
         request = replace(super().prepare(lm, request), tools=tuple(map(self._function, self.tools)))
         if strict := [self.wire_names[tool.name] for tool in self.tools if tool.strict]:
-            return with_config(request, extensions={**(request.config.extensions or {}), STRICT: strict})
+            return with_extensions(request, {STRICT: strict})
         return request
 
     async def send(self, lm: dspy.BaseLM, request: lm15.Request) -> lm15.Response:

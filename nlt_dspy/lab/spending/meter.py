@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -15,16 +15,16 @@ import dspy
 from dspy.clients.requests import CLIENT_KEYS, build_request
 from dspy.lm15 import Request, Response
 
+from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lm.cache import request_key
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.lm.faults import LateError
+from nlt_dspy.lm.faults import LateError, PassingError
 from nlt_dspy.lm.replies import without_thinking
-from nlt_dspy.lm.sending import MeteredEngine
+from nlt_dspy.lm.sending import deliver
 
-Sending = Callable[[], Awaitable[Response]]
 _HUNG_TIMES = 5  # A call is hung when it takes that many times as long as any before it.
 
 
@@ -116,7 +116,7 @@ class _MeteredLM(dspy.LM):
         return build_request(self.engine.metered_lm, prompt, self.kwargs | (options or {}))
 
 
-class _Engine(MeteredEngine):
+class _Engine:
     def __init__(self, meter: Meter, lm: dspy.BaseLM, proposes: bool) -> None:
         self.meter, self.price, self._proposes = meter, price_of(lm), proposes
         self.metered_lm = copy.copy(lm)  # So that each job finds out afresh whether the server is up.
@@ -129,7 +129,11 @@ class _Engine(MeteredEngine):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    async def account(self, request: Request, sending: Sending) -> Response:
+    def complete(self, request: Request) -> Response:
+        """DSPy's own modules, such as an optimizer's proposer, call the LM here."""
+        return blocking(self.send(request, None))
+
+    async def send(self, request: Request, tokens: int | None) -> Response:
         meter, key = self.meter, request_key(self._endpoint, request)
         if request.config.temperature != self._usual_temperature:  # An optimizer is drawing samples.
             key = f"{key}.{meter.times_asked(key)}"
@@ -141,26 +145,25 @@ class _Engine(MeteredEngine):
             response = replace(response, provider_data={**(response.provider_data or {}), "replayed_seconds": seconds})
         else:
             started = time.perf_counter()
-            response = await self._paid(request, sending)
+            response = await self._paid(request, tokens)
             meter.times_asked(f"paid {key}")
             meter.journal.put(key, response, time.perf_counter() - started)
             meter.after_call()
         return without_thinking(response) if self._proposes else response
 
-    def before_retry(self) -> None:
+    def _before_retry(self, seconds: float, fault: NltError) -> None:
+        if isinstance(fault, PassingError):
+            self.meter.trouble = fault
+        if seconds and seconds > self.meter.seconds_left(reserved=True):
+            raise TimeoutError
         self.meter.admit(Spend(calls=1))
 
-    def before_wait(self, seconds: float, error: NltError) -> None:
-        self.meter.trouble = error
-        if seconds > self.meter.seconds_left(reserved=True):
-            raise TimeoutError
-
-    async def _paid(self, request: Request, sending: Sending) -> Response:
+    async def _paid(self, request: Request, tokens: int | None) -> Response:
         meter, model = self.meter, self.metered_lm.model
         expected = one_call(self.price, _chars(request) * self._tokens_a_char, self._longest_reply or 256)
         meter.admit(expected)
         try:
-            response = await self._in_time(sending)
+            response = await self._in_time(request, tokens)
         except NltError as error:
             meter.adjust(replace(expected * -1, calls=0))
             if isinstance(cause := self._health.in_a_batch(error), ReplyError):  # That is this row's result.
@@ -175,13 +178,13 @@ class _Engine(MeteredEngine):
         meter.adjust(self._settled(request, response) + expected * -1)
         return response
 
-    async def _in_time(self, sending: Sending) -> Response:
+    async def _in_time(self, request: Request, tokens: int | None) -> Response:
         """A proposer's call must leave the time that is kept back for calibration and the test."""
         meter, lm, started = self.meter, self.metered_lm, time.monotonic()
         left = meter.seconds_left(reserved=self._proposes)
         try:
             async with asyncio.timeout(left if left < math.inf else None):
-                response = await sending()
+                response = await deliver(lm, request, tokens, self._before_retry)
         except TimeoutError:
             waited, meter.capped = time.monotonic() - started, True
             hung = capabilities(lm).has_outages and waited > max(_HUNG_TIMES * self._slowest_seconds, 1)

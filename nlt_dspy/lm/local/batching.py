@@ -8,9 +8,9 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -55,15 +55,15 @@ class Job:
     vocabulary: list[int] | None
     positions: list[int]
     sees: torch.Tensor
-    result: torch.Tensor | BaseException | None = None
+    result: Future[torch.Tensor] = field(default_factory=Future)
 
 
 class Batcher:
-    """A waiting thread runs the next pass for all the others."""
+    """One thread runs the passes, each for as many waiting jobs as fit."""
 
     def __init__(self, run: Callable[[list[Job]], list[torch.Tensor]], packs: bool) -> None:
         self._run, self._room = run, _PASS_TOKENS if packs else 0
-        self._changed, self.replies, self._running = threading.Condition(), 0, False
+        self._changed, self.replies = threading.Condition(), 0
         self._waiting: list[Job] = []
         self._batch_wait = _BATCH_WAIT_SECONDS
         # Each thread that computes keeps memory of its own, which came to gigabytes with many replies.
@@ -83,42 +83,30 @@ class Batcher:
         with self._changed:
             self._waiting.append(job)
             self._changed.notify_all()
-        while jobs := self._next_pass(job):
-            results: list[Any] = []
-            try:
-                started = time.monotonic()
-                results = self._worker.submit(self._run, jobs).result()
-                self._batch_wait = max(_BATCH_WAIT_SECONDS, min((time.monotonic() - started) / 4, 0.5))
-            except BaseException as error:
-                results = [error] * len(jobs)
-                raise
-            finally:
-                with self._changed:
-                    for finished, result in zip(jobs, results, strict=True):
-                        finished.result = result
-                    self._running = False
-                    self._changed.notify_all()
-        if isinstance(job.result, BaseException):
-            raise job.result
-        return job.result
+        self._worker.submit(self._next_pass)
+        return job.result.result()
 
     def _count(self, change: int) -> None:
         with self._changed:
             self.replies += change
             self._changed.notify_all()
 
-    def _next_pass(self, mine: Job) -> list[Job]:
-        """The jobs that this thread must run, or none once its own is done."""
+    def _next_pass(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: mine.result is not None or not self._running)
-            if mine.result is not None:
-                return []
-            self._running = True
+            if not self._waiting:  # An earlier pass took this job along.
+                return
             self._changed.wait_for(lambda: len(self._waiting) >= self.replies or not self._room, self._batch_wait)
             jobs = [self._waiting.pop(0)]
             while self._waiting and sum(len(job.positions) for job in [*jobs, self._waiting[0]]) <= self._room:
                 jobs.append(self._waiting.pop(0))
-            return jobs
+        started = time.monotonic()
+        try:
+            for job, logits in zip(jobs, self._run(jobs), strict=True):
+                job.result.set_result(logits)
+        except BaseException as error:
+            for job in jobs:
+                job.result.set_exception(error)
+        self._batch_wait = max(_BATCH_WAIT_SECONDS, min((time.monotonic() - started) / 4, 0.5))
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, _: Any, nlt_jobs: list[Job], **options: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import AsyncIterator, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from dspy import lm15
@@ -55,23 +55,23 @@ class LocalEngine:
         return open_template(self.source).takes_tools
 
     def complete(self, request: lm15.Request) -> lm15.Response:
-        network = self.network
-        from nlt_dspy.lm.local.replies import Reply
-
-        with network.batcher.replying():
-            reply = Reply(network, request)
+        with self.network.batcher.replying():
+            reply = self._reply(request)
             return reply.response("".join(reply.pieces()))
 
     def stream(self, request: lm15.Request) -> Iterator[Any]:
-        network = self.network
-        from nlt_dspy.lm.local.replies import Reply
-
-        reply = Reply(network, request)
+        reply = self._reply(request)
         yield lm15.StreamStartEvent(model=request.model)
         for piece in reply.pieces():
             yield lm15.StreamDeltaEvent(lm15.TextDelta(piece))
         end = reply.response("")
         yield lm15.StreamEndEvent(end.finish_reason, end.usage, end.provider_data)
+
+    def _reply(self, request: lm15.Request) -> Any:
+        network = self.network  # First, since it checks for the extra.
+        from nlt_dspy.lm.local.replies import Reply
+
+        return Reply(network, request)
 
     def dump_state(self) -> dict[str, Any]:
         return {"source": self.source}
@@ -81,21 +81,11 @@ class LocalEngine:
         return cls(state["source"])
 
 
-class AsyncLocalEngine:
-    def __init__(self, engine: LocalEngine) -> None:
-        self._engine = engine
-
+class AsyncLocalEngine(LocalEngine):
     async def complete(self, request: lm15.Request) -> lm15.Response:
-        return await off_loop(lambda: self._engine.complete(request))
+        return await off_loop(partial(super().complete, request))
 
-    async def stream(self, request: lm15.Request) -> AsyncIterator[Any]:
-        events = self._engine.stream(request)
+    async def stream(self, request: lm15.Request) -> AsyncIterator[Any]:  # type: ignore[override]
+        events = super().stream(request)
         while (event := await off_loop(lambda: next(events, None))) is not None:
             yield event
-
-    def dump_state(self) -> dict[str, Any]:
-        return self._engine.dump_state()
-
-    @classmethod
-    def load_state(cls, state: dict[str, Any]) -> Self:
-        return cls(LocalEngine.load_state(state))

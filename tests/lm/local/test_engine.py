@@ -28,7 +28,9 @@ MESSAGE = "Where is order 41?"
 @pytest.fixture(scope="module")
 def lm():
     engine = LocalEngine(SOURCE, "cpu", "float32")
-    return dspy.LM(f"local/{SOURCE}", engine=engine, async_engine=AsyncLocalEngine(engine), cache=False)
+    return dspy.LM(
+        f"local/{SOURCE}", engine=engine, async_engine=AsyncLocalEngine(SOURCE, "cpu", "float32"), cache=False
+    )
 
 
 @pytest.fixture(scope="module")
