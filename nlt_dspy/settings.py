@@ -2,11 +2,14 @@
 
 import hashlib
 import json
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from nlt_dspy.errors import InputError, suggest
+
+# A list, for which one text may stand.
+Texts = Annotated[tuple[str, ...], BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts)]
 
 
 class Frozen(BaseModel):

@@ -2,9 +2,8 @@
 
 import json
 import re
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -16,25 +15,13 @@ from nlt_dspy.outputs import Output
 if TYPE_CHECKING:
     from nlt_dspy.tools.tool import Tool
 
-
-class Form(StrEnum):
-    openai = "openai"
-    anthropic = "anthropic"
-    mcp = "mcp"
-
-
-# The characters that each form refuses in a name, and its longest name.
-_NAME_RULES = {
-    Form.openai: (r"[^A-Za-z0-9_-]", 64),
-    Form.anthropic: (r"[^A-Za-z0-9_-]", 64),
-    Form.mcp: (r"[^A-Za-z0-9_.-]", 128),
-}
+Form = Literal["openai", "anthropic", "mcp"]
 
 
 def export(
     program: options.Source,
     out: Annotated[Path, Option(help="The JSON file to write.")],
-    form: Annotated[Form, Option("--as", case_sensitive=False, help="Whose form of tool to write.")] = Form.openai,
+    form: Annotated[Form, Option("--as", case_sensitive=False, help="Whose form of tool to write.")] = "openai",
     force: options.Force = False,
 ) -> None:
     """Write a program's tools with their tuned descriptions, for use with any model.
@@ -56,7 +43,7 @@ def export(
         description = descriptions.get(tool.name, tool.description)
         tuned += description != tool.description
         definitions.append(_definition(tool, names[tool.name], description, form))
-    document = {"tools": definitions} if form is Form.mcp else definitions
+    document = {"tools": definitions} if form == "mcp" else definitions
     file.write(json.dumps(document, indent=2, ensure_ascii=False) + "\n")
     if renamed := [f"{name} -> {new}" for name, new in names.items() if new != name]:
         tell(f"Renamed, since {form} allows fewer names: {', '.join(renamed)}.")
@@ -65,7 +52,7 @@ def export(
 
 def _allowed_names(names: list[str], form: Form) -> dict[str, str]:
     """A name that is allowed stays, so that the user's code still knows the calls."""
-    refused, longest = _NAME_RULES[form]
+    refused, longest = (r"[^A-Za-z0-9_.-]", 128) if form == "mcp" else (r"[^A-Za-z0-9_-]", 64)
     allowed = {name: re.sub(refused, "_", name)[:longest] for name in names}
     taken = {name for name in names if allowed[name] == name}
     for name in (name for name in names if allowed[name] != name):
@@ -81,8 +68,8 @@ def _definition(tool: "Tool", name: str, description: str, form: Form) -> dict[s
     named = {"name": name} | ({"description": description} if description else {})
     schema = {"type": "object"} | (tool.parameters or {"properties": {}})
     strict = {} if tool.strict is None else {"strict": tool.strict}
-    if form is Form.openai:
+    if form == "openai":
         return {"type": "function", "function": named | {"parameters": schema} | strict}
-    if form is Form.anthropic:
+    if form == "anthropic":
         return named | {"input_schema": schema} | strict
     return named | {"inputSchema": schema} | ({"annotations": {"readOnlyHint": True}} if tool.read_only else {})

@@ -1,5 +1,6 @@
 """The entry point: the verbs, and errors as one line and an exit code."""
 
+import atexit
 import gc
 import io
 import logging
@@ -72,6 +73,7 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # With the usual 700, the collector takes a twentieth of the time of the imports.
+    atexit.register(gc.freeze)  # Or Python collects every library's objects on the way out, for a quarter of a second.
     for name, value in (NO_TELEMETRY | _LIBRARY_DEFAULTS).items():
         os.environ.setdefault(name, value)
     if not sys.stderr.isatty():

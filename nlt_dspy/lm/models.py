@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Self
 
 import dspy
@@ -32,7 +32,7 @@ def provider_of(name: str) -> str:
     return name.partition("/")[0] if "/" in name else "openai"
 
 
-@cache
+@lru_cache(maxsize=32)  # Each holds its connections open for as long as it is kept.
 def _named(name: str, api_base: str | None) -> dspy.BaseLM:
     if name.startswith("local/"):
         if api_base:
@@ -71,7 +71,7 @@ def with_options(lm: dspy.BaseLM, options: Mapping[str, Any]) -> dspy.BaseLM:
     return _copied(lm, changes) if changes else lm
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def _copied(lm: dspy.BaseLM, changes: tuple[tuple[str, Any], ...]) -> dspy.BaseLM:
     return lm.copy(**dict(changes))
 

@@ -70,11 +70,10 @@ async def _produce(module: Any, inputs: dict[str, Any], put: Callable[[Any], Any
     SINK.set(sink)
     try:
         prediction = await module.acall(**inputs)
+        sink.finish(prediction.text)
+        put(prediction)
     except Exception as error:
         put(error)
-        return
-    sink.finish(prediction.text)
-    put(prediction)
 
 
 async def astream(module: Any, **inputs: Any) -> AsyncGenerator[Any, None]:

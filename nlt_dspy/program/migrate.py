@@ -25,8 +25,11 @@ _DIALOGUE_MODELS = {
 
 def migrated(version: int, program: Json, where: str) -> Json:
     """A stored program, without its `format` key, as the current format has it."""
-    for step in _STEPS[version - 1 :]:
-        program = step(program, where)
+    try:
+        for step in _STEPS[version - 1 :]:
+            program = step(program, where)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise InputError(f"{where}: screen: these weights are damaged. Restore the file or compile again.") from None
     return program
 
 
@@ -45,10 +48,7 @@ def _to_format_2(program: Json, where: str) -> Json:
 
 def _to_format_3(program: Json, where: str) -> Json:
     program = {key: value for key, value in program.items() if key != "layout"}
-    try:
-        return program | {"screen": _named_screen(program["screen"])} if program.get("screen") else program
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise InputError(f"{where}: screen: these weights are damaged. Restore the file or compile again.") from None
+    return program | {"screen": _named_screen(program["screen"])} if program.get("screen") else program
 
 
 def _named_screen(old: Json) -> Json:
@@ -86,17 +86,10 @@ def _named(names: Sequence[str], weights: Sequence[float]) -> Json:
 
 
 def _to_format_4(program: Json, where: str) -> Json:
+    """The built-in encoder takes the place of the tagger and the rules. The weights keep their own embedder."""
     if program.get("screen"):
         advice = "its screen is from an older version, and a new one would do better. Compile it again from its task."
         warnings.warn(f"{where}: {advice}", StaleWarning, stacklevel=6)
-    try:
-        return _with_encoder(program)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise InputError(f"{where}: screen: these weights are damaged. Restore the file or compile again.") from None
-
-
-def _with_encoder(program: Json) -> Json:
-    """The built-in encoder takes the place of the tagger and the rules. The weights keep their own embedder."""
     if not isinstance(task := program.get("task"), dict):
         return program
     if isinstance(settings := task.get("screen", {}), dict):

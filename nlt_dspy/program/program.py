@@ -194,7 +194,7 @@ class Program(Frozen):
         said = None if lm is None else np.array([lm.get(name, np.nan) for name in scored.task.names])
         scores = self._calibrated(route, said, screen, basis)
         # Among equal scores, `min_tools` takes the screen's likeliest, and never a tool that is not offered.
-        offered, ties = np.full_like(scores, np.nan), np.full(scores.shape[1], -np.inf)
+        offered, ties = np.full(scores.shape, np.nan), np.full(scores.shape[1], -np.inf)
         offered[:, scored.places], ties[scored.places] = scores[:, scored.places], 0
         chosen = scored.by_name(self._deciders[route].choose(offered, ties if screen is None else ties + screen)[0])
         tools = [name for name, is_chosen in chosen.items() if is_chosen]

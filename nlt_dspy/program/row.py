@@ -11,7 +11,7 @@ from nlt_dspy.conversation.conversation import Conversation, check_message
 from nlt_dspy.conversation.dates import read_date
 from nlt_dspy.conversation.turns import Turn, read_turns, write_turns
 from nlt_dspy.redaction import redacted
-from nlt_dspy.settings import Frozen, digest
+from nlt_dspy.settings import Frozen, Texts, digest
 from nlt_dspy.tools.tool import Call
 
 BUILT_IN = "built-in"  # The origin of the small talk that a compile adds. No figure counts it.
@@ -27,7 +27,7 @@ class Row(Frozen):
     history: Annotated[tuple[Turn, ...], PlainValidator(read_turns), PlainSerializer(write_turns)] = ()
     calls: tuple[Call, ...] | None = None
     results: dict[str, Any] | None = None
-    must_mention: tuple[str, ...] = ()
+    must_mention: Texts = ()
     # The tools that the logged agent could choose from. Of any other, it is not known whether it was needed.
     offered: tuple[str, ...] | None = Field(default=None, exclude_if=lambda offered: offered is None)
     today: Annotated[date | None, BeforeValidator(read_date)] = Field(default=None, exclude_if=lambda day: day is None)
@@ -35,11 +35,6 @@ class Row(Frozen):
     origin: str | None = Field(default=None, exclude_if=lambda origin: origin is None)
     place: str = Field(default="", exclude=True)  # Its file and line, for messages.
     reviewed: bool = Field(default=False, exclude=True)  # A person gave or confirmed its labels in a review.
-
-    @field_validator("must_mention", mode="before")
-    @classmethod
-    def _one_or_many(cls, phrases: Any) -> Any:
-        return [phrases] if isinstance(phrases, str) else phrases
 
     @field_validator("calls", mode="before")
     @classmethod

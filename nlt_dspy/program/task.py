@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.errors import InputError
-from nlt_dspy.settings import Frozen
+from nlt_dspy.settings import Frozen, Texts
 from nlt_dspy.tools.listing import Listing
 from nlt_dspy.tools.sources import read_tools, tools_from
 from nlt_dspy.tools.tool import Share, Tool, aliases_of, check_catalog, match_names
@@ -117,12 +117,7 @@ class Task(Frozen):
     max_false_calls: float | None = Field(default=None, gt=0, le=1)
     narrow_recall: float = Field(default=0.98, gt=0, lt=1)
     tools: tuple[Tool, ...]
-    retired: tuple[str, ...] = ()  # Names of removed tools, which old rows may still hold.
-
-    @field_validator("retired", mode="before")
-    @classmethod
-    def _one_or_many(cls, names: Any) -> Any:
-        return [names] if isinstance(names, str) else names
+    retired: Texts = ()  # Names of removed tools, which old rows may still hold.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -201,14 +196,9 @@ class Task(Frozen):
 def parse_task(data: Any, path: Path) -> Task:
     if not isinstance(data, dict):
         raise InputError(f"{path}: a task is a set of keys, with at least `name` and `tools`.")
-    for key, tools in data.items():
-        if str(key).lower() == "tools" and tools is not None:
-            found = read_tools(_tools_file(path, tools)) if isinstance(tools, str) else tools_from(tools, str(path))
-            return Task.parse(data | {key: found}, str(path))
+    key = next((key for key in data if str(key).lower() == "tools"), None)
+    if isinstance(tools := data.get(key), str) and tools.lower().endswith(".py"):
+        raise InputError(f"{path}: tools: opening a task never runs code. Convert it with: nlt init DIR --from {tools}")
+    if tools is not None:
+        data = data | {key: read_tools(path.parent / tools) if isinstance(tools, str) else tools_from(tools, str(path))}
     return Task.parse(data, str(path))
-
-
-def _tools_file(task: Path, name: str) -> Path:
-    if name.lower().endswith(".py"):
-        raise InputError(f"{task}: tools: opening a task never runs code. Convert it with: nlt init DIR --from {name}")
-    return task.parent / name

@@ -31,7 +31,7 @@ _AFTER_NAME = re.compile(
 )
 _SYNONYMS = {"TRUE": "YES", "FALSE": "NO", "MED": "MEDIUM", "MODERATE": "MEDIUM"}
 _ANOTHER_NUMBER = re.compile(r"[/.,-]\d|\s*%")  # After the digit, as in 3.5 or 4/10.
-_MINUS = re.compile(r"[-:=>|][\s*_`]++-\Z")
+_MINUS = re.compile(r"[-:=>|?][\s*_`]++-\Z")
 _RUNS_ON = re.compile(r"-|\s*+(?!because\b|confidence\b)[^\W_]", re.I)  # As in "no-show" or "No idea".
 _MARKER = re.compile(r"\W{0,8}assessment\W{1,3}(?:is )?(?:complete|finished|done)\W*\Z", re.I)
 

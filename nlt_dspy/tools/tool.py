@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 
 from nlt_dspy import limits
-from nlt_dspy.settings import Frozen, digest
+from nlt_dspy.settings import Frozen, Texts, digest
 from nlt_dspy.tools import schema
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -44,10 +44,10 @@ class Tool(Frozen):
     """Something the assistant can do. `parameters` is a whole JSON Schema; `function` is never saved."""
 
     name: str
-    aliases: tuple[str, ...] = ()  # Its former names.
+    aliases: Texts = ()  # Its former names.
     description: str = ""
     parameters: dict[str, Any] = Field(default={})
-    examples: tuple[str, ...] = ()
+    examples: Texts = ()
     min_recall: Share | None = None
     min_precision: Share | None = None
     threshold: Share | None = None
@@ -76,11 +76,6 @@ class Tool(Frozen):
         if limits.too_deep(parameters):
             raise ValueError(f"they nest deeper than {limits.NESTING} levels. Flatten them.")
         return schema.rewritten(parameters, schema.modernized)
-
-    @field_validator("aliases", "examples", mode="before")
-    @classmethod
-    def _one_or_many(cls, texts: Any) -> Any:
-        return [texts] if isinstance(texts, str) else texts
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -55,6 +55,7 @@ def test_the_timeout_is_for_the_whole_reply(endless):
         world.selector(ChatServer.lm(endless, timeout=0.3, num_retries=0))("Hi")
 
 
+@pytest.mark.slow
 def test_waiting_behind_our_own_requests_is_no_timeout():
     arrived, turns = threading.Semaphore(0), [threading.Event() for _ in range(7)]
 
@@ -75,6 +76,7 @@ def test_waiting_behind_our_own_requests_is_no_timeout():
         assert [selection.result().tools for selection in selections] == [[STATUS]] * 6
 
 
+@pytest.mark.slow
 def test_replies_to_later_requests_do_not_keep_a_hung_one_waiting():
     with ChatServer([HANG, grid_for(STATUS)]) as server, ThreadPoolExecutor(1) as pool:
         selector = nlt_dspy.Selector(TOOLS, lm=server.lm(timeout=1, num_retries=0))
@@ -86,6 +88,7 @@ def test_replies_to_later_requests_do_not_keep_a_hung_one_waiting():
         assert "No whole reply" in str(hung.exception(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metered", [False, True])
 def test_a_model_that_writes_on_and_on_is_cut_off_and_corrected(metered):
     def reply(body):
@@ -103,6 +106,7 @@ def test_a_model_that_writes_on_and_on_is_cut_off_and_corrected(metered):
     assert "roast" not in str(second) and f"{STATUS} – <YES or NO>" in second[-1]["content"]
 
 
+@pytest.mark.slow
 def test_arguments_that_run_on_are_cut_off_and_asked_for_again():
     def reply(body):
         system, limited = body["messages"][0]["content"], body.get("max_tokens") or body.get("max_completion_tokens")
@@ -118,6 +122,7 @@ def test_arguments_that_run_on_are_cut_off_and_asked_for_again():
     assert [(call.arguments, call.status) for call in answer.calls] == [({"order_id": "41"}, "ok")]
 
 
+@pytest.mark.slow
 def test_a_long_winded_yes_is_cut_to_one_word_after_a_timeout():
     def reply(body):
         limit = body.get("max_tokens") or body.get("max_completion_tokens")
@@ -168,6 +173,7 @@ def test_a_thread_learns_that_nobody_waits_for_it():
     assert stopped.wait(30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [HANG, Fault(503), Fault(429, headers={"Retry-After": 50})], ids=["hung", "503", "429"]
 )
@@ -179,6 +185,7 @@ def test_an_outage_under_a_time_cap_keeps_the_good_artifact(fault):
     assert "resumes" in ran.err
 
 
+@pytest.mark.slow
 def test_a_time_cap_does_not_wait_for_the_proposer():
     with ChatServer([HANG]) as teacher:
         tuned = lab.compile(

@@ -156,6 +156,7 @@ def test_no_key_or_endpoint_is_saved():
         assert STATUS in text and KEY not in text and "127.0.0.1" not in text
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_prompt_and_scores_without_the_heavy_libraries():
     script = """
 import json, sys, nlt_dspy as nlt

@@ -51,6 +51,9 @@ def test_action_lines_are_read_as_a_person_would(case):
         ("A – LOW/MEDIUM/HIGH\nB – HIGH confidence", "three_level", [None, "HIGH"]),
         ("A – LOW, MEDIUM or HIGH\nB – medium-high", "three_level", [None, None]),
         ("A (the first of the tools) – YES\nB (other) – YES", "yes_no", ["YES", None]),
+        ("A – NO (if so, B – YES)\n1. B – NO", "yes_no", ["NO", "NO"]),
+        ("Answer: A – YES (asked), B – NO (not asked)", "yes_no", ["YES", "NO"]),
+        ("**A** – **-1**\nB? -1", "five_point", [None, None]),
         ('{"tools": {"A": "yes", "B": false}}', "yes_no", ["YES", "NO"]),
     ],
 )
@@ -91,6 +94,12 @@ def test_any_written_call_reads_back(text, count, flags):
     )
     reply = f"ACTION: send(text={json.dumps(text)}, count={count}, flags={flags})"
     assert nlt.parse_actions(reply, [schema]) == [("send", {"text": text, "count": count, "flags": flags})]
+
+
+def test_a_name_may_begin_with_a_symbol_hold_a_dot_or_be_written_with_another_dash():
+    reply = "1. #ops – YES\n2. web.search – NO\n3. Check‑in – YES"
+    found = nlt.parse_grid(reply, ["#ops", "web.search", "search", "Check-in"])
+    assert list(found.values()) == ["YES", "NO", None, "YES"]
 
 
 @pytest.mark.parametrize("value", ["2.5", "1e999", "true", "[" * 500])

@@ -57,12 +57,16 @@ class ChatServer(ThreadingHTTPServer):
         self._reply, self._lock = reply, threading.Lock()
 
     def __enter__(self):
+        self.connections = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *_):
         self.closing.set()
         self.shutdown()
+        for connection in self.connections:  # A client's pool would keep each open, with its thread.
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
         self.server_close()
 
     def lm(self, model="openai/served", **options):
@@ -83,6 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
+        self.server.connections.append(self.connection)
         with suppress(ConnectionError):  # Clients may give up.
             super().handle()
 

@@ -60,6 +60,7 @@ def test_a_dry_run_says_when_a_cap_shrinks_the_compile():
     assert "no cap" not in whole.err + loose.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "cap"), [("auto", 30), ("gepa", 110), ("simba", 110), ("random-search", 110)])
 def test_the_call_cap_holds_across_threads_retries_and_the_teacher(optimizer, cap):
     turns = count(1)
@@ -119,6 +120,7 @@ def test_passing_errors_are_never_wrong_answers():
     assert (ran.json["micro_f1"], ran.json["failed"]) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "turn", "fault", "cause"),
     [
@@ -164,6 +166,7 @@ def test_other_tools_data_or_endpoint_reuse_nothing(change):
     assert ran.json["calls"] == len(first.requests) - before + len(second.requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_compile_resumes(stop, request):
     # A run started in the background ignores SIGINT, and its children would inherit that.
