@@ -11,7 +11,7 @@ from pathlib import Path
 from nlt_dspy.errors import InputError
 
 _DISTRIBUTIONS = {
-    "lab": ("scikit-learn", "mlflow", "datasets", "matplotlib", "openpyxl", "ruamel.yaml"),
+    "lab": ("scikit-learn", "mlflow", "datasets", "openpyxl", "ruamel.yaml"),
     "local": ("torch", "transformers", "llguidance"),
     "serve": ("aiohttp", "fastapi", "uvicorn", "prometheus-client", "zstandard"),
     "mcp": ("mcp", "python-dotenv"),

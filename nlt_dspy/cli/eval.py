@@ -65,8 +65,7 @@ def eval(
     scored = measure(selector, rows, compare and opened.screen is not None, threads, True, cache_price, narrowing)
     other, verdict = None, GateResult({}, [], [])
     if rival and gate:
-        other = measure(rival, gate.rows_for_rival(rows), False, threads, True, narrowing=False)
-        other = gate.in_our_names(other).but(name=against)
+        other = measure(rival, gate.rows_for_rival(rows), False, threads, True, narrowing=False).but(name=against)
         verdict = gate.judge(scored, other, tolerance)
     missed = [*_missed_alone(scored, other, min_f1), *verdict.missed]
     missed += [text.removeprefix("Missed: ").rstrip(".") for text in scored.missed_demands if check_demands]

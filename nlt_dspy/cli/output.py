@@ -156,5 +156,4 @@ def costs(run: "lab.Run") -> list[str | None]:
     figures = run.metrics
     if not figures["latency"]:  # Out-of-fold figures come from no timed run.
         return [None] * 3
-    tokens = figures["input_tokens"] + figures["output_tokens"]
-    return [f"{figures['lm_share']:.0%}", f"{tokens:.0f}", f"{1000 * figures['latency']:.0f}"]
+    return [f"{figures['lm_share']:.0%}", f"{run.tokens:.0f}", f"{1000 * figures['latency']:.0f}"]

@@ -7,7 +7,7 @@ from support.command import at, nlt
 from support.server import ChatServer, say_grid
 
 from nlt_dspy.lab.measuring.gate import recall_drops
-from nlt_dspy.lab.measuring.outcome import Outcome
+from nlt_dspy.lab.measuring.outcome import Outcome, Table
 
 # The plain task misses "dosh": 3 hits, 1 miss and 1 false call. The hinted one has 4 hits and the false call.
 ROWS = "Body,Route\nmy dosh,Refund\na refund,Refund\na parcel,Parcel\na human,Human\nno parcel talk,\n"
@@ -108,13 +108,14 @@ def test_a_renamed_tool_is_compared_with_its_former_self(evaluate):
 def test_one_tools_drop_shows_among_many_tools_and_a_small_one_does_not():
     def outcomes(lost):
         cases = [(f"tool {tool}", row) for tool in range(50) for row in range(17)]
-        return [
+        rows = [
             Outcome(message=f"{name} {row}", expected=[name], tools=[name] * (row >= lost.get(name, 0)), cluster=index)
             for index, (name, row) in enumerate(cases)
         ]
+        return Table(rows, [f"tool {tool}" for tool in range(50)])
 
     drops = recall_drops(outcomes({"tool 1": 9, "tool 2": 3}), outcomes({"tool 1": 1}), 0)
-    assert drops == [("tool 1", 16, 8, 17)]
+    assert drops == [{"tool": "tool 1", "before": 16, "after": 8, "rows": 17}]
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ class Evaluator:
         notes = origin_notes(rows)
         if len(outcomes) < len(rows):
             notes.append(f"{name}: a cap stopped it after {len(outcomes)} of {len(rows)} rows.")
-        if any(outcome.basis == "verdict" and outcome.source == "lm" for outcome in outcomes):
+        if any(outcome.is_bare_verdict for outcome in outcomes):
             notes.append(BARE_VERDICTS)
         # An older program may lack a tool that the rows need, and then misses it.
         lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in program.task.by_name}

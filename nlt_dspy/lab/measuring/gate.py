@@ -1,6 +1,5 @@
 """`nlt eval --against`: is a program clearly worse than the one that it would replace?"""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -8,23 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlt_dspy.lab.fitting.comparison import beyond_chance
-from nlt_dspy.lab.measuring.outcome import Outcome, Table, difference_in_words, leads, paired_difference
+from nlt_dspy.lab.measuring.outcome import Table, difference_in_words, paired_difference
 from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.tools.tool import match_names, match_tools
 
 _FALSE_ALARMS = 0.05  # The chance that any tool's recall is said to drop when none did.
-
-
-class RecallDrop(NamedTuple):
-    tool: str
-    before: int
-    after: int
-    rows: int
-
-    def __str__(self) -> str:
-        return f"the recall of {self.tool} fell from {self.before} of {self.rows} to {self.after}"
 
 
 class GateResult(NamedTuple):
@@ -39,11 +28,7 @@ class ReleaseGate:
     def __init__(self, task: Task, rival: Task) -> None:
         self._task, self._rival = task, rival
         self._theirs = match_tools(task.tools, rival.tools)
-        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
-        self._added = [name for name in task.names if name not in self._theirs]
-        removed = [tool for tool in rival.tools if tool.name not in self._ours]
-        self._retired = [tool.name for tool in removed if match_names(tool.all_names, task.retired)]
-        self._gone = [tool.name for tool in removed if tool.name not in self._retired]
+        self._removed = [tool for tool in rival.tools if tool.name not in self._theirs.values()]
 
     @property
     def task_for_rows(self) -> Task:
@@ -53,7 +38,7 @@ class ReleaseGate:
         for tool in self._task.tools:
             theirs = self._rival.by_name[self._theirs[tool.name]].all_names if tool.name in self._theirs else ()
             tools.append(tool.but(aliases=(*tool.aliases, *(name for name in theirs if name not in taken))))
-        removed = [name for tool in self._rival.tools if tool.name not in self._ours for name in tool.all_names]
+        removed = [name for tool in self._removed for name in tool.all_names]
         dropped = [name for name in (*removed, *self._rival.retired) if name not in taken]
         return self._task.but(tools=tuple(tools), retired=(*self._task.retired, *dropped))
 
@@ -64,62 +49,58 @@ class ReleaseGate:
             for row in rows
         ]
 
-    def in_our_names(self, rival: Run) -> Run:
-        names = {name: self._ours.get(name, name) for name in rival.thresholds}
-        outcomes = tuple(_on_tools(outcome, names) for outcome in rival.outcomes)
-        thresholds = {names[name]: threshold for name, threshold in rival.thresholds.items()}
-        demands = tuple(demand.but(tool=demand.tool and names[demand.tool]) for demand in rival.demands)
-        return rival.but(outcomes=outcomes, thresholds=thresholds, demands=demands, training_rows={})
-
     def judge(self, run: Run, rival: Run, tolerance: float) -> GateResult:
-        """`rival` is in our names."""
-        shared = {name: name for name in self._task.names if name in self._theirs}
-        ours, theirs = ([_on_tools(outcome, shared) for outcome in side.outcomes] for side in (run, rival))
-        new, old = Table(ours, list(shared)), Table(theirs, list(shared))
-        paired = paired_difference(new, old) if shared else None
-        drops = recall_drops(ours, theirs, tolerance)
-        lines, missed = [], []
-        if paired:
+        """On the tools that both have."""
+        new = _on_tools(run, {name: name for name in self._theirs})
+        old = _on_tools(rival, {theirs: ours for ours, theirs in self._theirs.items()})
+        retired = [tool.name for tool in self._removed if match_names(tool.all_names, self._task.retired)]
+        gone = [tool.name for tool in self._removed if tool.name not in retired]
+        others = {
+            "added": [name for name in self._task.names if name not in new.names],
+            "retired": retired,
+            "gone": gone,
+        }
+        lines, missed, drops = [], [], recall_drops(new, old, tolerance)
+        if paired := paired_difference(new, old, tolerance) if new.names else None:
             difference = difference_in_words(paired)
-            lines.append(f"Against {rival.name}, on the {len(shared)} tools that both have: {difference}.")
-            if leads(old, new, tolerance):
+            lines.append(f"Against {rival.name}, on the {len(new.names)} tools that both have: {difference}.")
+            if paired["micro_f1"]["lead"] < 0:
                 missed.append(f"it is clearly worse than {rival.name}: {difference}")
         else:
             missed.append(f"it has no tool in common with {rival.name}")
-        missed += map(str, drops)
-        if self._gone:
-            missed.append(f"{rival.name} has tools that are gone and not `retired`: {', '.join(self._gone)}")
-        others = {"added": self._added, "retired": self._retired, "gone": self._gone}
+        missed += ["the recall of {tool} fell from {before} of {rows} to {after}".format(**drop) for drop in drops]
+        if gone:
+            missed.append(f"{rival.name} has tools that are gone and not `retired`: {', '.join(gone)}")
         lines += [f"Not compared, since {kind}: {', '.join(names)}." for kind, names in others.items() if names]
-        figures = {"against": paired, "not_compared": others, "recall_drops": [drop._asdict() for drop in drops]}
-        return GateResult(figures, lines, missed)
+        return GateResult({"against": paired, "not_compared": others, "recall_drops": drops}, lines, missed)
 
 
-def recall_drops(ours: Sequence[Outcome], theirs: Sequence[Outcome], tolerance: float) -> list[RecallDrop]:
-    """A paired test for each tool, on the rows that only one program got. Tied rows count once."""
-    rival = {outcome.key: outcome for outcome in theirs}
-    rows, before, after, lost = Counter[str](), Counter[str](), Counter[str](), Counter[tuple[str, int]]()
-    for outcome in (outcome for outcome in ours if outcome.key in rival):
-        for name in outcome.expected:
-            was_found, is_found = name in rival[outcome.key].tools, name in outcome.tools
-            rows[name] += 1
-            before[name] += was_found
-            after[name] += is_found
-            if was_found != is_found:
-                lost[name, outcome.cluster] += was_found - is_found
-    if not lost:
+def recall_drops(new: Table, old: Table, tolerance: float) -> list[dict[str, Any]]:
+    """A paired test for each tool, between tables of the same rows and tools. Tied rows count once."""
+    before, after = old.chosen * new.truth, new.chosen * new.truth
+    if not (changed := (before - after).tocoo()).nnz:
         return []
-    names, tied = (sorted(set(side)) for side in zip(*lost, strict=True))
-    clear = beyond_chance(np.array([[lost[name, cluster] for cluster in tied] for name in names]), _FALSE_ALARMS)
-    drops = (RecallDrop(name, before[name], after[name], rows[name]) for name in compress(names, clear))
-    return [drop for drop in drops if (drop.before - drop.after) / drop.rows > tolerance]
+    tied = np.unique([new.outcomes[row].cluster for row in changed.row], return_inverse=True)[1]
+    lost = np.zeros((len(new.names), tied.max() + 1))
+    np.add.at(lost, (changed.col, tied), changed.data)
+    counts = zip(
+        new.names, *(marks.sum(axis=0).astype(int).tolist() for marks in (before, after, new.truth)), strict=True
+    )
+    return [
+        {"tool": name, "before": was, "after": now, "rows": rows}
+        for name, was, now, rows in compress(counts, beyond_chance(lost, _FALSE_ALARMS))
+        if was - now > tolerance * rows
+    ]
 
 
 def _renamed(tools: Sequence[str], names: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(names[name] for name in tools if name in names)
 
 
-def _on_tools(outcome: Outcome, names: Mapping[str, str]) -> Outcome:
+def _on_tools(run: Run, names: Mapping[str, str]) -> Table:
     """With only these tools, each under the name that is given for it."""
-    scores = {names[name]: score for name, score in outcome.scores.items() if name in names}
-    return outcome.but(expected=_renamed(outcome.expected, names), tools=_renamed(outcome.tools, names), scores=scores)
+    outcomes = [
+        row.but(expected=_renamed(row.expected, names), tools=_renamed(row.tools, names), scores={})
+        for row in run.outcomes
+    ]
+    return Table(outcomes, list(names.values()))

@@ -1,11 +1,12 @@
 """A run's table of outcomes, and the figures computed from it. A failed row is wrong, with all its tools missed."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 from scipy import sparse
 
 from nlt_dspy.agent.execution import Result
@@ -22,7 +23,7 @@ HEADLINES = ("micro_f1", "macro_f1", "exact_match")
 CONTESTED = 0.05  # Lower scores are sure NOs. They are nearly all scores, and would hide the others.
 _RESAMPLES, _AT_ONCE = 1000, 50
 _BINS = 10
-_TURNS_KEPT = 8
+_TURNS_KEPT = 8  # Or a run on chat logs would grow with the square of their length.
 _SURPRISING = 0.85  # From this `surprise` on, a label is doubted.
 _SUSPECTS = 20
 _FALSE_LEADS = 0.025  # As for one end of a 95% interval.
@@ -74,8 +75,8 @@ class Outcome(Frozen):
         follow_ups = (row for row in rows if len(row.history) > 1 and row.history[-2].role == "user")
         needed_next = {digest([row.history[-2].content, row.history[:-2]]): row.tools for row in follow_ups}
         return [
-            row.conversation.inputs
-            | {"expected": row.tools, "cluster": cluster, "place": row.place, "reviewed": row.reviewed}
+            {"message": row.message, "history": row.conversation.inputs["history"][-_TURNS_KEPT:], "place": row.place}
+            | {"expected": row.tools, "cluster": cluster, "reviewed": row.reviewed}
             | {"next_tools": needed_next.get(row.id, ())}
             for row, cluster in zip(rows, clusters(rows).tolist(), strict=True)
         ]
@@ -91,14 +92,13 @@ class Outcome(Frozen):
             texts["arguments"] = dict(texts["arguments"])
         return data | redacted(texts)
 
-    @field_validator("history")
-    @classmethod
-    def _latest(cls, history: list[Any]) -> list[Any]:
-        return history[-_TURNS_KEPT:]  # Or a run on chat logs would grow with the square of their length.
-
     @property
     def exact(self) -> bool:
         return self.error is None and set(self.tools) == set(self.expected)
+
+    @property
+    def is_bare_verdict(self) -> bool:
+        return (self.basis, self.source) == ("verdict", "lm")
 
     @property
     def missed(self) -> list[str]:
@@ -117,12 +117,9 @@ class Outcome(Frozen):
     @property
     def steps(self) -> list[Any]:
         """The calls and results that came after the message, where the row asks what is needed next."""
-        if not self.history or self.history[-1].get("role") != "tool":
-            return []
-        asked = [index for index, turn in enumerate(self.history) if turn.get("role") == "user"]
-        if asked and self.history[asked[-1]]["content"].strip() != self.message.strip():
-            return []
-        return self.history[asked[-1] + 1 :] if asked else self.history
+        since = list(takewhile(lambda turn: turn["role"] != "user", reversed(self.history)))[::-1]
+        is_repeated = since == self.history or self.history[-len(since) - 1]["content"].strip() == self.message.strip()
+        return since if since and since[-1]["role"] == "tool" and is_repeated else []
 
     @property
     def earlier(self) -> list[Any]:
@@ -136,10 +133,8 @@ class Outcome(Frozen):
 
 def suspects(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """The rows that look most mislabelled. A bare verdict is always sure, so it is no evidence."""
-    unconfirmed = (row for row in outcomes if not row.reviewed and (row.basis, row.source) != ("verdict", "lm"))
-    return sorted((row for row in unconfirmed if row.surprise >= _SURPRISING), key=lambda row: -row.surprise)[
-        :_SUSPECTS
-    ]
+    doubted = (row for row in outcomes if row.surprise >= _SURPRISING and not (row.reviewed or row.is_bare_verdict))
+    return sorted(doubted, key=lambda row: -row.surprise)[:_SUSPECTS]
 
 
 def check_calls(task: Task, row: Row, selected: Sequence[str], made: Sequence[Call | Result]) -> Arguments:
@@ -192,8 +187,7 @@ class Table:
     def _matrix(self, rows: list[dict[str, float]]) -> sparse.csr_array:
         places = [(index, self._column[name]) for index, row in enumerate(rows) for name in row]
         values = [value for row in rows for value in row.values()]
-        # The spare column stops scikit-learn from reading a single tool as a binary problem.
-        return sparse.csr_array((values, np.array(places, int).reshape(-1, 2).T), (len(rows), len(self.names) + 1))
+        return sparse.csr_array((values, np.array(places, int).reshape(-1, 2).T), (len(rows), len(self.names)))
 
     def headlines(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Micro F1, macro F1 and exact match, for each row of weights over the outcomes."""
@@ -211,7 +205,7 @@ class Table:
 
     def per_tool(self) -> dict[str, dict[str, Any]]:
         """`calls` and `support` tell a precision or a recall of zero from one that does not exist."""
-        counts = (matrix.sum(axis=0)[:-1].tolist() for matrix in (self.truth * self.chosen, self.chosen, self.truth))
+        counts = (matrix.sum(axis=0).tolist() for matrix in (self.truth * self.chosen, self.chosen, self.truth))
         return {
             name: {
                 "precision": hits / max(calls, 1),
@@ -225,7 +219,7 @@ class Table:
 
     def reliability(self, least: float = 0) -> np.ndarray:
         """For each tenth of the score range that is in use: cells, mean score, and the share that were needed."""
-        scores = self.scores.multiply(self.scores >= least).tocoo() if least else self.scores.tocoo()
+        scores = (self.scores * (self.scores > least)).tocoo()
         bins = np.minimum(scores.data * _BINS, _BINS - 1).astype(int)
         needed = self.truth[scores.row, scores.col] if scores.nnz else np.zeros(0)
         counts, sums, hits = (np.bincount(bins, weights, _BINS) * 1.0 for weights in (None, scores.data, needed))
@@ -241,35 +235,35 @@ class Table:
         return float(np.average(abs(score - share), weights=counts)) if len(counts) else None
 
 
-def leads(first: Table, second: Table, margin: float = 0) -> bool:
-    """Whether the first's micro-F1 is above the second's by more than the margin, and by more than chance."""
-    level, parts = first.headlines()[0, 0], []
-    for table, cut in ((first, level), (second, level - margin)):
-        by_message = defaultdict(list)  # A message may have been asked several times.
-        for outcome, part in zip(table.outcomes, parts_in_f1(table.chosen, table.truth, cut), strict=True):
-            by_message[outcome.key].append(part)
-        parts.append({key: sum(found) / len(found) for key, found in by_message.items()})
-    cluster = {outcome.key: outcome.cluster for outcome in first.outcomes if outcome.key in parts[1]}
-    gains = np.bincount(np.array(list(cluster.values()), int), [parts[0][key] - parts[1][key] for key in cluster])
-    return beyond_chance(gains[None], _FALSE_LEADS)[0]
+def paired_difference(first: Table, second: Table, margin: float = 0) -> dict[str, dict[str, Any]] | None:
+    """First minus second, with an interval from resampling the messages that both have.
 
-
-def paired_difference(first: Table, second: Table) -> dict[str, dict[str, Any]] | None:
-    """First minus second, with an interval from resampling the messages that both have. `leads` gives the verdict."""
-    shared = {outcome.key for outcome in first.outcomes} & {outcome.key for outcome in second.outcomes}
-    if not shared:
+    The `lead` in micro-F1 is 1 or -1 where one side is ahead by more than the margin and than chance, and else 0.
+    """
+    theirs = {outcome.key for outcome in second.outcomes}
+    if not (cluster := {outcome.key: outcome.cluster for outcome in first.outcomes if outcome.key in theirs}):
         return None
-    cluster = {outcome.key: outcome.cluster for outcome in first.outcomes if outcome.key in shared}
     number = {tied: index for index, tied in enumerate(sorted(set(cluster.values())))}
-    places = [np.array([number.get(cluster.get(o.key, -1), -1) for o in t.outcomes]) for t in (first, second)]
+    case = {key: number[tied] for key, tied in cluster.items()}
+    cases = {table: np.array([case.get(outcome.key, -1) for outcome in table.outcomes]) for table in (first, second)}
 
     def difference(draw: np.ndarray) -> np.ndarray:
-        a, b = (t.headlines(draw[:, at] * (at >= 0)) for t, at in zip((first, second), places, strict=True))
+        a, b = (table.headlines(draw[:, cases[table]] * (cases[table] >= 0)) for table in (first, second))
         return a - b
+
+    def parts(table: Table, level: float) -> np.ndarray:
+        shared = cases[table] >= 0  # One run may have asked each message more often than the other.
+        return np.bincount(cases[table][shared], parts_in_f1(table.chosen, table.truth, level)[shared]) / shared.sum()
+
+    def leads(ahead: Table, behind: Table) -> bool:
+        level = ahead.headlines()[0, 0]
+        return beyond_chance((parts(ahead, level) - parts(behind, level - margin))[None], _FALSE_LEADS)[0]
 
     observed = difference(np.ones((1, len(number))))[0].tolist()
     intervals = _middle_95(np.vstack([difference(draw) for draw in _draws(len(number))]))
-    return {name: {"difference": d, "interval": intervals[name]} for name, d in zip(HEADLINES, observed, strict=True)}
+    found = {name: {"difference": d, "interval": intervals[name]} for name, d in zip(HEADLINES, observed, strict=True)}
+    found["micro_f1"]["lead"] = leads(first, second) - leads(second, first)
+    return found
 
 
 def difference_in_words(paired: dict[str, Any]) -> str:

@@ -58,11 +58,9 @@ class Run(Frozen):
 
     @model_validator(mode="after")
     def _known_tools(self) -> Self:
-        for outcome in self.outcomes:
-            if unknown := {*outcome.expected, *outcome.tools, *outcome.scores} - self.thresholds.keys():
-                raise ValueError(f"outcomes: {min(unknown)!r} is not among its tools. Restore the file.")
-        if unknown := {demand.tool for demand in self.demands if demand.tool} - self.thresholds.keys():
-            raise ValueError(f"demands: {min(unknown)!r} is not among its tools. Restore the file.")
+        named = {name for outcome in self.outcomes for name in (*outcome.expected, *outcome.tools, *outcome.scores)}
+        if unknown := named.union(demand.tool for demand in self.demands if demand.tool) - self.thresholds.keys():
+            raise ValueError(f"{min(unknown)!r} is not among its tools. Restore the file.")
         return self
 
     @cached_property
@@ -101,10 +99,8 @@ class Run(Frozen):
 
     @property
     def demand_notes(self) -> list[str]:
-        unchecked = [demand for demand in self.demands if self._checked(demand)["met"] is None]
-        return self.missed_demands + [
-            f"Not checked, as no row can show it: {d.subject}: {d.setting}." for d in unchecked
-        ]
+        unseen = [demand for demand in self.demands if self._checked(demand)["met"] is None]
+        return self.missed_demands + [f"Not checked, as no row can show it: {d.subject}: {d.setting}." for d in unseen]
 
     def _checked(self, demand: Demand) -> dict[str, Any]:
         """`met` is None where no row can show it."""
@@ -139,17 +135,18 @@ class Run(Frozen):
     def per_tool(self) -> dict[str, dict[str, Any]]:
         return self.metrics["per_tool"]
 
+    @property
+    def tokens(self) -> float:
+        """Read and written, for one message."""
+        return self.metrics["input_tokens"] + self.metrics["output_tokens"]
+
     def shown_figures(self, tool: str) -> dict[str, Any]:
         """With None for a figure that no row gives, such as the precision of a tool that was never called."""
-        figures = self.per_tool[tool]
-        exists = {
-            "precision": figures["calls"],
-            "recall": figures["support"],
-            "f1": figures["calls"] + figures["support"],
-        }
-        return figures | {name: None for name, count in exists.items() if not count}
+        calls, support = self.per_tool[tool]["calls"], self.per_tool[tool]["support"]
+        exists = {"precision": calls, "recall": support, "f1": calls + support}
+        return self.per_tool[tool] | {name: None for name, count in exists.items() if not count}
 
-    @property
+    @cached_property
     def worst_first(self) -> list[str]:
         """The tools that some row needs or got."""
         seen = [name for name, figures in self.per_tool.items() if figures["support"] or figures["calls"]]
@@ -160,12 +157,13 @@ class Run(Frozen):
         """Rows that failed, or got the wrong tools or arguments."""
         return [row for row in self.outcomes if not row.exact or (row.arguments and not row.arguments.success)]
 
-    def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+    def to_text(self) -> str:
+        data = {"format": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+        return json.dumps(data, ensure_ascii=False) + "\n"
 
     def save(self, folder: str | Path) -> None:
         """Write the run into a folder that `nlt report` reads."""
-        write_text(Path(folder, RUN_FILE), json.dumps(self.to_json(), ensure_ascii=False) + "\n", private=True)
+        write_text(Path(folder, RUN_FILE), self.to_text(), private=True)
 
 
 def read_run(path: Path) -> Run:

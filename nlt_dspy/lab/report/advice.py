@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nlt_dspy.lab.measuring.outcome import Outcome, difference_in_words, leads, paired_difference, suspects
+from nlt_dspy.lab.measuring.outcome import Outcome, difference_in_words, paired_difference, suspects
 from nlt_dspy.lab.measuring.run import Run
+from nlt_dspy.program.row import Row
 
 _ENOUGH_ROWS = 10  # For a tool to be learned.
 _NAMED = 5  # Tools in one item.
-_PAIRS = 2
+_PAIRS = 3
+_LEADS = {1: "Its lead is more than chance", 0: "The difference could be chance", -1: "The test rows favour the second"}
 
 
 def verdict(run: Run) -> str:
@@ -34,12 +36,7 @@ def sweep_verdict(runs: Sequence[Run]) -> str:
     winner, *others = sorted(runs, key=rank)
     if not others or not (paired := paired_difference(winner.table, others[0].table)):
         return f"The winner is “{winner.name}”."
-    if leads(winner.table, others[0].table):
-        judgement = "Its lead is more than chance"
-    elif leads(others[0].table, winner.table):
-        judgement = "The test rows clearly favour the runner-up"
-    else:
-        judgement = "The difference could be chance"
+    judgement = _LEADS[paired["micro_f1"]["lead"]]
     return f"The winner is “{winner.name}”. {judgement}: {difference_in_words(paired)} against “{others[0].name}”."
 
 
@@ -55,8 +52,7 @@ def fixes_for(run: Run) -> list[Fix]:
     """The one with the most errors first. A row may count for several."""
     wrong = list({row.key: row for row in run.outcomes if row.error is None and not row.exact}.values())
     task = _task_folder(run)
-    found = [*_label_fixes(run, wrong, task), *_tool_fixes(run, wrong, task)]
-    return sorted(found, key=lambda fix: -len(fix.errors))
+    return sorted([*_label_fixes(run, wrong, task), *_tool_fixes(run, wrong, task)], key=lambda fix: -len(fix.errors))
 
 
 def _tool_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
@@ -96,41 +92,35 @@ def _tool_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
 
 
 def _label_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
-    def is_deferred(row: Outcome) -> bool:
+    def is_put_off(row: Outcome) -> bool:
         return not row.expected and not row.reviewed and bool(set(row.extra) & set(row.next_tools))
 
     in_run = {row.key for row in run.outcomes}
-    training = [row for row in run.suspects if row.key not in in_run]
-    kinds = [
-        (
-            "Clear requests are labelled “no tool”",
+    rows = [*wrong, *(row for row in run.suspects if row.key not in in_run)]
+
+    def to_review(title: str, advice: str, found: list[Outcome]) -> Fix:
+        files = (f"--data {shlex.quote(file)}" for file in files_of(found))
+        errors, training = ([row for row in found if (row.key in in_run) == side] for side in (True, False))
+        return Fix(title, advice, " ".join([f"nlt review {task}", *files]), errors, training)
+
+    if found := list(filter(is_put_off, rows)):
+        advice = (
             "The logged agent first asked for a value, and called the tool one turn later. If the tool should be "
-            "chosen at once, label these rows with it.",
-            list(filter(is_deferred, wrong)),
-            list(filter(is_deferred, training)),
-        ),
-        (
-            "Labels that may be wrong",
-            "The program is sure of another answer. Correct each label or confirm it, and it is not listed again.",
-            suspects([row for row in wrong if not is_deferred(row)]),
-            [row for row in training if not is_deferred(row)],
-        ),
-    ]
-    for title, advice, errors, others in kinds:
-        if errors or others:
-            files = dict.fromkeys(filter(None, (file_in(row.place) for row in [*errors, *others])))
-            command = " ".join([f"nlt review {task}", *(f"--data {shlex.quote(file)}" for file in files)])
-            yield Fix(title, advice, command, errors, others)
+            "chosen at once, label these rows with it."
+        )
+        yield to_review("Clear requests are labelled “no tool”", advice, found)
+    if found := suspects([row for row in rows if not is_put_off(row)]):
+        advice = "The program is sure of another answer. Correct each label or confirm it, and it is not listed again."
+        yield to_review("Labels that may be wrong", advice, found)
 
 
-def file_in(place: str) -> str:
-    """Empty for rows that were given in Python."""
-    file = re.sub(r", (sheet|line|row) .*", "", place)
-    return file if Path(file).suffix else ""
+def files_of(rows: Sequence[Row | Outcome]) -> list[str]:
+    """Rows that were given in Python have none."""
+    sources = dict.fromkeys(re.sub(r", (sheet|line|row) .*", "", row.place) for row in rows)
+    return [source for source in sources if Path(source).suffix]
 
 
 def _task_folder(run: Run) -> str:
     """A program records no path, so this is the folder of its rows, where that holds a task."""
-    files = dict.fromkeys(file_in(row.place) for row in [*run.outcomes, *run.suspects])
-    folders = (Path(file).parent for file in files if file)
+    folders = (Path(file).parent for file in files_of([*run.outcomes, *run.suspects]))
     return next((shlex.quote(str(folder)) for folder in folders if any(folder.glob("task.*"))), "TASK")

@@ -1,27 +1,27 @@
 """Runs as one self-contained page, and the CSV and JSON files that go with it."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
-import numpy as np
 from markupsafe import Markup, escape
 
 from nlt_dspy.gateway.bill import INSTRUCTION_TOKENS
 from nlt_dspy.lab.data.spreadsheets import csv_text
 from nlt_dspy.lab.measuring.evaluation import side_by_side
-from nlt_dspy.lab.measuring.outcome import Outcome, leads, paired_difference
+from nlt_dspy.lab.measuring.outcome import Outcome, paired_difference
 from nlt_dspy.lab.measuring.run import RUN_FILE, Run
 from nlt_dspy.lab.report import plots
 from nlt_dspy.lab.report.advice import fixes_for, rank, sweep_verdict, verdict
 from nlt_dspy.tools.tool import written_call
 
 REPORT_FILE = "report.html"
-_MOST_ROWS, _MOST_TOOLS, _CURVE_POINTS = 1000, 24, 200
+_MOST_ROWS = 1000
+_MOST_CURVES = 24  # In a large catalog, only the worst tools get one.
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
+_PAGES.globals.update(most_rows=_MOST_ROWS, instruction_tokens=INSTRUCTION_TOKENS)
 _PAGES.filters["written"] = lambda call: written_call(call["name"], call["arguments"])
 # A name such as get_order_status may break between its words.
 _PAGES.filters["name"] = lambda name: Markup("<wbr>").join(re.split(r"(?<=[_./])|(?<=[a-z])(?=[A-Z])", name))
@@ -42,26 +42,19 @@ def report_of(runs: Sequence[Run], title: str | None = None, notes: Sequence[str
     tasks: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         tasks[run.settings.get("task", "")].append(run)
-    compared = len(runs) == 2 and not ranked
-    if compared:
+    if len(runs) == 2 and not ranked:
         sections = [_section(" and ".join(tasks), list(runs), runs[1], runs[0]) | {"changed": changed_rows(*runs)}]
     elif ranked or len(runs) > 1:
         groups = {task: sorted(group, key=rank) if ranked else group for task, group in tasks.items()}
         sections = [
-            _section(task, group, group[0], group[0]) | {"winner": sweep_verdict(group) if ranked else None}
+            _section(task, group, group[0], group[0]) | {"winner": ranked and sweep_verdict(group)}
             for task, group in groups.items()
         ]
     else:
         sections = [_section(next(iter(tasks)), side_by_side(runs[0]), runs[0], runs[0])]
-    context = {
-        "title": title or " and ".join(tasks),
-        "notes": notes,
-        "ranked": ranked,
-        "most_rows": _MOST_ROWS,
-        "told": _told,
-        "instruction_tokens": INSTRUCTION_TOKENS,
-    }
-    return _PAGES.get_template("report.html.j2").render(sections=sections, **context)
+    return _PAGES.get_template("report.html.j2").render(
+        sections=sections, title=title or " and ".join(tasks), notes=notes, ranked=ranked, told=_told
+    )
 
 
 def changed_rows(before: Run, after: Run) -> list[tuple[Outcome, Outcome]]:
@@ -74,66 +67,24 @@ def changed_rows(before: Run, after: Run) -> list[tuple[Outcome, Outcome]]:
 
 
 def _section(task: str, runs: list[Run], focus: Run, reference: Run) -> dict[str, Any]:
-    drawn = {
-        "Accuracy against tokens": plots.against_cost(runs, False),
-        "Accuracy against latency": plots.against_cost(runs, True),
-        "Variance over repeats": plots.repeats(runs),
-        "Learning curve": plots.learning(runs),
-    }
-    details = {"Reliability": plots.reliability(focus), "Which tools are confused": plots.confusions(focus)}
-    differences = [None if run is reference else paired_difference(run.table, reference.table) for run in runs]
-    clear = [
-        run is not reference and (leads(run.table, reference.table) or leads(reference.table, run.table))
-        for run in runs
-    ]
-    wrong = _once_each(focus.wrong)
+    """`focus` is shown in detail, and differences are taken from `reference`."""
+    alike = defaultdict(list)  # A mistake is listed once, with the number of times that it was made.
+    for row in focus.wrong:
+        alike[row.key, row.expected, row.tools, row.error].append(row)
     return {
         "task": task,
-        "board": list(zip(runs, differences, clear, strict=True)),
-        "has": {key for run in runs for key, value in run.metrics.items() if value is not None},
+        "board": [(run, run is not reference and paired_difference(run.table, reference.table)) for run in runs],
         "reference": reference,
         "focus": focus,
-        "plots": drawn,
-        "details": details,
+        "plots": plots.overview(runs),
+        "details": plots.reliability(focus),
+        "curves": {name: plots.precision_against_recall(focus, name) for name in focus.worst_first[:_MOST_CURVES]},
         "verdict": verdict(focus),
         "fixes": fixes_for(focus),
-        "anchors": {row.key: number for number, (row, _) in enumerate(wrong[:_MOST_ROWS], 1)},
-        "tools": _tools(focus),
-        "untested": [name for name, figures in focus.per_tool.items() if not (figures["support"] or figures["calls"])],
-        "wrong": wrong,
-        "mistaken": sorted({name for row, _ in wrong[:_MOST_ROWS] for name in (*row.missed, *row.extra)}),
+        "wrong": list(alike.values()),
+        "anchors": {key: number for number, (key, *_) in enumerate(list(alike)[:_MOST_ROWS], 1)},
+        "mistaken": sorted({name for row in focus.wrong for name in (*row.missed, *row.extra)}),
     }
-
-
-def _once_each(outcomes: Sequence[Outcome]) -> list[tuple[Outcome, int]]:
-    """Each mistake, with the number of times that it was made."""
-    alike: dict[Any, list[Outcome]] = defaultdict(list)
-    for row in outcomes:
-        alike[row.key, row.expected, row.tools, row.error].append(row)
-    return [(same[0], len(same)) for same in alike.values()]
-
-
-def _tools(run: Run) -> list[dict[str, Any]]:
-    """The worst first. In a large catalog only the worst get a curve."""
-    return [
-        {"name": name, "curve": _curve(run, name) if place < _MOST_TOOLS else None, **run.shown_figures(name)}
-        for place, name in enumerate(run.worst_first)
-    ]
-
-
-def _curve(run: Run, name: str) -> str:
-    """The points of a precision-recall curve, in a box 100 wide and high."""
-    if not any(name in outcome.scores for outcome in run.outcomes if name in outcome.expected):
-        return ""
-    scores = np.array([outcome.scores.get(name, 0) for outcome in run.outcomes])
-    truth = np.array([name in outcome.expected for outcome in run.outcomes])
-    cuts = np.unique(scores)
-    passed = scores >= cuts[np.unique(np.linspace(0, len(cuts) - 1, _CURVE_POINTS).astype(int)), None]
-    hits = (passed & truth).sum(axis=1)
-    # In steps, since a slope between two thresholds would show precision that no threshold reaches.
-    recall, precision = np.append(hits / truth.sum(), 0), hits / passed.sum(axis=1)
-    corners = zip(np.repeat(recall, 2)[1:-1], np.repeat(precision, 2), strict=True)
-    return " ".join(f"{100 * x:.1f},{100 - 100 * y:.1f}" for x, y in corners)
 
 
 def _told(turn: dict[str, Any]) -> str:
@@ -159,7 +110,7 @@ def run_files(run: Run) -> dict[str, str]:
         WRONG_FILE: csv_text(
             ["message", "tools", "selected", "reasoning", "place", "said before", "done since"], wrong
         ),
-        RUN_FILE: json.dumps(run.to_json(), ensure_ascii=False) + "\n",
+        RUN_FILE: run.to_text(),
     }
 
 

@@ -131,7 +131,7 @@ class Trial(Frozen):
             validation=validation.micro_f1,
             notes=(*notes, *runs[0].notes),
         )
-        return Finished(run.to_json(), program.to_text())
+        return Finished(json.loads(run.to_text()), program.to_text())
 
     def _answers(
         self, program: Program, lm: dspy.BaseLM | None, meter: Meter, rows: tuple[Row, ...], arguments: bool

@@ -18,7 +18,7 @@ import mlflow
 from mlflow.entities import Dataset, DatasetInput, InputTag, LiveSpan, LoggedModelOutput, Metric, Param
 
 from nlt_dspy.errors import NltError, without_passwords
-from nlt_dspy.lab.report.advice import file_in
+from nlt_dspy.lab.report.advice import files_of
 from nlt_dspy.program.opening import PROGRAM_FILE, check_store
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
@@ -148,7 +148,7 @@ def _log_model(client: mlflow.MlflowClient, experiment: str, run: str, program: 
 
 def _dataset(use: str, rows: Sequence[Row]) -> DatasetInput:
     """Its files, size and hash. The rows themselves stay where they are."""
-    files = storable(", ".join(dict.fromkeys(filter(None, (file_in(row.place) for row in rows)))))
+    files = storable(", ".join(files_of(rows)))
     kind, source = ("local", json.dumps({"uri": files[:2000]})) if files else ("code", '{"tags": {}}')
     profile = json.dumps({"num_rows": len(rows)})
     dataset = Dataset(f"{use}: {files}"[:400] if files else use, digest(rows), kind, source, None, profile)

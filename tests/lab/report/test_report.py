@@ -1,4 +1,3 @@
-import base64
 import csv
 import io
 import json
@@ -6,7 +5,6 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from bs4 import BeautifulSoup
@@ -83,9 +81,7 @@ def test_hostile_text_stays_text_in_a_page_that_needs_no_other_file(page):
     assert json.loads(page.select_one("[data-tools]")["data-tools"]) == [TOOL, "Refund"]
     assert all(tag.get("src", tag.get("href")).startswith(("data:", "#")) for tag in page.select("[src], [href]"))
     assert not any(word in page.style.text for word in ("url(", "@import"))
-    plots = {image["alt"]: base64.b64decode(image["src"].partition(",")[2]) for image in page.select("img")}
-    drawn = {name: ElementTree.fromstring(svg) for name, svg in plots.items()}
-    assert TOOL[:15] in "".join(drawn["Which tools are confused"].itertext())
+    assert TOOL in [plot["aria-label"] for plot in page.select("svg")]
 
 
 def test_hostile_text_stays_text_in_the_csv_files():
@@ -99,8 +95,8 @@ def test_a_sweep_is_ranked_by_validation_with_differences_from_the_winner():
     right, wrong = ([outcome(f"m{n}", ["Refund"], tools) for n in range(4)] for tools in (["Refund"], []))
     runs = [run_of(*right, name="tests well", validation=0.5), run_of(*wrong, name="validates well", validation=0.9)]
     assert [row[1:5] for row in cells(parsed(report_of(runs, ranked=True)).select(".board tr"))] == [
-        ["validates well 4 rows", "90.0", "0.0 0.0 to 0.0", "–"],
-        ["tests well 4 rows", "50.0", "100.0 100.0 to 100.0", "+100.0 +100.0 to +100.0"],
+        ["validates well 4 rows", "0.900", "0.000 0.00 to 0.00", "–"],
+        ["tests well 4 rows", "0.500", "1.000 1.00 to 1.00", "+1.000 +1.00 to +1.00"],
     ]
     assert [row[1] for row in table(leaderboard_csv(runs))[1:]] == ["validates well", "tests well"]
 
@@ -120,7 +116,7 @@ def test_repeats_are_plotted_and_a_repeated_mistake_is_listed_once():
     page = parsed(report_of([run]))
     assert "2 rows × 3" in page.select_one(".board").text
     assert [row[0] for row in cells(page.select(".wrong tr"))] == ["always 3 times"]
-    assert page.select('img[alt="Variance over repeats"]')
+    assert len(page.select('svg[aria-label="Variance over repeats"] circle')) == 3
 
 
 def test_a_run_in_which_every_row_failed_has_a_report():
@@ -275,8 +271,9 @@ def test_a_sweeps_report_names_its_winner_and_says_whether_its_lead_is_real(ahea
 
 def test_a_comparison_draws_each_runs_own_learning_curve():
     runs = [run_of(outcome("a", [], []), name=name, curve=[(10, 0.5), (20, 0.7)]) for name in ("before", "after")]
-    svg = base64.b64decode(parsed(report_of(runs)).select_one('img[alt="Learning curve"]')["src"].partition(",")[2])
-    assert b"before: the screen" in svg and b"after: the screen" in svg
+    plot = parsed(report_of(runs)).select_one('svg[aria-label="Learning curve"]')
+    assert [line["points"] for line in plot.select("polyline")] == ["140.0,170.0 280.0,102.0"] * 2
+    assert "before: the screen" in plot.parent.text and "after: the screen" in plot.parent.text
 
 
 def test_sure_nos_do_not_drown_the_calibration_error():
