@@ -141,9 +141,8 @@ def _present(compiled: "Compiled", out: Path, folder: RunFolder, track: bool, as
         if run:
             output.show_run(run)
         show("\n".join([*compiled.notes, f"Saved {out} after {spent.calls:,.0f} calls and {spent.seconds:.0f} s."]))
-    stored, files = folder.store(run, "compile") if run else (None, None)
-    output.tell_where(stored, None)
+    output.tell_where(folder.store(run, "compile") if run else None, None)
     if track:
         from nlt_dspy.lab.tracking.runs import track_compile
 
-        output.tell_where(None, track_compile(compiled, files))
+        output.tell_where(None, track_compile(compiled))

@@ -89,7 +89,7 @@ class RunFolder:
         for file in self._files.values():
             file.check()
 
-    def store(self, run: "Run", verb: str) -> tuple[Path, dict[str, str]]:
+    def store(self, run: "Run", verb: str) -> Path:
         from nlt_dspy.lab.report.page import run_files
 
         folder, files, texts = self._path, self._files, run_files(run)
@@ -98,4 +98,4 @@ class RunFolder:
             files = {name: report_file(folder / name) for name in texts}
         for name, text in texts.items():
             files[name].write(text)
-        return folder, texts
+        return folder

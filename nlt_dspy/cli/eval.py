@@ -76,12 +76,11 @@ def eval(
         output.show_run(scored, wrong=True)
         for note in (*scored.notes, *verdict.lines):
             show(note)
-    stored, files = folder.store(scored, "eval")
-    output.tell_where(stored, None)
+    output.tell_where(folder.store(scored, "eval"), None)
     if track:
         from nlt_dspy.lab.tracking.runs import track_evaluation
 
-        output.tell_where(None, track_evaluation(scored, opened, rows, files))
+        output.tell_where(None, track_evaluation(scored, opened, rows))
     if missed:
         tell(f"Gate missed: {'; '.join(missed)}.")
         raise Exit(1)

@@ -14,7 +14,7 @@ from nlt_dspy.extras import require
 
 if TYPE_CHECKING:
     from nlt_dspy.lab.sweep.driver import SweepResult
-    from nlt_dspy.lab.sweep.spec import Planned
+    from nlt_dspy.lab.sweep.trial import Trial
 
 
 def sweep(
@@ -44,39 +44,40 @@ def sweep(
     """
     require("lab")
     from nlt_dspy.lab.progress import Progress
-    from nlt_dspy.lab.sweep.driver import Driver
+    from nlt_dspy.lab.sweep.driver import run_sweep, track_sweep
     from nlt_dspy.lab.sweep.spec import plan_trials, read_sweep
     from nlt_dspy.lab.sweep.trial import SweepFolder
-    from nlt_dspy.lab.tracking.tracker import Tracker
 
     spec = read_sweep(file, model, teacher_api_base=teacher_api_base, **asdict(settings))
     spec = spec.but(threads=threads or spec.threads)
     planned, name = plan_trials(spec, file, api_base, options.ColumnNames(none_label=none_label).read), str(spec.name)
-    if api_base and not any(item.trial.api_base for item in planned):
+    if api_base and not any(trial.api_base for trial in planned):
         raise InputError("--api-base: none of this sweep's models uses a server. Name the server's with --model.")
     if dry_run:
         return _estimate(planned, as_json)
     if not spec.unlimited:
-        for item in planned:
-            item.trial.estimate()  # Refuses caps that are too small, before any trial spends.
-    out = out or Path("runs", slug(name))
-    folder = SweepFolder(out, force)
+        for trial in planned:
+            trial.estimate()  # Refuses caps that are too small, before any trial spends.
+    folder = SweepFolder(out or Path("runs", slug(name)), force)
     folder.check()
     with Progress(True) as progress:
-        swept = Driver(name, folder, Tracker(name, track), progress).run(planned, workers, ray)
+        swept = run_sweep(name, planned, folder, workers, ray, progress)
     if as_json:
-        _show_json(swept, out)
+        trials = [{"name": run.name, "validation": run.validation, **run.settings, **run.metrics} for run in swept.runs]
+        winners = {
+            task: {"trial": run.settings["trial"], "program": str(path)} for task, (run, path) in swept.winners.items()
+        }
+        show_json(swept.counts | {"out": str(folder.path), "winners": winners, "notes": swept.notes, "trials": trials})
     else:
         _show(swept)
-    output.tell_where(out, None)
-    raise Exit(int(swept.failed > 0))
+    output.tell_where(folder.path, track_sweep(name, swept, folder) if track else None)
+    raise Exit(1 if swept.failed else 0)
 
 
-def _estimate(planned: list["Planned"], as_json: bool) -> None:
+def _estimate(planned: list["Trial"], as_json: bool) -> None:
     from nlt_dspy.lab.compiling.estimate import Estimate
-    from nlt_dspy.lab.sweep.driver import can_run
 
-    trials = [(item.labels["task"], item.name, item.trial.estimate()) for item in planned if can_run(item)]
+    trials = [(trial.labels["task"], trial.name, trial.estimate()) for trial in planned if trial.can_run]
     total = sum((estimate for *_, estimate in trials), Estimate())
     if as_json:
         listed = [{"task": task, "name": name, **asdict(cost)} for task, name, cost in trials]
@@ -90,20 +91,11 @@ def _show(swept: "SweepResult") -> None:
     from nlt_dspy.lab.report.advice import rank, sweep_verdict
 
     for task, (_, path) in swept.winners.items():
-        runs = sorted((run for run in swept.runs.values() if run.settings["task"] == task), key=rank)
+        runs = sorted((run for run in swept.runs if run.settings["task"] == task), key=rank)
         rows = (
             [run.name, run.validation, output.with_interval(run, "micro_f1"), run.exact_match, *output.costs(run)]
             for run in runs
         )
         show_table([task, "validation", "test micro-F1 (95%)", "exact", "LM calls", "tokens", "ms"], rows)
         show(f"{sweep_verdict(runs)}\nSaved as {path}\n")
-    show("\n".join([*swept.notes, f"Trials: {swept.ran} ran, {swept.reused} reused, {swept.failed} failed."]))
-
-
-def _show_json(swept: "SweepResult", out: Path) -> None:
-    trials = [
-        {"name": run.name, "validation": run.validation, **run.settings, **run.metrics} for run in swept.runs.values()
-    ]
-    winners = {task: {"trial": key, "program": str(path)} for task, (key, path) in swept.winners.items()}
-    counts = {"ran": swept.ran, "reused": swept.reused, "failed": swept.failed}
-    show_json(counts | {"out": str(out), "winners": winners, "notes": swept.notes, "trials": trials})
+    show("\n".join([*swept.notes, "Trials: {ran} ran, {reused} reused, {failed} failed.".format(**swept.counts)]))

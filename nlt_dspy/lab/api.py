@@ -221,7 +221,9 @@ def _compile_responder(
         for note in supervisor.notes:
             shown.say(note)
     if track:
-        from nlt_dspy.lab.tracking.runs import track_responder
+        from nlt_dspy.lab.tracking import runs, tracker
 
-        track_responder(tuned.respond.learned, {"model": lm.model, "train_rows": len(rows)}, supervisor.notes)
+        params = {"model": lm.model, "train_rows": len(rows)}
+        files = {"responder.json": tuned.respond.learned.redacted().model_dump_json(indent=1)}
+        tracker.track("Responder", tracker.Entry("compile respond", params, {}, files, runs.as_note(supervisor.notes)))
     return tuned

@@ -6,10 +6,11 @@ import queue
 import re
 import socket
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from nlt_dspy.concurrency import in_thread
@@ -21,11 +22,7 @@ from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.report.advice import rank
 from nlt_dspy.lab.report.page import REPORT_FILE, leaderboard_csv, report_of
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.lab.sweep.spec import Planned
-from nlt_dspy.lab.sweep.trial import LEADERBOARD_FILE, Finished, Index, IndexEntry, SweepFolder, Trial, run_trial
-from nlt_dspy.lab.tracking.runs import as_note, program_files, run_metrics, summary
-from nlt_dspy.lab.tracking.tracker import Entry, Tracker
-from nlt_dspy.lm.models import open_lm
+from nlt_dspy.lab.sweep.trial import LEADERBOARD_FILE, Finished, SweepFolder, Trial, run_trial
 from nlt_dspy.program.opening import PROGRAM_FILE, open_program
 from nlt_dspy.telemetry import NO_TELEMETRY, RAY_NO_PROBE
 
@@ -34,136 +31,94 @@ _LOCAL_WORKERS = 2
 _FEW_VALIDATION_ROWS = 20
 
 
-@dataclass
-class SweepResult:
-    ran: int = 0
-    reused: int = 0
-    failed: int = 0
-    runs: dict[str, Run] = field(default_factory=dict)  # By trial.
-    winners: dict[str, tuple[str, Path]] = field(default_factory=dict)  # By task: the trial, and its program.
-    notes: list[str] = field(default_factory=list)
+class SweepResult(NamedTuple):
+    counts: dict[str, int]  # Of the trials that ran, were reused, and failed.
+    runs: list[Run]  # In the file's order, which settles ties.
+    winners: dict[str, tuple[Run, Path]]  # By task, with the file of the program.
+    failed: list[tuple[Trial, str]]
+    notes: list[str]
+    seconds: float
 
 
-def can_run(planned: Planned) -> bool:
-    trial = planned.trial
-    if trial.task.style.kind != "native" or not trial.model.startswith("local/"):
-        return True
-    try:
-        return open_lm(trial.model).engine.takes_tools
-    except InputError:
-        return True  # The trial will say why the model cannot be loaded.
-
-
-@dataclass
-class Driver:
-    name: str
-    folder: SweepFolder
-    tracker: Tracker
-    progress: Progress
-
-    def run(self, planned: list[Planned], workers: int | None, ray: str | None) -> SweepResult:
-        parent = self.tracker.start(f"sweep {self.name}")
-        try:
-            with Journal(self.folder.path / ".nlt" / "calls.sqlite") as journal:
-                return self._run(planned, workers, ray, parent, journal)
-        except BaseException:
-            self.tracker.finish(parent, Entry(self.name, note="Stopped. Running it again resumes.", failed=True))
-            raise
-
-    def _run(
-        self, planned: list[Planned], workers: int | None, ray: str | None, parent: str | None, journal: Journal
-    ) -> SweepResult:
-        swept = SweepResult(notes=_limitations(planned))
-        listed = {item.trial.key: _listed(item) for item in planned if can_run(item)}
-        self.folder.write_index(Index(name=self.name, trials=tuple(listed.values())))
-        swept.reused = sum(self._collect(entry, swept, parent) for entry in listed.values())
-        trials = [item.trial for item in planned if can_run(item) and item.trial.key not in swept.runs]
-        # A trial that computes here takes every core, and a second one would only distort its latency.
-        busy = any(trial.model.startswith("local/") or trial.model == "none" for trial in trials)
-        workers = workers or (1 if busy else _LOCAL_WORKERS)
-        results = on_ray(trials, ray) if ray and trials else locally(trials, workers, journal)
-        self.progress.expect(len(trials))
-        self.progress.stage(f"Running {len(trials)} trials, reusing {swept.reused}")
-        for trial, finished in results:
-            self.folder.record(entry := listed[trial.key], finished)
-            title = f"{entry.settings['task']}: {entry.name}"
-            if self._collect(entry, swept, parent):
-                swept.ran += 1
-                self.progress.say(f"  {title}: validation {swept.runs[entry.key].validation:.3f}")
+def run_sweep(
+    name: str, planned: list[Trial], folder: SweepFolder, workers: int | None, ray: str | None, progress: Progress
+) -> SweepResult:
+    trials, notes, started = [trial for trial in planned if trial.can_run], _limitations(planned), time.monotonic()
+    folder.write_index(name, trials, notes)
+    missing, failed = [trial for trial in trials if not folder.finished(trial.listed)], []
+    progress.begin(f"Running {len(missing)} trials, reusing {len(trials) - len(missing)}", len(missing))
+    # A trial that computes here takes every core, and a second one would only distort its latency.
+    is_busy = any(trial.model.startswith("local/") or trial.model == "none" for trial in missing)
+    workers = workers or (1 if is_busy else _LOCAL_WORKERS)
+    with Journal(folder.path / ".nlt" / "calls.sqlite") as journal:
+        for trial, finished in on_ray(missing, ray) if ray and missing else locally(missing, workers, journal):
+            folder.record(trial.key, finished)
+            title = f"{trial.labels['task']}: {trial.name}"
+            if isinstance(finished, str):
+                failed.append((trial, finished))
+                notes.append(f"Failed: {title}. {finished}")
             else:
-                swept.failed += 1
-                swept.notes.append(f"Failed: {title}. {finished.error}")
-                note = as_note([finished.error or ""])
-                self.tracker.log(Entry(entry.name, entry.settings, note=note, failed=True), parent)
-            self.progress.step()
-        if not swept.failed:
+                progress.say(f"  {title}: validation {finished[0].validation:.3f}")
+            progress.step()
+        if not failed:
             journal.discard()
-        swept.runs = {key: swept.runs[key] for key in listed if key in swept.runs}  # Ties go by the file's order.
-        self.folder.write_index(Index(name=self.name, trials=tuple(listed.values()), notes=tuple(swept.notes)))
-        self._conclude(swept, parent)
-        return swept
-
-    def _collect(self, listed: IndexEntry, swept: SweepResult, parent: str | None) -> bool:
-        if (run := self.folder.finished(listed)) is None:
-            return False
-        swept.runs[listed.key] = run
-        if parent:
-            program = open_program(self.folder.trial(listed.key))
-            entry = Entry(run.name, run.settings, run_metrics(run), program_files(program), summary(run, run.notes))
-            self.tracker.log(replace(entry, program=program), parent)
-        return True
-
-    def _conclude(self, swept: SweepResult, parent: str | None) -> None:
-        best: dict[str, str] = {}
-        for key in sorted(swept.runs, key=lambda key: rank(swept.runs[key])):
-            best.setdefault(swept.runs[key].settings["task"], key)
-        runs = list(swept.runs.values())
-        files = {
-            REPORT_FILE: report_of(runs, self.name, swept.notes, ranked=True),
-            LEADERBOARD_FILE: leaderboard_csv(runs),
-        }
-        for task, key in best.items():
-            name = "best.json" if len(best) == 1 else f"best-{re.sub(r'[^a-z0-9]+', '-', task.lower()).strip('-')}.json"
-            name = f"best-{key}.json" if name in files else name
-            files[name] = read_text(self.folder.trial(key) / PROGRAM_FILE)
-            swept.winners[task] = key, self.folder.path / name
-        for name, text in files.items():
-            self.folder.file(name).write(text)
-        counts = {"ran": swept.ran, "reused": swept.reused, "failed": swept.failed}
-        winners = {
-            f"winner {number}": f"{task}: {swept.runs[key].name}" for number, (task, key) in enumerate(best.items(), 1)
-        }
-        self.tracker.finish(parent, Entry(self.name, winners, counts, files, as_note(swept.notes), failed=not runs))
+    folder.write_index(name, trials, notes)
+    runs = folder.read()[1]
+    folder.file(REPORT_FILE).write(report_of(runs, name, notes, ranked=True))
+    folder.file(LEADERBOARD_FILE).write(leaderboard_csv(runs))
+    counts = {"ran": len(missing) - len(failed), "reused": len(trials) - len(missing), "failed": len(failed)}
+    return SweepResult(counts, runs, _save_winners(runs, folder), failed, notes, time.monotonic() - started)
 
 
-def _limitations(planned: list[Planned]) -> list[str]:
+def _limitations(planned: list[Trial]) -> list[str]:
     notes = []
-    if skipped := dict.fromkeys(item.name for item in planned if not can_run(item)):
+    if skipped := dict.fromkeys(trial.name for trial in planned if not trial.can_run):
         notes.append(f"Not measured, as the model's chat template has no native tools: {'; '.join(skipped)}.")
-    if (rows := min(len(item.trial.validation) for item in planned)) < _FEW_VALIDATION_ROWS:
+    if (rows := min(len(trial.validation) for trial in planned)) < _FEW_VALIDATION_ROWS:
         notes.append(
             f"Too few validation rows ({rows}) to trust the order or the winner. Raise validation_rows, or add rows."
         )
     return notes
 
 
-def _listed(planned: Planned) -> IndexEntry:
-    settings = {"task": planned.labels["task"], "trial": planned.trial.key}
-    if "size" in planned.labels:  # Trials that differ only in size and seed make one learning curve.
-        settings["series"] = planned.name_without("size", "seed")
-    return IndexEntry(key=planned.trial.key, name=planned.name, settings=settings)
+def _save_winners(runs: list[Run], folder: SweepFolder) -> dict[str, tuple[Run, Path]]:
+    tasks, winners = dict.fromkeys(run.settings["task"] for run in runs), dict[str, tuple[Run, Path]]()
+    for task in tasks:
+        best = min((run for run in runs if run.settings["task"] == task), key=rank)
+        name = "best.json" if len(tasks) == 1 else f"best-{re.sub(r'[^a-z0-9]+', '-', task.lower()).strip('-')}.json"
+        if any(path.name == name for _, path in winners.values()):
+            name = f"best-{best.settings['trial']}.json"
+        folder.file(name).write(read_text(folder.trial(best.settings["trial"]) / PROGRAM_FILE))
+        winners[task] = best, folder.path / name
+    return winners
+
+
+def track_sweep(name: str, swept: SweepResult, folder: SweepFolder) -> str | None:
+    """As one MLflow run, with a child for each trial."""
+    from nlt_dspy.lab.tracking.runs import as_note, entry_of
+    from nlt_dspy.lab.tracking.tracker import Entry, track
+
+    def trials() -> Iterator[Entry]:
+        for run in swept.runs:
+            program = open_program(folder.trial(run.settings["trial"]))
+            yield entry_of(run.name, run, program)._replace(program=program)
+        for trial, error in swept.failed:
+            yield Entry(trial.name, trial.listed.settings, note=as_note([error]), failed=True)
+
+    written = [REPORT_FILE, LEADERBOARD_FILE, *(path.name for _, path in swept.winners.values())]
+    files = {file: read_text(folder.path / file) for file in written}
+    winners = {f"winner {n}": f"{task}: {run.name}" for n, (task, (run, _)) in enumerate(swept.winners.items(), 1)}
+    entry = Entry(f"sweep {name}", winners, swept.counts, files, as_note(swept.notes), not swept.runs, swept.seconds)
+    return track(name, entry._replace(children=trials()))
 
 
 def locally(trials: Sequence[Trial], workers: int, journal: Journal) -> Results:
     """Threads, because trials mostly wait, and so that an in-process model is loaded once."""
-    waiting, done = iter(list(trials)), queue.SimpleQueue[tuple[Trial, Finished]]()
+    waiting, done = iter(trials), queue.SimpleQueue[tuple[Trial, Finished]]()
 
     def work() -> None:
         for trial in waiting:
-            try:
-                done.put((trial, run_trial(trial, journal)))
-            except BaseException as error:  # A thread that died would leave the driver waiting for good.
-                done.put((trial, Finished(error=repr(error))))
+            done.put((trial, run_trial(trial, journal)))
 
     for _ in range(min(workers, len(trials))):
         in_thread(work)
@@ -190,7 +145,8 @@ def _on_ray(trials: Sequence[Trial], address: str) -> Results:
 
     environment = {name: os.environ[name] for name in NO_TELEMETRY | RAY_NO_PROBE}
     try:
-        _check_reachable(address)
+        if (head := urlsplit(address if "://" in address else f"//{address}")).port:
+            socket.create_connection((head.hostname, head.port), timeout=10).close()  # Ray would wait for minutes.
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env={"env_vars": environment})
     except (OSError, ValueError, RuntimeError) as error:
         raise NltError(f"No Ray cluster answers at {address} ({str(error)[:200]}). Check `ray status`.") from None
@@ -202,14 +158,7 @@ def _on_ray(trials: Sequence[Trial], address: str) -> Results:
             try:
                 result = ray.get(ready)
             except ray.exceptions.RayError as error:
-                result = Finished(error=f"Ray: {str(error).strip().splitlines()[-1]}")
+                result = f"Ray: {str(error).strip().splitlines()[-1]}"
             yield running.pop(ready), result
     finally:
         ray.shutdown()
-
-
-def _check_reachable(address: str) -> None:
-    """Ray would wait minutes for a head that is not there."""
-    where = urlsplit(address if "://" in address else f"//{address}")
-    if where.port:
-        socket.create_connection((where.hostname, where.port), timeout=10).close()

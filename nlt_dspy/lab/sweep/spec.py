@@ -1,11 +1,10 @@
 """A sweep file, and the trials that it asks for."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -26,42 +25,31 @@ from nlt_dspy.program.opening import open_program, task_file
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Effort, ScreenSettings, Style, Task, Temperature
 
+T = TypeVar("T")
+Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+Axis = Annotated[Many[T], Field(min_length=1)]
+Point = dict[str, Any]  # One value from each axis.
 ORIGINAL = "original"
 _LM_AXES = ("temperature", "reply_tokens", "reasoning_effort")
-_Many = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-
-
-class _Point(NamedTuple):
-    """One value from each axis."""
-
-    model: str
-    style: str | None
-    optimizer: str
-    budget: str
-    size: int | None
-    seed: int
-    wording: str
-    temperature: float | None
-    reply_tokens: int | None
-    reasoning_effort: str | None
+_AXES = ("models", "styles", "optimizers", "budget", "sizes", "seeds", "wordings", *_LM_AXES)
 
 
 class Sweep(Budget):
     """The caps hold for each trial: its compile, its validation and its test together."""
 
     name: str | None = None
-    tasks: Annotated[tuple[str, ...], _Many] = Field(min_length=1)
-    models: Annotated[tuple[str, ...], _Many] = ()
+    tasks: Axis[str]
+    models: Many[str] = ()
     styles: dict[str, Style] = Field(default_factory=dict)
-    optimizers: Annotated[tuple[str, ...], _Many] = Field(default=("auto",), min_length=1)
-    budget: Annotated[tuple[Literal["light", "medium", "heavy"], ...], _Many] = Field(default=("light",), min_length=1)
-    sizes: Annotated[tuple[PositiveInt | None, ...], _Many] = Field(default=(None,), min_length=1)
-    seeds: Annotated[tuple[NonNegativeInt, ...], _Many] = Field(default=(0,), min_length=1)
-    wordings: Annotated[tuple[str, ...], _Many] = Field(default=(ORIGINAL,), min_length=1)
+    optimizers: Axis[str] = ("auto",)
+    budget: Axis[Literal["light", "medium", "heavy"]] = ("light",)
+    sizes: Axis[PositiveInt | None] = (None,)
+    seeds: Axis[NonNegativeInt] = (0,)
+    wordings: Axis[str] = (ORIGINAL,)
     repeats: int = Field(default=1, ge=1, le=1000)
-    temperature: Annotated[tuple[Temperature | None, ...], _Many] = Field(default=(None,), min_length=1)
-    reply_tokens: Annotated[tuple[PositiveInt | None, ...], _Many] = Field(default=(None,), min_length=1)
-    reasoning_effort: Annotated[tuple[Effort | None, ...], _Many] = Field(default=(None,), min_length=1)
+    temperature: Axis[Temperature | None] = (None,)
+    reply_tokens: Axis[PositiveInt | None] = (None,)
+    reasoning_effort: Axis[Effort | None] = (None,)
     deadline: PositiveFloat | None = None
     teacher: str | None = None
     teacher_api_base: str | None = None
@@ -75,9 +63,7 @@ class Sweep(Budget):
     @property
     def axes(self) -> dict[str, Sequence[Any]]:
         """None stands for the task's own model or style."""
-        models, styles = self.models or (None,), tuple(self.styles) or (None,)
-        values = models, styles, self.optimizers, self.budget, self.sizes, self.seeds, self.wordings
-        return dict(zip(_Point._fields, (*values, *(getattr(self, key) for key in _LM_AXES)), strict=True))
+        return {axis: tuple(getattr(self, axis)) or (None,) for axis in _AXES}
 
     @field_validator("styles", mode="before")
     @classmethod
@@ -103,32 +89,10 @@ class Sweep(Budget):
         return tuple(map(checked, optimizers))
 
 
-class Planned(NamedTuple):
-    trial: Trial
-    labels: dict[str, str]  # The task, and its place on each axis that varies.
-
-    @property
-    def name(self) -> str:
-        return self.name_without()
-
-    def name_without(self, *axes: str) -> str:
-        shown = (self.labels[axis] for axis in _Point._fields if axis in self.labels and axis not in axes)
-        return ", ".join(shown) or self.trial.optimizer
-
-
-@dataclass
-class _Data:
-    train: tuple[Row, ...]
-    validation: tuple[Row, ...]
-    test: tuple[Row, ...]
-    _samples: dict[tuple[int, int], tuple[Row, ...]] = field(default_factory=dict)
-
-    def training_rows(self, size: int | None, seed: int) -> tuple[Row, ...]:
-        if size is None or size >= len(self.train):
-            return self.train
-        if (size, seed) not in self._samples:
-            self._samples[size, seed] = tuple(sample(self.train, size, seed))
-        return self._samples[size, seed]
+class _Data(NamedTuple):
+    train: list[Row]
+    validation: list[Row]
+    test: list[Row]
 
 
 def read_sweep(path: Path, model: str | None, **options: Any) -> Sweep:
@@ -141,37 +105,30 @@ def read_sweep(path: Path, model: str | None, **options: Any) -> Sweep:
     return sweep.but(name=sweep.name or path.stem, models=models)
 
 
-def plan_trials(
-    sweep: Sweep, path: Path, api_base: str | None, read: Callable[[Path], Any] = read_data
-) -> list[Planned]:
+def plan_trials(sweep: Sweep, path: Path, api_base: str | None, read: Callable[[Path], Any] = read_data) -> list[Trial]:
     """Points that come to the same trial, such as two sizes past the number of rows, are planned once."""
     count = len(sweep.tasks) * prod(map(len, sweep.axes.values()))
     limits.at_most(count, limits.TRIALS, f"{path}: number of trials", "Shorten a list.")
-    planned: dict[str, Planned] = {}
+    planned: dict[str, Trial] = {}
     for place in sweep.tasks:
-        folder = path.parent / place
-        original = open_program(folder).task
+        original = open_program(folder := path.parent / place).task
         if sweep.styles and not (sweep.models or original.model):
             raise InputError(f"{path}: styles need a language model. Name one under `models`, such as local.")
         worded = {wording: _worded(folder, original, wording) for wording in sweep.wordings}
         data = _data(sweep, folder, original, read)
         # Two tasks of one name must not share a leaderboard.
-        taken = any(item.labels["task"] == original.name for item in planned.values())
-        name = f"{original.name} ({place})" if taken else original.name
-        for point in _points(sweep, original.model or NO_MODEL):
-            trial = _trial(sweep, point, worded[point.wording], data, api_base)
+        taken = any(trial.labels["task"] == original.name for trial in planned.values())
+        board = f"{original.name} ({place})" if taken else original.name
+        for values in product(*sweep.axes.values()):
+            point = dict(zip(_AXES, values, strict=True))
+            point["models"] = full_name(point["models"] or original.model or NO_MODEL)
+            if point["models"].lower() == NO_MODEL:
+                point |= {"models": NO_MODEL, "styles": None, "optimizers": _for_the_screen(point["optimizers"], sweep)}
+            trial = _named(_trial(sweep, point, worded[point["wordings"]], data, api_base), sweep, point, board)
             if trial.model == NO_MODEL and trial.task.screen.use == "off":
                 raise InputError(f"{path}: the model none needs the screen, which is off for {place}. Add screen: on")
-            planned.setdefault(trial.key, Planned(trial, _labels(sweep, point, trial) | {"task": name}))
+            planned.setdefault(trial.key, trial)
     return list(planned.values())
-
-
-def _points(sweep: Sweep, usual_model: str) -> Iterator[_Point]:
-    for model, *rest in product(*sweep.axes.values()):
-        point = _Point(full_name(model or usual_model), *rest)
-        if point.model.lower() == NO_MODEL:
-            point = point._replace(model=NO_MODEL, style=None, optimizer=_for_the_screen(point.optimizer, sweep))
-        yield point
 
 
 def _for_the_screen(chain: str, sweep: Sweep) -> str:
@@ -182,56 +139,55 @@ def _for_the_screen(chain: str, sweep: Sweep) -> str:
     return "auto" if "auto" in named and "finetune" not in named else "none"
 
 
-def _trial(sweep: Sweep, point: _Point, task: Task, data: _Data, api_base: str | None) -> Trial:
-    style = task.style if point.style is None else sweep.styles[point.style]
-    served = point.model != NO_MODEL and not point.model.startswith("local/")
-    options = {key: getattr(point, key) for key in _LM_AXES if getattr(point, key) is not None}
-    screen = task.screen.but(**sweep.screen.model_dump(exclude_unset=True)) if sweep.screen else task.screen
-    options |= {"screen": screen, "deadline": sweep.deadline or task.deadline}
-    spending = {name: getattr(sweep, name) for name in Budget.model_fields}
-    if point.model != NO_MODEL and point.optimizer not in (*UNFITTED, "none"):  # Or each budget would repeat it.
-        spending["budget"] = point.budget
-    if task.needs_api_base and served:
-        check_api_base(lm := open_lm(point.model, api_base), task)
+def _trial(sweep: Sweep, point: Point, task: Task, data: _Data, api_base: str | None) -> Trial:
+    model, size, seed = point["models"], point["sizes"], point["seeds"]
+    is_served = model != NO_MODEL and not model.startswith("local/")
+    if task.needs_api_base and is_served:
+        check_api_base(lm := open_lm(model, api_base), task)
         if sweep.teacher:
             check_api_base(teacher_beside(open_lm(sweep.teacher, sweep.teacher_api_base), lm), task)
+    changes = {key: point[key] for key in _LM_AXES if point[key] is not None}
+    changes |= {"style": sweep.styles.get(point["styles"], task.style), "deadline": sweep.deadline or task.deadline}
+    if sweep.screen:
+        changes["screen"] = task.screen.but(**sweep.screen.model_dump(exclude_unset=True))
+    recipe = sweep.model_dump(include={"demos", *Budget.model_fields})
+    recipe |= {"seed": seed, "keep_style": point["styles"] is not None}
+    if model != NO_MODEL and point["optimizers"] not in (*UNFITTED, "none"):  # Or each budget would repeat it.
+        recipe["budget"] = point["budget"]
     return Trial.model_construct(
-        task=task.but(model=None, needs_api_base=False, style=style, **options),
-        model=point.model,
-        api_base=api_base if served else None,
-        teacher=sweep.teacher,
-        teacher_api_base=sweep.teacher_api_base,
-        optimizer=point.optimizer,
-        recipe={"seed": point.seed, "demos": sweep.demos, "keep_style": point.style is not None} | spending,
-        repeats=sweep.repeats,
-        threads=sweep.threads,
-        train=data.training_rows(point.size, point.seed),
+        task=task.but(model=None, needs_api_base=False, **changes),
+        model=model,
+        api_base=api_base if is_served else None,
+        optimizer=point["optimizers"],
+        recipe=recipe,
+        train=sample(data.train, size, seed) if size and size < len(data.train) else data.train,
         validation=data.validation,
         test=data.test,
+        **sweep.model_dump(include={"teacher", "teacher_api_base", "repeats", "threads"}),
     )
 
 
-def _labels(sweep: Sweep, point: _Point, trial: Trial) -> dict[str, str]:
-    """Where the point lies on each axis that varies."""
-    short = point.model.rpartition("/")[2]
-    shared = sum(model.rpartition("/")[2] == short for model in set(sweep.models)) > 1
-    words = {
-        "model": point.model if shared else short,
-        "style": point.style or "",
-        "optimizer": point.optimizer,
-        "budget": point.budget,
-        "size": f"{len(trial.train)} rows",
-        "seed": f"seed {point.seed}",
-        "wording": point.wording,
-        **{key: f"{key.replace('_', ' ')} {getattr(point, key)}".replace("None", "unset") for key in _LM_AXES},
+def _named(trial: Trial, sweep: Sweep, point: Point, board: str) -> Trial:
+    """After its place on each axis that varies."""
+    short = trial.model.rpartition("/")[2]
+    is_shared = sum(model.rpartition("/")[2] == short for model in set(sweep.models)) > 1
+    words = point | {
+        "models": trial.model if is_shared else short,
+        "budget": trial.recipe.get("budget"),
+        "sizes": f"{len(trial.train)} rows",
+        "seeds": f"seed {point['seeds']}",
+        **{key: f"{key.replace('_', ' ')} {point[key]}".replace("None", "unset") for key in _LM_AXES},
     }
-    labels = {axis: words[axis] for axis, values in sweep.axes.items() if len(values) > 1}
-    if "budget" not in trial.recipe:
-        labels.pop("budget", None)
-    if point.model == NO_MODEL:
-        unused = {"style"} if point.optimizer == "finetune" else {"style", "optimizer"}
-        return {axis: labels[axis] for axis in labels.keys() - unused} | {"model": "screen alone"}
-    return labels
+    words = {axis: words[axis] if len(values) > 1 else None for axis, values in sweep.axes.items()}
+    if trial.model == NO_MODEL:
+        words |= {"models": "screen alone", "optimizers": trial.optimizer == "finetune" and words["optimizers"]}
+
+    def name_without(*axes: str) -> str:
+        return ", ".join(word for axis, word in words.items() if word and axis not in axes) or trial.optimizer
+
+    # Trials that differ only in size and seed make one learning curve.
+    series = {"series": name_without("sizes", "seeds")} if words["sizes"] else {}
+    return trial.but(name=name_without(), labels={"task": board, **series})
 
 
 def _from_folder(model: str, folder: Path) -> str:
@@ -264,5 +220,4 @@ def _data(sweep: Sweep, folder: Path, task: Task, read: Callable[[Path], Any]) -
         raise InputError(f"{folder}: no test row has labelled calls. Add some, or remove calls_only.")
     if not (train and validation and test):
         raise InputError(f"{folder}: there are too few rows to train, validate and test on. Add some.")
-    validation, test = sample(validation, sweep.validation_rows, 0), sample(test, sweep.test_rows or len(test), 0)
-    return _Data(train=tuple(train), validation=tuple(validation), test=tuple(test))
+    return _Data(train, sample(validation, sweep.validation_rows, 0), sample(test, sweep.test_rows or len(test), 0))

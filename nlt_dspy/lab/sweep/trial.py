@@ -1,10 +1,10 @@
 """One trial of a sweep, and the folder that stores the results."""
 
-import json
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import dspy
 from pydantic import Field
@@ -16,7 +16,7 @@ from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.data.splits import covering
 from nlt_dspy.lab.measuring.evaluation import Evaluator, rows_by_tool
-from nlt_dspy.lab.measuring.run import RUN_FILE, Run, read_run
+from nlt_dspy.lab.measuring.run import Run, read_run
 from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.optimizers.recipe import RETRY_MARGIN, Recipe
 from nlt_dspy.lab.progress import Progress
@@ -36,14 +36,7 @@ from nlt_dspy.settings import Frozen, digest
 UNFITTED = ("untuned", "fixed-demos")
 _FIXED_DEMOS = 8
 INDEX_FILE, ERROR_FILE, LEADERBOARD_FILE = "sweep.json", "error.txt", "leaderboard.csv"
-
-
-class Finished(NamedTuple):
-    """Plain data, as it crosses between machines."""
-
-    run: dict[str, Any] | None = None
-    program: str = ""
-    error: str | None = None
+Finished = tuple[Run, str] | str  # A trial's run and the text of its program, or why it failed.
 
 
 class Trial(Frozen):
@@ -58,97 +51,104 @@ class Trial(Frozen):
     recipe: dict[str, Any]
     repeats: int
     threads: int | None
-    train: tuple[Row, ...]
-    validation: tuple[Row, ...]
-    test: tuple[Row, ...]
+    train: list[Row]
+    validation: list[Row]
+    test: list[Row]
+    name: str = ""
+    labels: dict[str, str] = Field(default={})  # For the report.
 
     @cached_property
     def key(self) -> str:
         # As text, since the order of a schema's properties reaches the prompt.
-        return digest([version("nlt-dspy"), self.model_dump_json(exclude={"threads"})])
+        return digest([version("nlt-dspy"), self.model_dump_json(exclude={"threads", "name", "labels"})])
+
+    @property
+    def listed(self) -> "IndexEntry":
+        return IndexEntry(key=self.key, name=self.name, settings=self.labels | {"trial": self.key})
+
+    @property
+    def can_run(self) -> bool:
+        """False if it needs native tools, and the model's chat template has none."""
+        with suppress(InputError):  # The trial will say why the model cannot be loaded.
+            if self.task.style.kind == "native" and self.model.startswith("local/"):
+                return open_lm(self.model).engine.takes_tools
+        return True
 
     def estimate(self) -> Estimate:
         """Refuses caps that leave no room for the validation and the test."""
         if (lm := self._lm()) is None:
             return Estimate()
-        recipe, measuring = self._recipe, self._measuring_cost(lm)
-        if cap := recipe.broken_by(measuring * RETRY_MARGIN):
+        tested = Estimate.of(measuring := self._measuring_cost(lm), lm)
+        if cap := self._recipe.broken_by(measuring * RETRY_MARGIN):
             raise InputError(
-                f"{cap} is too small: a trial's validation and test alone take {Estimate.of(measuring, lm)}. "
+                f"{cap} is too small: a trial's validation and test alone take {tested}. "
                 "Raise it, or lower validation_rows, test_rows or repeats."
             )
-        tested = Estimate.of(measuring, lm)
         return tested if self.optimizer in UNFITTED else tested + self._inputs(lm).estimate()
+
+    def run(self, journal: Journal | None) -> tuple[Run, str]:
+        lm, notes, meter, seed = self._lm(), [], Meter(self._recipe), self.recipe["seed"]
+        settings = {"optimizer": self.optimizer, "train_rows": len(self.train), "seed": seed}
+        if self.optimizer in UNFITTED:
+            count = 0 if self.optimizer == "untuned" else self.recipe["demos"] or _FIXED_DEMOS
+            program = Program(task=self.task.but(model=self.model, needs_api_base=has_api_base(lm)))
+            program = with_demos(program, covering(self.train, count, seed))
+        else:
+            compiled = compile_program(self._inputs(lm), Progress(False), journal)
+            program, notes = compiled.program, compiled.notes
+            meter.adjust(compiled.spent)
+            settings |= {"compile_calls": round(compiled.spent.calls), "compile_seconds": round(compiled.spent.seconds)}
+
+        def answers(rows: list[Row], arguments: bool) -> Run:
+            meter.journal.clear()  # So that each repeat reaches the model.
+            run = Evaluator(lm, meter, self.threads, Progress(False)).evaluate(program, rows, {}, arguments)
+            if run is None or len(run.outcomes) < len(rows):  # Its figures could not be set beside the other trials'.
+                raise InputError("A cap was reached before the validation and the test were done. Raise it.")
+            return run
+
+        validation, tests = answers(self.validation, False), [answers(self.test, True) for _ in range(self.repeats)]
+        run = tests[0].but(
+            name=self.name,
+            training_rows=rows_by_tool(self.task, self.train),
+            outcomes=tuple(row.but(repeat=number) for number, test in enumerate(tests) for row in test.outcomes),
+            settings=tests[0].settings
+            | settings
+            | {"validation_tokens": validation.tokens, "data_hash": digest(self.train)},
+            validation=validation.micro_f1,
+            notes=(*notes, *tests[0].notes),
+        )
+        return run, program.to_text()
 
     @property
     def _recipe(self) -> Recipe:
         optimizer = "none" if self.optimizer in UNFITTED else self.optimizer
         return Recipe.parse(self.recipe | {"optimizer": optimizer, "threads": self.threads}, "sweep")
 
+    def _lm(self) -> dspy.BaseLM | None:
+        return (
+            None if self.model == NO_MODEL else with_options(open_lm(self.model, self.api_base), self.task.lm_options)
+        )
+
     def _measuring_cost(self, lm: dspy.BaseLM) -> Spend:
         demos = 0 if self.optimizer in ("untuned", "none") else _FIXED_DEMOS
-        each = selection_cost(Program(task=self.task), list(self.train), lm, demos)
+        each = selection_cost(Program(task=self.task), self.train, lm, demos)
         test = each * len(self.test) + arguments_cost(self.task, self.test, lm)
         return each * len(self.validation) + test * self.repeats
-
-    def _lm(self) -> dspy.BaseLM | None:
-        if self.model.lower() == NO_MODEL:
-            return None
-        return with_options(open_lm(self.model, self.api_base), self.task.lm_options)
 
     def _inputs(self, lm: dspy.BaseLM | None) -> Inputs:
         recipe = self._recipe
         if lm:  # How long a call takes is not known yet, so half of the time is kept back.
             recipe = recipe.less(self._measuring_cost(lm) * RETRY_MARGIN + Spend(seconds=(recipe.max_time or 0) / 2))
         teacher = open_lm(self.teacher, self.teacher_api_base) if self.teacher and lm else None
-        return Inputs(Program(task=self.task), lm, list(self.train), [], recipe, teacher, compare=False)
-
-    def run(self, journal: Journal | None) -> Finished:
-        lm, notes, meter = self._lm(), [], Meter(self._recipe)
-        settings: dict[str, Any] = {
-            "optimizer": self.optimizer,
-            "train_rows": len(self.train),
-            "seed": self.recipe["seed"],
-        }
-        if self.optimizer in UNFITTED:
-            count = 0 if self.optimizer == "untuned" else self.recipe["demos"] or _FIXED_DEMOS
-            program = Program(task=self.task.but(model=self.model, needs_api_base=has_api_base(lm)))
-            program = with_demos(program, covering(self.train, count, self.recipe["seed"]))
-        else:
-            compiled = compile_program(self._inputs(lm), Progress(False), journal)
-            program, notes = compiled.program, compiled.notes
-            meter.adjust(compiled.spent)
-            settings |= {"compile_calls": round(compiled.spent.calls), "compile_seconds": round(compiled.spent.seconds)}
-        validation = self._answers(program, lm, meter, self.validation, arguments=False)
-        runs = [self._answers(program, lm, meter, self.test, arguments=True) for _ in range(self.repeats)]
-        outcomes = tuple(row.but(repeat=number) for number, run in enumerate(runs) for row in run.outcomes)
-        settings["validation_tokens"] = validation.metrics["input_tokens"] + validation.metrics["output_tokens"]
-        settings = runs[0].settings | settings | {"data_hash": digest(self.train)}
-        run = runs[0].but(
-            training_rows=rows_by_tool(self.task, self.train),
-            outcomes=outcomes,
-            settings=settings,
-            validation=validation.micro_f1,
-            notes=(*notes, *runs[0].notes),
-        )
-        return Finished(json.loads(run.to_text()), program.to_text())
-
-    def _answers(
-        self, program: Program, lm: dspy.BaseLM | None, meter: Meter, rows: tuple[Row, ...], arguments: bool
-    ) -> Run:
-        meter.journal.clear()  # So that each repeat reaches the model.
-        run = Evaluator(lm, meter, self.threads, Progress(False)).evaluate(program, rows, {}, arguments)
-        if run is None or len(run.outcomes) < len(rows):  # Its figures could not be set beside the other trials'.
-            raise InputError("A cap was reached before the validation and the test were done. Raise it.")
-        return run
+        return Inputs(Program(task=self.task), lm, self.train, [], recipe, teacher, compare=False)
 
 
 def run_trial(trial: Trial, journal: Journal | None = None) -> Finished:
     try:
         with outages_as_errors():
             return trial.run(journal)
-    except Exception as error:
-        return Finished(error=str(error) if isinstance(error, NltError) else f"{type(error).__name__}: {error}")
+    except BaseException as error:  # A worker that died would leave the driver waiting for good.
+        return str(error) if isinstance(error, NltError) else f"{type(error).__name__}: {error}"
 
 
 class IndexEntry(Frozen):
@@ -191,18 +191,17 @@ class SweepFolder:
             return None
         return run.but(name=listed.name, settings=run.settings | listed.settings)
 
-    def record(self, listed: IndexEntry, finished: Finished) -> None:
-        folder = self.trial(listed.key)
-        if finished.run is None:
-            write_text(folder / ERROR_FILE, f"{finished.error}\n", private=True)
-            return
-        write_text(folder / PROGRAM_FILE, finished.program, private=True)
-        # Last, since it marks the trial as finished.
-        run = json.dumps(finished.run | {"name": listed.name}, ensure_ascii=False)
-        write_text(folder / RUN_FILE, run + "\n", private=True)
-        (folder / ERROR_FILE).unlink(missing_ok=True)
+    def record(self, key: str, finished: Finished) -> None:
+        folder = self.trial(key)
+        if isinstance(finished, str):
+            write_text(folder / ERROR_FILE, f"{finished}\n", private=True)
+        else:
+            write_text(folder / PROGRAM_FILE, finished[1], private=True)
+            finished[0].save(folder)  # Last, since it marks the trial as finished.
+            (folder / ERROR_FILE).unlink(missing_ok=True)
 
-    def write_index(self, index: Index) -> None:
+    def write_index(self, name: str, trials: list[Trial], notes: list[str]) -> None:
+        index = Index(name=name, trials=tuple(trial.listed for trial in trials), notes=tuple(notes))
         self.file(INDEX_FILE).write(index.model_dump_json(indent=1) + "\n")
 
     def read(self) -> tuple[Index, list[Run]]:

@@ -46,14 +46,15 @@ def push(program: Program, name: str, alias: str) -> int:
 def _logged_model(client: mlflow.MlflowClient, program: Program, name: str) -> str:
     """A program that was not compiled into this store is logged now, with the figures that it carries."""
     experiment = experiment_id(client, program.task.name)
-    everywhere = [experiment, *(found.experiment_id for found in client.search_experiments(max_results=_EXPERIMENTS))]
-    for place in dict.fromkeys(everywhere):
-        if found := client.search_logged_models([place], f"tags.{PROGRAM_TAG} = '{digest(program.to_text())}'"):
-            return found[0].model_id
+    latest = [found.experiment_id for found in client.search_experiments(max_results=_EXPERIMENTS)]
+    if found := client.search_logged_models(
+        [experiment, *latest], f"tags.{PROGRAM_TAG} = '{digest(program.to_text())}'"
+    ):
+        return found[0].model_id
     told = program.provenance
     params = {key: told[key] for key in _PARAMS if key in told} | {"model": program.task.model}
-    entry = Entry(name, params, told.get("test") or told.get("out_of_fold") or {}, program=program)
-    return str(record(client, experiment, client.create_run(experiment, run_name=f"push {name}").info.run_id, entry))
+    entry = Entry(f"push {name}", params, told.get("test") or told.get("out_of_fold") or {}, program=program)
+    return client.get_run(record(client, experiment, entry)).outputs.model_outputs[0].model_id
 
 
 def _add_code(model: str, program: Program) -> None:

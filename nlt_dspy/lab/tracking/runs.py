@@ -8,15 +8,15 @@ from nlt_dspy.conversation.conversation import Conversation, chat_text
 from nlt_dspy.lab.measuring.outcome import costs
 from nlt_dspy.lab.measuring.run import HELD_OUT, Run
 from nlt_dspy.lab.report.page import run_files
-from nlt_dspy.lab.tracking.tracker import Entry, Tracker, metric_name
+from nlt_dspy.lab.tracking.tracker import Entry, metric_name, track
 from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.opening import PROGRAM_FILE
-from nlt_dspy.program.program import Learned, Program
+from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.redaction import redacted
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # An eval need not wait for scikit-learn.
     from nlt_dspy.lab.compiling.pipeline import Compiled
 
 _OF_ROWS = ("rows", "failed", "false_call_rate")
@@ -24,45 +24,46 @@ _FOR_OTHER_LINES = ("micro_f1", "exact_match", "lm_share", "latency")
 _IN_SUMMARY, _TOOLS_IN_SUMMARY = ("precision", "recall", "f1", "threshold"), 20
 
 
-def track_compile(compiled: "Compiled", files: dict[str, str] | None = None) -> str | None:
-    """Gives the run's id, or None if it could not be recorded. Each candidate is a child run."""
+def track_compile(compiled: "Compiled") -> str | None:
+    """Each candidate is a child run."""
     program, run, spent = compiled.program, compiled.run, compiled.spent
-    tracker, has_lm = Tracker(program.task.name), program.task.model not in (None, NO_MODEL)
+    has_lm = program.task.model not in (None, NO_MODEL)
     model = str(program.task.model).rpartition("/")[2] if has_lm else "screen alone"
     name = f"compile {program.provenance['optimizer']}, {model}"
-    parent = tracker.start(name, seconds_ago=spent.seconds)
-    for tried in compiled.tried:
-        figures = {"held_out/micro_f1": tried.micro_f1, "held_out/gain": tried.gain, "held_out/rows": tried.rows}
-        prompt = {"prompt.txt": _prompt(tried.candidate.program)}
-        tracker.log(Entry(tried.candidate.name, {"outcome": compiled.outcome_of(tried)}, figures, prompt), parent)
-    figures = {"compile/calls": spent.calls, "compile/tokens": spent.tokens, "compile/seconds": spent.seconds}
-    files = (files or (run_files(run) if run else {})) | {"changes.txt": compiled.summary} | program_files(program)
-    entry = Entry(
-        name,
-        params=run.settings if run else {},
-        metrics=(run_metrics(run) if run else {}) | figures,
-        files=files,
-        note=summary(run, compiled.notes) if run else as_note(compiled.notes),
+    entry = (
+        entry_of(name, run, program) if run else Entry(name, {}, {}, program_files(program), as_note(compiled.notes))
+    )
+    candidates = (
+        Entry(
+            tried.candidate.name,
+            {"outcome": compiled.outcome_of(tried)},
+            {"held_out/micro_f1": tried.micro_f1, "held_out/gain": tried.gain, "held_out/rows": tried.rows},
+            {"prompt.txt": _prompt(tried.candidate.program)},
+        )
+        for tried in compiled.tried
+    )
+    entry = entry._replace(
+        metrics={**entry.metrics, **{f"compile/{key}": getattr(spent, key) for key in ("calls", "tokens", "seconds")}},
+        files={**entry.files, "changes.txt": compiled.summary},
+        seconds=spent.seconds,
         datasets=compiled.rows,
         program=program,
-        prompt=files["prompt.txt"] if has_lm else None,
+        prompt=entry.files["prompt.txt"] if has_lm else None,
+        children=candidates,
     )
-    return tracker.finish(parent, entry)
+    return track(program.task.name, entry)
 
 
-def track_evaluation(run: Run, program: Program, rows: list[Row], files: dict[str, str] | None = None) -> str | None:
-    files = (files or run_files(run)) | program_files(program)
+def track_evaluation(run: Run, program: Program, rows: list[Row]) -> str | None:
     params = run.settings | {"data_hash": run.settings["test_hash"]}
-    entry = Entry("eval", params, run_metrics(run), files, summary(run, run.notes), datasets={"test": rows})
-    return Tracker(program.task.name).log(entry)
+    return track(program.task.name, entry_of("eval", run, program)._replace(params=params, datasets={"test": rows}))
 
 
-def track_responder(learned: Learned, params: dict[str, Any], notes: list[str]) -> None:
-    files = {"responder.json": learned.redacted().model_dump_json(indent=1)}
-    Tracker("Responder").log(Entry("compile respond", params, {}, files, as_note(notes)))
+def entry_of(name: str, run: Run, program: Program) -> Entry:
+    return Entry(name, run.settings, _metrics(run), run_files(run) | program_files(program), _summary(run))
 
 
-def run_metrics(run: Run) -> dict[str, Any]:
+def _metrics(run: Run) -> dict[str, Any]:
     metrics = run.metrics | {"validation_f1": run.validation}
     if run.name == HELD_OUT:  # These rows were not run through the finished program, so nothing was timed or counted.
         metrics = {key: value for key, value in metrics.items() if key not in costs(run.outcomes) or key in _OF_ROWS}
@@ -85,7 +86,7 @@ def _prompt(program: Program) -> str:
     return chat_text(choice.messages(Conversation(message), tools, choice.demos_for(message)))
 
 
-def summary(run: Run, notes: Sequence[str]) -> str:
+def _summary(run: Run) -> str:
     """The top of a run's page. Its list of metrics is long, and cannot spell every tool's name."""
     low, high = run.metrics["intervals"]["micro_f1"]
     headline = (
@@ -97,7 +98,7 @@ def summary(run: Run, notes: Sequence[str]) -> str:
         figures = [(key, run.shown_figures(name)[key]) for key in _IN_SUMMARY]
         tools.append(f"- {as_note([name])}: {', '.join(f'{key} {v:.3f}' for key, v in figures if v is not None)}")
     rest = ["tools.csv has the other tools."] if len(run.per_tool) > len(tools) else []
-    return "\n\n".join([as_note([headline]), "\n".join(tools), as_note([*rest, *notes])])
+    return "\n\n".join([as_note([headline]), "\n".join(tools), as_note([*rest, *run.notes])])
 
 
 def as_note(notes: Sequence[str]) -> str:

@@ -8,11 +8,9 @@ import tempfile
 import time
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlflow
 from mlflow.entities import Dataset, DatasetInput, InputTag, LiveSpan, LoggedModelOutput, Metric, Param
@@ -27,22 +25,37 @@ from nlt_dspy.settings import digest
 
 # With this, the UI lists the experiment's runs in its sidebar.
 _SHOW_RUNS = {"mlflow.experimentKind": "custom_model_development"}
-
-
 PROGRAM_TAG = "nlt_program"  # On a logged model: the hash of its program, by which a push finds it.
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
+    """One run."""
+
     name: str
-    params: Mapping[str, Any] = field(default_factory=dict)
-    metrics: Mapping[str, Any] = field(default_factory=dict)  # None for a figure that does not exist.
-    files: Mapping[str, str] = field(default_factory=dict)
+    params: Mapping[str, Any] = {}
+    metrics: Mapping[str, Any] = {}  # None for a figure that does not exist.
+    files: Mapping[str, str] = {}
     note: str = ""
     failed: bool = False
-    datasets: Mapping[str, Sequence[Row]] = field(default_factory=dict)  # By use. The metrics are for the last.
+    seconds: float = 0  # How long ago it began.
+    datasets: Mapping[str, Sequence[Row]] = {}  # By use. The metrics are for the last.
     program: Program | None = None  # To log as a model, with these params and metrics.
     prompt: str | None = None  # A tuned one, for the prompt registry.
+    children: Iterable["Entry"] = ()
+
+
+def track(experiment: str, entry: Entry) -> str | None:
+    """Gives the run's id, or None if it could not be recorded. Inside a user's own run, it is a child of that one."""
+    try:
+        check_store()
+        client = mlflow.MlflowClient()
+        if outer := mlflow.active_run():
+            return record(client, outer.info.experiment_id, entry, outer.info.run_id)
+        return record(client, experiment_id(client, experiment), entry)
+    except Exception as error:
+        cause = without_passwords(" ".join(str(error).split()))[:300]
+        warnings.warn(f"This run is not recorded in MLflow. {cause}", stacklevel=4)
+        return None
 
 
 def experiment_id(client: mlflow.MlflowClient, default: str) -> str:
@@ -67,71 +80,27 @@ def metric_name(text: str) -> str:
     return plain if plain == text else f"{plain}_{zlib.crc32(storable(text).encode()):08x}"
 
 
-class Tracker:
-    """Used from one thread. After a failure it warns and does nothing more, and its methods give None.
-
-    Inside a user's own run, its runs are children of that one.
-    """
-
-    def __init__(self, experiment: str, enabled: bool = True) -> None:
-        self._client: Any = None
-        if enabled:
-            with self._attempt():
-                check_store()
-                client, active = mlflow.MlflowClient(), mlflow.active_run()
-                self._outer = active.info.run_id if active else None
-                self._experiment = active.info.experiment_id if active else experiment_id(client, experiment)
-                self._client = client
-
-    def start(self, name: str, parent: str | None = None, seconds_ago: float = 0) -> str | None:
-        with self._attempt():
-            if self._client:
-                check_store()  # A sweep can outlast its server.
-                tags = {"mlflow.parentRunId": outer} if (outer := parent or self._outer) else {}
-                began = int((time.time() - seconds_ago) * 1000)
-                return self._client.create_run(self._experiment, began, tags, storable(name)[:200]).info.run_id
-        return None
-
-    def finish(self, run: str | None, entry: Entry) -> str | None:
-        with self._attempt():
-            if self._client and run:
-                check_store()
-                record(self._client, self._experiment, run, entry)
-                return run
-        return None
-
-    def log(self, entry: Entry, parent: str | None = None) -> str | None:
-        return self.finish(self.start(entry.name, parent), entry)
-
-    @contextmanager
-    def _attempt(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._client, cause = None, without_passwords(" ".join(str(error).split()))[:300]
-            warnings.warn(f"This run is not recorded in MLflow. {cause}", stacklevel=4)
-
-
-def record(client: mlflow.MlflowClient, experiment: str, run: str, entry: Entry) -> str | None:
-    """Writes the entry into a run, and ends that. Gives the id of the logged model, if there is one."""
+def record(client: mlflow.MlflowClient, experiment: str, entry: Entry, parent: str | None = None) -> str:
+    now, tags = int(time.time() * 1000), {"mlflow.parentRunId": parent, "mlflow.note.content": entry.note}
+    tags = {key: storable(text)[:5000] for key, text in tags.items() if text}
+    run = client.create_run(experiment, now - int(entry.seconds * 1000), tags, storable(entry.name)[:200]).info.run_id
     params = {key: storable(str(value))[:6000] for key, value in entry.params.items()}
     model = _log_model(client, experiment, run, entry.program, params) if entry.program else None
     datasets = [_dataset(use, rows) for use, rows in entry.datasets.items() if rows]
     if datasets:
         client.log_inputs(run, datasets)
     name, checksum = (datasets[-1].dataset.name, datasets[-1].dataset.digest) if datasets else (None, None)
-    now = int(time.time() * 1000)
     numbers = {k: v for k, v in entry.metrics.items() if isinstance(v, int | float) and math.isfinite(v)}
     metrics = [Metric(key, value, now, 0, model, name, checksum) for key, value in numbers.items()]
     client.log_batch(run, metrics, [Param(*pair) for pair in params.items()])
-    if entry.note:
-        client.set_tag(run, "mlflow.note.content", storable(entry.note)[:5000])
     for file, text in entry.files.items():
         client.log_text(run, storable(text), file)
+    for child in entry.children:
+        record(client, experiment, child, run)
     client.set_terminated(run, "FAILED" if entry.failed else "FINISHED")
     if entry.program and entry.prompt and model:
         _register_prompt(client, entry.program.task.name, storable(entry.prompt), run, model)
-    return model
+    return run
 
 
 def _log_model(client: mlflow.MlflowClient, experiment: str, run: str, program: Program, params: dict[str, str]) -> str:

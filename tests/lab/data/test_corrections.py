@@ -119,7 +119,7 @@ def test_compile_eval_and_sweeps_apply_the_tasks_corrections():
     run = lab.evaluate(world.selector(), folder / "test.jsonl", track=False, progress=False)
     assert list(run.outcomes[1].tools) == ["Parcel"] and not run.outcomes[1].exact
     Path("sweep.yaml").write_text("tasks: [desk]")
-    trial = plan_trials(read_sweep(Path("sweep.yaml"), "openai/served"), Path("sweep.yaml"), None)[0].trial
+    trial = plan_trials(read_sweep(Path("sweep.yaml"), "openai/served"), Path("sweep.yaml"), None)[0]
     assert {row.message: row.tools for row in trial.test}["Note 1001: about a parcel"] == ("Human",)
 
 

@@ -12,8 +12,8 @@ from support.command import NLT, ROOT, at, nlt
 from support.server import HANG, ChatServer, Fault, say_grid
 
 import nlt_dspy
-from nlt_dspy.lab.sweep import driver
 from nlt_dspy.lab.sweep.spec import plan_trials, read_sweep
+from nlt_dspy.lab.sweep.trial import Trial
 
 SMALL = {"tasks": ["desk"], "optimizers": ["untuned"], "validation_rows": 4, "test_rows": 6}
 CALLS_A_TRIAL = 4 + 6
@@ -41,7 +41,7 @@ def plan(api_base=None, **keys):
 
 
 def keys_of(**keys):
-    return [own.trial.key for own in plan(**keys)]
+    return [trial.key for trial in plan(**keys)]
 
 
 def sweep(*options):
@@ -58,20 +58,20 @@ def test_every_axis_is_crossed(desk):
     world.task_folder("other", name="Other")
     axes = {"models": ["x/a", "x/b"], "styles": ["grid", "json"], "optimizers": ["none", "labeled"]}
     planned = plan(tasks=["desk", "other"], **axes, sizes=[20, "all"], seeds=[0, 1])
-    assert len({(own.labels["task"], own.name) for own in planned}) == len(planned) == 64
+    assert len({(trial.labels["task"], trial.name) for trial in planned}) == len(planned) == 64
     assert planned[0].name == "a, grid, none, 20 rows, seed 0"
-    last = planned[-1].trial
+    last = planned[-1]
     assert (last.task.name, last.model, last.task.style.kind, last.optimizer) == ("Other", "x/b", "json", "labeled")
     assert (len(last.train), last.recipe["seed"]) == (56, 1)
-    described = [own.trial.task.tools[0].description for own in plan(wordings=["original", "reworded"])]
+    described = [trial.task.tools[0].description for trial in plan(wordings=["original", "reworded"])]
     assert described == ["getting money back", "about getting money back"]
 
 
 def test_trials_share_validation_and_test_rows_and_train_on_neither():
-    trials = [own.trial for own in plan(sizes=[20, "all"], seeds=[0, 1])]
-    assert len({(messages(own.validation), messages(own.test)) for own in trials}) == 1
-    for own in trials:
-        assert not messages(own.train) & (messages(own.validation) | messages(own.test))
+    trials = plan(sizes=[20, "all"], seeds=[0, 1])
+    assert len({(messages(trial.validation), messages(trial.test)) for trial in trials}) == 1
+    for trial in trials:
+        assert not messages(trial.train) & (messages(trial.validation) | messages(trial.test))
 
 
 def messages(rows):
@@ -82,19 +82,19 @@ def test_points_that_come_to_one_trial_run_once():
     planned = plan(
         models=["none"], screen="on", styles=["grid", "json"], optimizers=["none", "gepa"], sizes=[500, "all"]
     )
-    assert [own.name for own in planned] == ["screen alone, 56 rows"]
+    assert [trial.name for trial in planned] == ["screen alone, 56 rows"]
 
 
 def test_the_screen_alone_is_tried_with_and_without_finetune():
     planned = plan(models=["none"], screen="on", optimizers=["auto", "gepa", "finetune", "finetune,labeled"])
-    named = [(own.name, own.trial.optimizer) for own in planned]
+    named = [(trial.name, trial.optimizer) for trial in planned]
     assert named == [("screen alone", "none"), ("screen alone, finetune", "finetune")]
 
 
 def test_models_and_tasks_of_one_name_are_told_apart():
     world.task_folder("other", train=50)
     planned = plan(tasks=["desk", "other"], models=["openai/m", "azure/m"])
-    assert [(own.labels["task"], own.name) for own in planned] == [
+    assert [(trial.labels["task"], trial.name) for trial in planned] == [
         (task, model) for task in ("Desk", "Desk (other)") for model in ("openai/m", "azure/m")
     ]
 
@@ -102,8 +102,8 @@ def test_models_and_tasks_of_one_name_are_told_apart():
 def test_paths_are_relative_to_the_file(tmp_path):
     (tmp_path / "weights").mkdir()
     file = write("plans/sweep.yaml", tasks=["../desk"], models=["local/../weights"])
-    [own] = plan_trials(read_sweep(file, None), file, None)
-    assert (own.trial.task.name, own.trial.model) == ("Desk", f"local/{tmp_path.resolve() / 'weights'}")
+    [trial] = plan_trials(read_sweep(file, None), file, None)
+    assert (trial.task.name, trial.model) == ("Desk", f"local/{tmp_path.resolve() / 'weights'}")
 
 
 def test_the_hash_ignores_labels_and_places():
@@ -127,7 +127,7 @@ def test_the_hash_follows_whatever_affects_the_result():
 def test_a_dry_run_lists_trials_and_costs_and_does_nothing(server):
     write(optimizers=["untuned", "fixed-demos"], repeats=2)
     listed = sweep("--dry-run", *at(server, "openai/gpt-4.1-mini")).json
-    assert [(own["name"], own["calls"]) for own in listed["trials"]] == [("untuned", 16), ("fixed-demos", 16)]
+    assert [(trial["name"], trial["calls"]) for trial in listed["trials"]] == [("untuned", 16), ("fixed-demos", 16)]
     assert listed["calls"] == 32
     assert 0 < listed["trials"][0]["cost"] < listed["trials"][1]["cost"]
     assert "2 trials would take" in nlt("sweep", "sweep.yaml", "--dry-run", *at(server)).out
@@ -143,7 +143,7 @@ def test_model_and_api_base_replace_the_files_models(server):
 
 def test_running_again_runs_only_what_is_new_or_damaged(server):
     write(seeds=[0, 1])
-    keys = [own["trial"] for own in sweep(*at(server)).json["trials"]]
+    keys = [trial["trial"] for trial in sweep(*at(server)).json["trials"]]
     assert sorted(path.name for path in Path("out/trials").iterdir()) == sorted(keys)
     assert counts(sweep(*at(server))) == [0, 2, 0]
     assert len(server.requests) == 2 * CALLS_A_TRIAL
@@ -201,8 +201,9 @@ def test_a_sweep_in_which_every_trial_fails_says_so():
 
 
 def test_a_worker_that_exits_fails_its_trial_rather_than_hanging(monkeypatch):
-    monkeypatch.setattr(driver, "run_trial", lambda *_: sys.exit(3))
-    assert [finished.error for _, finished in driver.locally(["a", "b"], 1, None)] == ["SystemExit(3)"] * 2
+    monkeypatch.setattr(Trial, "run", lambda *_: sys.exit(3))
+    write(models=["x/a", "x/b"])
+    assert sweep().json["notes"][-2:] == [f"Failed: Desk: {name}. SystemExit: 3" for name in "ab"]
 
 
 def test_one_thread_never_overlaps_calls_and_its_trials_are_reused():
@@ -241,7 +242,7 @@ def test_the_winner_is_chosen_on_validation_even_when_test_disagrees():
 
     with ChatServer(reply) as server:
         swept = sweep("--api-base", server.url).json
-        assert [(own["validation"], own["micro_f1"]) for own in swept["trials"]] == [(0, 1), (1, 0)]
+        assert [(trial["validation"], trial["micro_f1"]) for trial in swept["trials"]] == [(0, 1), (1, 0)]
         assert swept["winners"]["Desk"]["trial"] == swept["trials"][1]["trial"]
         assert nlt_dspy.load(swept["winners"]["Desk"]["program"], api_base=server.url)("a parcel").tools == ["Parcel"]
     assert server.requests[-1]["model"] == "validates-well"
@@ -341,7 +342,7 @@ def test_caps_and_the_estimate_cover_the_validation_and_the_test(server):
     write(optimizers=["labeled", "untuned"], repeats=3, max_calls=60)
     estimated = sweep("--dry-run", *at(server)).json["trials"]
     assert counts(sweep(*at(server))) == [2, 0, 0]
-    assert [own["calls"] <= 60 for own in estimated] == [True, True] and estimated[1]["calls"] == 4 + 3 * 6
+    assert [trial["calls"] <= 60 for trial in estimated] == [True, True] and estimated[1]["calls"] == 4 + 3 * 6
     assert len(server.requests) <= 60 + 4 + 3 * 6
 
 

@@ -20,7 +20,7 @@ from support.server import ChatServer
 
 import nlt_dspy
 from nlt_dspy.lab.tracking.registry import signature
-from nlt_dspy.lab.tracking.tracker import Entry, Tracker
+from nlt_dspy.lab.tracking.tracker import Entry, track
 
 KEY = "sk-kept-out-of-the-registry"
 
@@ -187,6 +187,6 @@ def test_a_registry_that_is_down_fails_at_once(monkeypatch):
 
 
 def test_runs_and_their_files_reach_a_server(registry):
-    run = Tracker("Remote").log(Entry("eval", {"model": "m"}, {"micro_f1": 0.5}, {"prompt.txt": "नमस्ते"}))
+    run = track("Remote", Entry("eval", {"model": "m"}, {"micro_f1": 0.5}, {"prompt.txt": "नमस्ते"}))
     assert mlflow.get_run(run).data.metrics == {"micro_f1": 0.5}
     assert mlflow.artifacts.load_text(f"runs:/{run}/prompt.txt") == "नमस्ते"

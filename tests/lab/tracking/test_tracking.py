@@ -15,7 +15,7 @@ from support.server import ChatServer
 
 import nlt_dspy
 from nlt_dspy import lab
-from nlt_dspy.lab.tracking.tracker import Entry, Tracker
+from nlt_dspy.lab.tracking.tracker import Entry, track
 
 KEY = "sk-kept-out-of-the-store"
 
@@ -122,7 +122,7 @@ def test_with_the_store_down_the_artifact_is_saved_and_the_command_succeeds(serv
 def test_a_deleted_experiment_is_named_in_the_warning():
     mlflow.delete_experiment(mlflow.create_experiment("Desk"))
     with pytest.warns(UserWarning, match="mlflow experiments restore"):
-        assert Tracker("Desk").log(Entry("eval")) is None
+        assert track("Desk", Entry("eval")) is None
 
 
 def test_no_track_leaves_no_store(server):
@@ -147,7 +147,7 @@ def test_tracing_is_opt_in_and_stores_no_key(server):
 
 def test_the_experiment_may_be_given_by_id_and_half_a_surrogate_pair_loses_no_run(monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", mlflow.MlflowClient().create_experiment("Chosen"))
-    Tracker("Desk").log(Entry("a \ud83d", {"key": "\ud83d"}, files={"a.txt": "\ud83d"}, note="\ud83d"))
+    track("Desk", Entry("a \ud83d", {"key": "\ud83d"}, files={"a.txt": "\ud83d"}, note="\ud83d"))
     [run], _ = logged("Chosen")
     assert (run.info.status, text_of(run, "a.txt")) == ("FINISHED", "\\ud83d")
 
@@ -155,7 +155,7 @@ def test_the_experiment_may_be_given_by_id_and_half_a_surrogate_pair_loses_no_ru
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
 def test_the_default_store_is_its_owners_alone():
-    code = "from nlt_dspy.lab.tracking.tracker import *; assert Tracker('t').log(Entry('r', files={'a.txt': 'Hi'}))"
+    code = "from nlt_dspy.lab.tracking.tracker import *; assert track('t', Entry('r', files={'a.txt': 'Hi'}))"
     unset = {key: value for key, value in os.environ.items() if key != "MLFLOW_TRACKING_URI"}
     subprocess.run([sys.executable, "-c", code], env=unset, check=True, umask=0o022)
     assert next(Path("mlruns").rglob("a.txt")).read_text() == "Hi"
@@ -168,9 +168,9 @@ def test_a_full_disk_leaves_no_half_made_store(monkeypatch):
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
         patch.setattr(os, "fsync", full)
-        assert Tracker("Desk").log(Entry("eval")) is None
+        assert track("Desk", Entry("eval")) is None
     assert not list(Path().iterdir())
-    assert Tracker("Desk").log(Entry("eval"))
+    assert track("Desk", Entry("eval"))
 
 
 def test_an_alias_leads_to_the_compiles_figures_data_and_prompt(server):
