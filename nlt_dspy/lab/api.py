@@ -10,10 +10,10 @@ import dspy
 from nlt_dspy.agent.agent import Agent
 from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.gateway.bill import CACHE_PRICE
-from nlt_dspy.lab.compiling.estimate import Estimate
+from nlt_dspy.lab.compiling.estimate import Estimate, estimate_compile
 from nlt_dspy.lab.compiling.inputs import Inputs, Metric
 from nlt_dspy.lab.compiling.pipeline import Compiled, compile_program
-from nlt_dspy.lab.compiling.steps import StepTuner
+from nlt_dspy.lab.compiling.steps import tune_answers
 from nlt_dspy.lab.data.labels import rows_for, rows_of
 from nlt_dspy.lab.data.reading import read_messages
 from nlt_dspy.lab.data.splits import hold_out_test
@@ -61,12 +61,10 @@ def compile(
     """
     if isinstance(program, Responder):
         if test is not None or resume:
-            raise InputError(
-                "A Responder alone is compiled without test= and resume=. Leave them out, or give an Agent."
-            )
+            raise InputError("A Responder alone takes no test= or resume=. Leave them out, or give an Agent.")
         return _compile_responder(program, data, Recipe.parse(settings, "compile"), teacher, metric, track, progress)
     inputs = _inputs(program, data, teacher, metric, test, **settings)
-    inputs.estimate()  # Refuses a cap that is too small.
+    estimate_compile(inputs)  # Refuses a cap that is too small.
     check_api_base(inputs.teacher, inputs.program.task)
     kept = Path(resume, f"{inputs.key}.sqlite") if resume and inputs.lm else None
     with Journal(kept) as journal:
@@ -100,7 +98,7 @@ def compile(
 
 def estimate(program: dspy.Module, data: Any, **settings: Any) -> Estimate:
     """The `calls`, `tokens` and `cost` that `compile` would take at most with these arguments. It calls no model."""
-    return _inputs(program, data, **settings).estimate()
+    return estimate_compile(_inputs(program, data, **settings))
 
 
 def _inputs(
@@ -114,9 +112,7 @@ def _inputs(
     **settings: Any,
 ) -> Inputs:
     is_agent, program = isinstance(module, Agent), program_of(module)
-    recipe = Recipe.parse(
-        {"steps": ("select", "arguments", "respond"), **settings} if is_agent else settings, "compile"
-    )
+    recipe = Recipe.parse({"steps": "select,arguments,respond" if is_agent else "select"} | settings, "compile")
     if metric and "respond" not in recipe.steps:
         raise InputError("metric judges answers, and a Selector writes none. Compile an Agent or a Responder.")
     train, held = _rows(program, data), [] if test is None else _rows(program, test)
@@ -216,7 +212,7 @@ def _compile_responder(
     meter, tuned, rows = Meter(recipe), responder.deepcopy(), [row.redacted() for row in rows_of(data)]
     with Progress(progress) as shown, outages_as_errors():
         supervisor = Supervisor(lm, guide, recipe, meter, shown)
-        if learned := StepTuner(supervisor).respond(responder, supervisor.lm, rows, metric):
+        if learned := tune_answers(responder, supervisor.lm, rows, metric, supervisor):
             tuned.respond.restore(learned)
         for note in supervisor.notes:
             shown.say(note)

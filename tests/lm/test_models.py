@@ -11,7 +11,7 @@ from support.scripted import STATUS, TOOLS, grid_for
 from support.server import HANG, ChatServer
 
 import nlt_dspy
-from nlt_dspy.lab.compiling.estimate import Estimate
+from nlt_dspy.lab.compiling.estimate import Estimate, estimate_compile
 from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.data.labels import rows_of
 from nlt_dspy.lab.optimizers.recipe import Recipe
@@ -102,7 +102,7 @@ def test_answers_are_estimated_at_the_price_of_their_own_model():
     def cost(writer):
         recipe, lm = Recipe.parse({"steps": "select,respond"}, "test"), dspy.LM("openai/gpt-4o-mini")
         inputs = Inputs(world.selector().program, lm, rows_of(world.rows()), [], recipe, writer=dspy.LM(writer))
-        return inputs.estimate().cost
+        return estimate_compile(inputs).cost
 
     assert cost("openai/gpt-4o") > cost("openai/gpt-4o-mini")
     assert cost("openai/unlisted") is None

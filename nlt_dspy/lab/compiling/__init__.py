@@ -1,1 +1,1 @@
-"""A compile. `pipeline.py` has its stages in order, and each stage has a file."""
+"""A compile. `pipeline.py` has its stages in order."""

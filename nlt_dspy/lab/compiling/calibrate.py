@@ -1,21 +1,23 @@
 """The third stage: calibrations and thresholds, whether the screen earns its place, and when it may answer alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nlt_dspy.lab.compiling.notes import FEWEST_ROWS, held_out_note, too_few_note
 from nlt_dspy.lab.data.scores import DecisionTable, micro_f1
 from nlt_dspy.lab.fitting import calibration
-from nlt_dspy.lab.fitting.calibration import fit_narrowing, written_share
+from nlt_dspy.lab.fitting.calibration import Calibrated, fit_narrowing, log_loss, uncalibrated, written_share
+from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.fitting.demands import as_success, counts, lower_bound, shortfall
 from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.evaluation import asks_for_narrowing
-from nlt_dspy.lab.measuring.scorer import Scored
+from nlt_dspy.lab.measuring.scorer import Scored, f1_gains
 from nlt_dspy.program.decision import Decider, Route, features
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
 
+_FEWEST_ROWS = 30  # To show that the screen helps the LM, or can stand in for it.
 _BOUNDS = np.arange(50, 100) / 100  # Below one half, a selection is more likely wrong than right.
 
 
@@ -24,87 +26,106 @@ class Fitted(NamedTuple):
 
     program: Program
     table: DecisionTable
-    notes: list[str]
     left_to_screen: frozenset[str] = frozenset()  # The ids of the rows that the screen would answer alone.
+    notes: Sequence[str] = ()
 
 
 def calibrate(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
     """From the LM's scores, the screen's, or both."""
-    fitted = _deciding(program.but(calibration={}, sure=None, narrow_cut=None), scored, screen, seed)
-    if fitted.program.calibration and written_share(fitted.table.rows):
-        fitted = fitted._replace(
-            notes=[*fitted.notes, "Written rows are easier than real ones, so the thresholds were lowered."]
-        )
-    if screen is None or fitted.program.screen is None:
-        return fitted
-    cut, notes = fit_narrowing(program.task, screen.relevance)
-    notes = notes if asks_for_narrowing(program.task) else []
-    return fitted._replace(program=fitted.program.but(narrow_cut=cut), notes=[*fitted.notes, *notes])
-
-
-def _deciding(program: Program, scored: Scored | None, screen: FittedScreen | None, seed: int) -> Fitted:
-    task = program.task
+    task, notes = program.task, list[str]()
+    program = program.but(calibration={}, sure=None, narrow_cut=None, screen=screen.weights if screen else None)
     alone = screen and calibration.calibrate(
         task, screen.table.rows, features("screen", None, screen.table.scores, None), seed
     )
     if scored is None:
         assert screen is not None
-        program = _with(program.but(screen=screen.weights), "screen", alone)
-        table = alone.table if alone else calibration.uncalibrated(task, screen.table)
-        return Fitted(program, table, [] if alone else ["There are too few rows to fit thresholds on."])
-    by_lm = Fitted(_with(program, "lm", scored.answered.decided), scored.answered.decided.table, scored.answered.notes)
-    if screen is None:
-        return by_lm
-    fitted = by_lm._replace(program=by_lm.program.but(screen=screen.weights))
-    if len(by_lm.table.rows) >= FEWEST_ROWS or task.screen.use == "on":
-        fitted = _combined(fitted, scored.answered, screen, seed)
-    if alone:
-        useless = held_out_note(fitted.table, alone.table)
-        fitted = _with_cascade(fitted, alone, screen.doubtful)
-        if useless:
-            fitted = fitted._replace(notes=[*fitted.notes, useless])
-    needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
-    if needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
+        notes += [] if alone else ["There are too few rows to fit thresholds on."]
+        fitted = Fitted(_with(program, "screen", alone), alone.table if alone else uncalibrated(task, screen.table))
+    else:
+        fitted = _with_lm(program, scored.answered, screen, alone, seed, notes)
+    if fitted.program.calibration and written_share(fitted.table.rows):
+        notes.append("Written rows are easier than real ones, so the thresholds were lowered.")
+    if screen and fitted.program.screen:
+        cut, told = fit_narrowing(task, screen.relevance)
+        fitted = fitted._replace(program=fitted.program.but(narrow_cut=cut))
+        notes += told if asks_for_narrowing(task) else []
+    return fitted._replace(notes=notes)
+
+
+def _with_lm(
+    program: Program, scored: Scored, screen: FittedScreen | None, alone: Calibrated | None, seed: int, notes: list[str]
+) -> Fitted:
+    """`alone` is the screen's own calibration."""
+    task, fitted = program.task, Fitted(_with(program, "lm", scored.decided), scored.decided.table)
+    by_lm, may_combine = fitted, len(fitted.table.rows) >= _FEWEST_ROWS or task.screen.use == "on"
+    if screen and may_combine and (both := _combined(scored, screen, seed)):
+        fitted = Fitted(_with(fitted.program, "both", both), both.table)
+    else:
+        notes += scored.notes
+    if screen and alone:
+        notes += _if_lm_adds_nothing(fitted.table, alone.table)
+        fitted = _with_cascade(fitted, alone, screen.doubtful, notes)
+    is_needed = task.shortlist or task.screen.use == "on" or task.screen.fallback
+    if not screen or is_needed or "both" in fitted.program.calibration or fitted.program.sure is not None:
         return fitted
-    left_out = "The screen did not win on held-out rows, so it is left out. To keep it, give --screen on."
-    return fitted._replace(program=by_lm.program.but(screen=None), table=by_lm.table, notes=[*fitted.notes, left_out])
+    notes.append("The screen did not win on held-out rows, so it is left out. To keep it, give --screen on.")
+    return by_lm._replace(program=by_lm.program.but(screen=None))
 
 
-def _with(program: Program, route: Route, found: calibration.Calibrated | None) -> Program:
+def _with(program: Program, route: Route, found: Calibrated | None) -> Program:
     if found is None or found.calibration is None:
         return program
     return program.but(calibration=program.calibration | {route: found.calibration})
 
 
-def _combined(by_lm: Fitted, scored: Scored, screen: FittedScreen, seed: int) -> Fitted:
-    task, seen = by_lm.program.task, screen.table.take(scored.table.rows)
+def _combined(scored: Scored, screen: FittedScreen, seed: int) -> Calibrated | None:
+    """From the scores of both, if that beats the LM's alone."""
+    seen = screen.table.take(scored.table.rows)
     measured = features("both", scored.table.take(seen.rows).scores, seen.scores, scored.basis)
-    if (both := calibration.calibrate(task, seen.rows, measured, seed)) is None:
-        return by_lm
-    before = by_lm.table.take(seen.rows)
-    lead = _lead(task, both.table, before)
-    if lead < 0 or (lead == 0 and calibration.log_loss(both.table) > 0.9 * calibration.log_loss(before)):
-        return by_lm
-    return Fitted(_with(by_lm.program, "both", both), both.table, [])
+    if (both := calibration.calibrate(scored.task, seen.rows, measured, seed)) is None:
+        return None
+    lead = _lead(scored.task, both.table, before := scored.decided.table.take(seen.rows))
+    return both if lead > 0 or (lead == 0 and log_loss(both.table) <= 0.9 * log_loss(before)) else None
 
 
-def _with_cascade(fitted: Fitted, alone: calibration.Calibrated, doubtful: frozenset[str]) -> Fitted:
+def _if_lm_adds_nothing(with_lm: DecisionTable, alone: DecisionTable) -> list[str]:
+    alone = alone.take(with_lm.of_user.rows)
+    gains = f1_gains(with_lm := with_lm.take(alone.rows), alone)
+    if (
+        len(gains) < _FEWEST_ROWS
+        or wins([dict(zip((row.id for row in alone.rows), gains, strict=True))], alone.rows)[0]
+    ):
+        return []
+    return [
+        f"The language model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "
+        f"{with_lm.micro_f1:.3f} with it, and {alone.micro_f1:.3f} without. To ship without it, use --model none, "
+        'or nlt.load(PATH, "none").'
+    ]
+
+
+def _with_cascade(fitted: Fitted, alone: Calibrated, doubtful: frozenset[str], notes: list[str]) -> Fitted:
     program, by_screen = _with(fitted.program, "screen", alone), alone.table.take(fitted.table.rows)
-    by_lm = fitted.table.take(by_screen.rows)
-    may_answer = [program.may_be_sure(row.conversation) and row.id not in doubtful for row in alone.table.rows]
-    everywhere = np.where(may_answer, Decider(program.task, alone.calibration).sureness(alone.table.scores), -1)
-    by_row = dict(zip((row.id for row in alone.table.rows), everywhere, strict=True))
-    sureness = np.array([by_row[row.id] for row in by_screen.rows])
-    bound, notes = None, fitted.notes
-    if len(sureness) >= FEWEST_ROWS:
+    by_lm, bound = fitted.table.take(by_screen.rows), None
+    everywhere = zip(
+        alone.table.rows, Decider(program.task, alone.calibration).sureness(alone.table.scores), strict=True
+    )
+    by_row = {
+        row.id: sure for row, sure in everywhere if program.may_be_sure(row.conversation) and row.id not in doubtful
+    }
+    sureness = np.array([by_row.get(row.id, -1) for row in by_screen.rows])
+    if len(sureness) >= _FEWEST_ROWS:
         bound = fit_bound(program.task, sureness, by_screen.chosen, by_lm)
     elif len(sureness):  # Too few rows to share the work out, so the better of the two takes all of it.
         bound = 0.0 if _lead(program.task, by_screen, by_lm) > 0 else None
-        notes = [*notes, too_few_note(by_lm, by_screen, screen_answers=bound is not None)]
+        notes.append(
+            f"On the {len(sureness)} held-out rows that the language model answered, its micro-F1 is "
+            f"{by_lm.micro_f1:.2f}, and the screen's is {by_screen.micro_f1:.2f}. Sharing the work out takes "
+            f"{_FEWEST_ROWS}, so the {'language model' if bound is None else 'screen'} answers."
+        )
     if bound is None or not (sureness >= bound).any():
-        return Fitted(program, fitted.table, notes)
+        return Fitted(program, fitted.table)
     left_to_screen = frozenset(row for row, how_sure in by_row.items() if how_sure >= bound)
-    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), notes, left_to_screen)
+    return Fitted(program.but(sure=bound), by_lm.replaced(sureness >= bound, by_screen), left_to_screen)
 
 
 def _lead(task: Task, table: DecisionTable, rival: DecisionTable) -> float:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import dspy
 
-from nlt_dspy.lab.data.splits import Splits
+from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.optimizers import OPTIMIZERS, USERS_OWN, Tier
 from nlt_dspy.lab.optimizers.candidates import can_reflect
 from nlt_dspy.lab.optimizers.demos import with_demos
-from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Spend, one_call, price_of
+from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.decisions import most_questions
 from nlt_dspy.predictors import ToolPredictor
@@ -80,41 +80,35 @@ def step_calls(tier: Tier, rows: int, reflects: bool) -> int:
     return 4 * held + (tier.gepa_calls(held // 2) if reflects and held else 0)
 
 
-def compile_cost(
-    program: Program,
-    splits: Splits,
-    sizes: Sizes,
-    recipe: Recipe,
-    lm: dspy.BaseLM,
-    teacher: dspy.BaseLM | None,
-    writer: dspy.BaseLM,
-) -> Spend:
-    """`writer` is the model that writes the answers."""
-    rows, reflects, tier = [*splits.teach, *splits.held], can_reflect(lm, teacher), sizes.tier
-    untuned = selection_cost(program, rows, lm)
-    total = _selection_step_cost(program, splits, sizes, recipe, lm, teacher) if "select" in recipe.steps else Spend()
-    total += untuned * (sizes.test if sizes.compare and recipe.tunes_prompt else 0)
-    if "select" not in recipe.steps:
+def estimate_compile(inputs: Inputs) -> Estimate:
+    """Refuses a cap that is too small, or on a price that is not known."""
+    if (lm := inputs.lm) is None:
+        return Estimate()
+    lms, recipe = [lm, *filter(None, [inputs.teacher, inputs.responder_lm])], inputs.recipe
+    for used in lms:
+        Meter(recipe).wrap(used)
+    splits, sizes = inputs.divide(inputs.train)
+    program, rows = Program(task=inputs.program.task), [*splits.teach, *splits.held]
+    untuned, reflects, tier = selection_cost(program, rows, lm), can_reflect(lm, inputs.teacher), sizes.tier
+    sizes = sizes.within(recipe, untuned, Spend())
+    total = untuned * (sizes.test if sizes.compare and recipe.tunes_prompt else 0)
+    if "select" in recipe.steps:  # The search, the calibration and the winner's test.
+        demos, teach = sizes.demos if recipe.tunes_prompt else 0, len(splits.teach)
+        unseen, checks = max(len(rows) - demos, 0), min(tier.checks, teach)
+        judged = min(sizes.validation, unseen)
+        selections, proposals = sizes.test + min(sizes.calibration, unseen) - judged, 0
+        for optimizer in (OPTIMIZERS.get(name, USERS_OWN) for name in recipe.optimizer_names):
+            selections += optimizer.candidates * judged + tier.scaled(optimizer.passes) * checks
+            proposals += tier.scaled(optimizer.proposals)
+            if optimizer.reflects and (reflects or optimizer is not OPTIMIZERS["auto"]):
+                selections += min(tier.read, teach) + tier.gepa_calls(min(checks, teach // 2))
+                proposals += tier.gepa_rounds
+        total += untuned * sizes.validation + selection_cost(program, rows, lm, demos) * selections
+        total += one_call(price_of(inputs.teacher or lm), *_PROPOSAL_TOKENS) * proposals
+    else:
         total += untuned * sizes.test
     if "arguments" in recipe.steps:
         total += untuned * step_calls(tier, sum(bool(row.calls) for row in rows), reflects)
     if "respond" in recipe.steps:
-        total += one_call(price_of(writer), *_ANSWER_TOKENS) * step_calls(tier, len(rows), reflects)
-    return total * min(1, recipe.room_for(total, Spend()))
-
-
-def _selection_step_cost(
-    program: Program, splits: Splits, sizes: Sizes, recipe: Recipe, lm: dspy.BaseLM, teacher: dspy.BaseLM | None
-) -> Spend:
-    """The search, the calibration and the winner's test."""
-    rows, tier, demos = [*splits.teach, *splits.held], sizes.tier, sizes.demos if recipe.tunes_prompt else 0
-    judged, checks = min(sizes.validation, max(len(rows) - demos, 0)), min(tier.checks, len(splits.teach))
-    selections, proposals = sizes.test + max(0, min(sizes.calibration, len(rows) - demos) - judged), 0
-    for optimizer in (OPTIMIZERS.get(name, USERS_OWN) for name in recipe.optimizer_names):
-        selections += optimizer.candidates * judged + tier.scaled(optimizer.passes) * checks
-        proposals += tier.scaled(optimizer.proposals)
-        if optimizer.reflects and (can_reflect(lm, teacher) or optimizer is not OPTIMIZERS["auto"]):
-            selections += min(tier.read, len(splits.teach)) + tier.gepa_calls(min(checks, len(splits.teach) // 2))
-            proposals += tier.gepa_rounds
-    total = selection_cost(program, rows, lm) * sizes.validation + selection_cost(program, rows, lm, demos) * selections
-    return total + one_call(price_of(teacher or lm), *_PROPOSAL_TOKENS) * proposals
+        total += one_call(price_of(inputs.responder_lm or lm), *_ANSWER_TOKENS) * step_calls(tier, len(rows), reflects)
+    return Estimate.of(total * min(1, recipe.room_for(total, Spend())), *lms)

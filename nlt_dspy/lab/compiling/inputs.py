@@ -10,23 +10,22 @@ import numpy as np
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
-from nlt_dspy.lab.compiling.estimate import Estimate, compile_cost, selection_cost
 from nlt_dspy.lab.data.splits import Splits, apart_from, clusters
+from nlt_dspy.lab.measuring.run import first_few
 from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
-from nlt_dspy.lab.spending.budget import Spend
-from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import teacher_beside
-from nlt_dspy.program.program import Program
+from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.responder import Responder
 from nlt_dspy.settings import digest
 from nlt_dspy.styles.by_kind import styled_for
 
 Metric = Callable[[dspy.Example, dspy.Prediction], Any]
+_FOR_THE_SCREEN = {"auto", "none", "finetune", "select"}  # The optimizers and the step that need no language model.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Inputs:
     program: Program
     lm: dspy.BaseLM | None
@@ -43,24 +42,20 @@ class Inputs:
 
     def __post_init__(self) -> None:
         # Here, so that no secret reaches a vocabulary, a demo, a teacher or a report.
-        for name in ("rows", "test"):
-            object.__setattr__(self, name, [row.redacted() for row in getattr(self, name)])
-        object.__setattr__(self, "program", self.program.but(task=styled_for(self.program.task, self.lm)).redacted())
-        object.__setattr__(self, "teacher", teacher_beside(teacher_beside(self.teacher, self.lm), self.writer))
+        self.rows, self.test = [row.redacted() for row in self.rows], [row.redacted() for row in self.test]
+        self.program = self.program.but(task=styled_for(self.program.task, self.lm)).redacted()
+        self.teacher = teacher_beside(teacher_beside(self.teacher, self.lm), self.writer)
+        self.train, is_off = apart_from(self.rows, self.test), self.program.task.screen.use == "off"
         if not self.train:
             raise InputError("Every training row is in the test rows too. Give separate rows, or no test.")
-        if self.lm is None and self.program.task.screen.use == "off":
+        if self.lm is None and is_off:
             raise InputError(
                 "With no model and the screen off, nothing can select. Name a model, or turn the screen on."
             )
         if "finetune" in self.recipe.optimizer:
-            if self.program.task.screen.use == "off":
+            if is_off:
                 raise InputError("finetune tunes the screen's embedder, and the screen is off. Turn the screen on.")
             require("finetune", "finetune trains the embedder with PyTorch.")
-
-    @cached_property
-    def train(self) -> list[Row]:
-        return apart_from(self.rows, self.test)
 
     @property
     def final_rows(self) -> list[Row]:
@@ -82,14 +77,9 @@ class Inputs:
     @cached_property
     def responder_lm(self) -> dspy.BaseLM | None:
         """The model that answers are tuned with, if it is not the selector's: the given one, or else the saved one."""
-        saved = self.program.steps.get("respond")
-        if "respond" not in self.recipe.steps:
-            return None
-        if self.writer or saved is None:
-            return self.writer
-        responder = Responder()
-        responder.respond.restore(saved)
-        return responder.respond.own_lm
+        responder = Responder(self.writer)
+        responder.respond.restore(self.program.steps.get("respond", Learned()))
+        return responder.respond.own_lm if "respond" in self.recipe.steps else None
 
     @property
     def needs_screen(self) -> bool:
@@ -102,25 +92,11 @@ class Inputs:
         return task.screen.use != "off" and bool(self.needs_screen or task.shortlist or "auto" in self.recipe.optimizer)
 
     @property
-    def embeds(self) -> bool:
-        """Whether the compile fits something with the embedder."""
-        return self.tunes_selection and (self.tries_screen or "knn" in self.recipe.optimizer_names)
-
-    @property
     def key(self) -> str:
         """Equal for compiles of which one resumes the other. A cap may be raised in between."""
         endpoints = [(lm.model, lm.kwargs.get("api_base")) for lm in (self.lm, self.teacher) if lm]
-        return digest(
-            [
-                self.program.task,
-                self.train,
-                self.test,
-                endpoints,
-                self.recipe.optimizer_names,
-                self.recipe.steps,
-                self.recipe.seed,
-            ]
-        )
+        recipe = self.recipe.optimizer_names, self.recipe.steps, self.recipe.seed
+        return digest([self.program.task, self.train, self.test, endpoints, *recipe])
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -133,35 +109,18 @@ class Inputs:
         train, notes = self.train, []
         if len(train) < len(self.rows):
             notes.append(f"Training rows left out for being in the test too: {len(self.rows) - len(train)}.")
-        if self.lm is None and (
-            set(self.recipe.optimizer_names) - {"auto", "none", "finetune"} or self.recipe.steps != ("select",)
-        ):
+        if self.lm is None and {*self.recipe.optimizer_names, *self.recipe.steps} - _FOR_THE_SCREEN:
             notes.append("There is no model, so only the screen is fitted.")
         if len(train) > 10 and (tied := np.bincount(clusters(train)).max()) > len(train) / 2:
             notes.append(f"Groups and duplicates tie {tied} rows together, so few can be held out. Use finer groups.")
         if self.previous:
             notes.append("The tools have changed, so the old thresholds are stale. It starts from what was learned.")
         if self.module is not None:
-            notes.append(
-                "Prompts and thresholds are fitted on the model's own scores. Only the test runs your forward."
-            )
+            notes.append("Prompts and thresholds are fitted on the selector's scores. Only the test runs your forward.")
         used = {name for row in self.final_rows for name in row.tools}
         if unseen := [name for name in self.program.task.names if name not in used]:
-            listed = ", ".join(unseen[:10]) + (f" and {len(unseen) - 10} more" if len(unseen) > 10 else "")
-            notes.append(f"No training row needs {listed}, so only the description serves there.")
+            notes.append(f"No training row needs {first_few(unseen, 10)}, so only the description serves there.")
         return notes
-
-    def estimate(self) -> Estimate:
-        """Calls no model. Refuses a cap that is too small."""
-        if self.lm is None:
-            return Estimate()
-        lms, start = [self.lm, *filter(None, [self.teacher, self.responder_lm])], Program(task=self.program.task)
-        for lm in lms:
-            Meter(self.recipe).wrap(lm)
-        splits, sizes = self.divide(self.train)
-        sizes = sizes.within(self.recipe, selection_cost(start, self.train, self.lm), Spend())
-        writer = self.responder_lm or self.lm
-        return Estimate.of(compile_cost(start, splits, sizes, self.recipe, self.lm, self.teacher, writer), *lms)
 
     def divide(self, rows: list[Row]) -> tuple[Splits, Sizes]:
         slow = self.lm is not None and capabilities(self.lm).slow

@@ -1,6 +1,7 @@
 """Compiling the argument step and the Responder. As for the selector, a change must win on held-out rows."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -22,7 +23,6 @@ from nlt_dspy.lab.data.splits import split
 from nlt_dspy.lab.fitting.comparison import wins
 from nlt_dspy.lab.measuring.outcome import check_calls
 from nlt_dspy.lab.measuring.workers import each
-from nlt_dspy.lab.optimizers import tier_for
 from nlt_dspy.lab.optimizers.candidates import Supervisor
 from nlt_dspy.lab.optimizers.teacher import Teacher
 from nlt_dspy.lab.spending.meter import CapReached
@@ -36,7 +36,9 @@ from nlt_dspy.program.row import Demo, Row
 from nlt_dspy.responder import Responder
 from nlt_dspy.tools.tool import as_text
 
-_FEWEST_ROWS, _ANSWERS_SHOWN = 4, 3
+_FEWEST_ROWS = 4
+_ANSWERS_SHOWN = 3
+_INPUTS = {"arguments": ("message", "history", "tools", "today"), "respond": ("message", "history", "results")}
 
 
 def mentions(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
@@ -47,30 +49,23 @@ def mentions(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predict
     return dspy.Prediction(score=1 - len(absent) / len(example.must_mention), feedback=feedback)
 
 
-def logged_calls(program: Program, rows: Sequence[Row]) -> Learned | None:
-    """The argument step with the rows' calls as its demos. None if it has demos already, or the rows give none."""
-    learned = program.steps.get("arguments", Learned())
-    demos = () if learned.demos else demos_from(rows, program.task.tools)
-    return learned.but(demos=demos) if demos else None
-
-
 def tune_later_steps(program: Program, inputs: Inputs, supervisor: Supervisor) -> Program:
     """The arguments and the answers, where those are compiled."""
-    steps, rows, lm = inputs.recipe.steps, inputs.train, supervisor.lm
+    steps, rows, lm, task = inputs.recipe.steps, inputs.train, supervisor.lm, program.task
     filler = lm if lm and capabilities(lm).writes else None
     writer = supervisor.meter.wrap(inputs.responder_lm) if inputs.responder_lm else filler
+    arguments = program.steps.get("arguments", Learned())
     if lm and writer and "arguments" in steps:  # The second model fills them in for one that only decides.
-        learned = StepTuner(supervisor).arguments(program, filler or writer, rows)
-    else:  # A program for the screen alone fills in no arguments, so it needs no copy of users' words.
-        learned = logged_calls(program, rows) if lm or "arguments" in steps else None
-    if learned:
-        program = program.with_step("arguments", learned)
-    if (
-        writer
-        and "respond" in steps
-        and (learned := StepTuner(supervisor).answers(program, writer, rows, inputs.metric))
-    ):
-        program = program.with_step("respond", learned)
+        if learned := _tune_arguments(program, filler or writer, rows, supervisor):
+            program = program.with_step("arguments", learned)
+    # A program for the screen alone fills in no arguments, so it needs no copy of users' words.
+    elif (lm or "arguments" in steps) and not arguments.demos and (logged := demos_from(rows, task.tools)):
+        program = program.with_step("arguments", arguments.but(demos=logged))
+    if writer and "respond" in steps:
+        responder = Responder(name=task.name, context=task.context)
+        responder.respond.restore(program.steps.get("respond", Learned()))
+        if learned := tune_answers(responder, writer, rows, inputs.metric, supervisor):
+            program = program.with_step("respond", learned)
     return program
 
 
@@ -90,150 +85,122 @@ class _Filling(NltModule):
         return dspy.Prediction(made=made)
 
 
-class StepTuner:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor, self.teacher, self.seed = supervisor, supervisor.teacher, supervisor.recipe.seed
-        self._tier = tier_for(supervisor.recipe.budget, slow=bool(supervisor.lm) and capabilities(supervisor.lm).slow)
+def _tune_arguments(program: Program, lm: dspy.BaseLM, rows: Sequence[Row], supervisor: Supervisor) -> Learned | None:
+    task, filling, known = program.task, _Filling(program, lm), by_any_name(program.task.tools)
 
-    def arguments(self, program: Program, lm: dspy.BaseLM, rows: Sequence[Row]) -> Learned | None:
-        task = program.task
+    def score(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
+        checked = check_calls(task, Row.parse(example.toDict(), "row"), example.tools, prediction.made)
+        return dspy.Prediction(score=float(checked.success), feedback=f"The right calls are: {example.calls}")
 
-        def score(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
-            checked = check_calls(task, Row.parse(example.toDict(), "row"), example.tools, prediction.made)
-            return dspy.Prediction(score=float(checked.success), feedback=f"The right calls are: {example.calls}")
+    def drafts(teach: list[Row]) -> Iterator[Learned]:
+        yield filling.step.learned.but(demos=demos_from(teach, task.tools))
 
-        def candidates(module: Any, teach: list[Row]) -> Iterator[Learned]:
-            yield module.step.learned.but(demos=demos_from(teach, task.tools))
+    usable = [row for row in rows if any(task.by_name[call.name].properties for call in row.calls or ())]
+    usable = [row for row in usable if holds_its_values(row, known)]  # A teacher must not write down a user's value.
+    return _tune("arguments", filling, usable, score, drafts, supervisor)
 
-        usable = [row for row in rows if any(task.by_name[call.name].properties for call in row.calls or ())]
-        known = by_any_name(task.tools)  # A teacher must not write a user's value into the instructions.
-        usable = [row for row in usable if holds_its_values(row, known)]
-        return self._tune("arguments", _Filling(program, lm), usable, ("tools", "today"), score, candidates)
 
-    def answers(self, program: Program, lm: dspy.BaseLM, rows: Sequence[Row], metric: Metric | None) -> Learned | None:
-        responder = Responder(name=program.task.name, context=program.task.context)
-        responder.respond.restore(program.steps.get("respond", Learned()))
-        return self.respond(responder, lm, rows, metric)
+def tune_answers(
+    responder: Responder, lm: dspy.BaseLM, rows: Sequence[Row], metric: Metric | None, supervisor: Supervisor
+) -> Learned | None:
+    score, student, teacher = metric or mentions, responder.deepcopy(), responder.deepcopy()
+    for module, model in ((student, lm), (teacher, supervisor.teacher or lm)):
+        module.respond.model, module.respond.lm = ModelChoice(model), None
 
-    def respond(
-        self, responder: Responder, lm: dspy.BaseLM, rows: Sequence[Row], metric: Metric | None
-    ) -> Learned | None:
-        score, student = metric or mentions, responder.deepcopy()
-        student.respond.model, student.respond.lm = ModelChoice(lm), None
-
-        def candidates(module: Any, teach: list[Row]) -> Iterator[Learned]:
-            teacher = module.deepcopy()
-            teacher.respond.model = ModelChoice(self.teacher or module.get_lm())
-            optimizer = dspy.BootstrapFewShot(
-                lambda example, prediction, trace: _number(score(example, prediction)) >= 1,
-                max_bootstrapped_demos=_ANSWERS_SHOWN,
-                max_labeled_demos=0,
-            )
-            examples = _examples(teach[: self._tier.checks], ("results",))
-            if tuned := self.supervisor.run(
-                "bootstrap", lambda: optimizer.compile(module, teacher=teacher, trainset=examples)
-            ):
-                yield tuned.respond.learned
-            # For a model that never writes a good answer unaided: answers that simply pass the results on.
-            plain = sorted((row for row in teach if row.results), key=lambda row: -len(row.results or ()))[
-                :_ANSWERS_SHOWN
-            ]
-            texts = [" ".join(map(as_text, (row.results or {}).values())) for row in plain]
-            demos = (
-                Demo(message=r.message, history=r.history, results=r.results, text=t)
-                for r, t in zip(plain, texts, strict=True)
-            )
-            yield module.respond.learned.but(demos=tuple(demos)[::-1])
-
-        usable = [row for row in rows if metric or row.must_mention]
-        learned = self._tune("respond", student, usable, ("results",), score, candidates)
-        before = responder.respond.learned
-        return learned and learned.but(model=before.model, needs_api_base=before.needs_api_base)
-
-    def _tune(
-        self,
-        name: str,
-        module: Any,
-        rows: list[Row],
-        inputs: tuple[str, ...],
-        score: Metric,
-        candidates: Callable[[Any, list[Row]], Iterator[Learned]],
-    ) -> Learned | None:
-        """What to keep, or None if nothing won."""
-        held, teach = split(rows, min(self._tier.checks, len(rows) // 2), self.seed)
-        if len(rows) < _FEWEST_ROWS or not held or not teach:
-            needs = "calls" if name == "arguments" else "must_mention"
-            self.supervisor.notes.append(f"{name}: not compiled. It needs {_FEWEST_ROWS} or more rows with `{needs}`.")
-            return None
-        self.supervisor.progress.expect(step_calls(self._tier, len(rows), self.supervisor.reflects))
-        self.supervisor.progress.stage(f"Compiling: {name}")
-        examples = _examples(held, inputs)
-        tried: list[tuple[Any, np.ndarray]] = []  # Each version of the module, the present one first, and its merits.
-
-        def proposals() -> Iterator[Learned]:
-            yield from candidates(module, teach)
-            leader = max(tried, key=lambda pair: pair[1].sum())[0]
-            if self.supervisor.reflects and (reworded := self._reflect(leader, teach, inputs, score)):
-                yield reworded.predictors()[0].learned
-
-        try:
-            tried.append((module, self._merits(module, examples, score)))
-            for learned in proposals() if tried[0][1].min() < 1 else ():
-                (rival := module.deepcopy()).predictors()[0].restore(learned)
-                tried.append((rival, self._merits(rival, examples, score)))
-                if tried[-1][1].min() >= 1:
-                    break
-        except CapReached:
-            self.supervisor.notes.append(f"{name}: a cap was reached, so only what was tried by then can win.")
-        return self._winner(name, tried, held) if tried else None
-
-    def _winner(self, name: str, tried: list[tuple[Any, np.ndarray]], held: list[Row]) -> Learned | None:
-        (_, before), *rivals = tried
-        gains = [dict(zip((row.id for row in held), merits - before, strict=True)) for _, merits in rivals]
-        best = max(compress(rivals, wins(gains, held)), key=lambda pair: pair[1].sum(), default=None)
-        outcome = (
-            f"{before.mean():.2f} -> {best[1].mean():.2f}" if best else f"nothing clearly beat {before.mean():.2f}"
+    def drafts(teach: list[Row]) -> Iterator[Learned]:
+        optimizer = dspy.BootstrapFewShot(
+            lambda example, prediction, trace: float(score(example, prediction)) >= 1,
+            max_bootstrapped_demos=_ANSWERS_SHOWN,
+            max_labeled_demos=0,
         )
-        self.supervisor.notes.append(f"{name}: {outcome} on {len(held)} held-out rows.")
-        return best[0].predictors()[0].learned if best else None
+        examples = _examples(teach[: supervisor.tier.checks], "respond")
+        if tuned := supervisor.run("bootstrap", lambda: optimizer.compile(student, teacher=teacher, trainset=examples)):
+            yield tuned.respond.learned
+        # For a model that never writes a good answer unaided: answers that simply pass the results on.
+        demos = [
+            Demo(
+                message=row.message, history=row.history, results=results, text=" ".join(map(as_text, results.values()))
+            )
+            for row in sorted(teach, key=lambda row: -len(row.results or ()))[:_ANSWERS_SHOWN]
+            if (results := row.results)
+        ]
+        yield student.respond.learned.but(demos=tuple(demos[::-1]))
 
-    def _reflect(self, module: Any, rows: list[Row], inputs: tuple[str, ...], score: Metric) -> Any:
-        tier, teacher = self._tier, Teacher(self.supervisor.proposer)
-        checks, read = split(rows, min(tier.checks, len(rows)) // 2, self.seed)
-
-        def metric(example: Any, prediction: Any, trace: Any = None, name: Any = None, step: Any = None) -> Any:
-            return score(example, prediction)
-
-        def propose(candidate: dict[str, str], reflective_dataset: Any, components_to_update: list[str]) -> Any:
-            setting = "An assistant follows instructions."
-            return {
-                name: teacher.instructions(candidate[name], setting, as_text(reflective_dataset[name]), tier.words)
-                for name in components_to_update
-            }
-
-        optimizer = dspy.GEPA(
-            metric,
-            max_metric_calls=tier.gepa_calls(len(checks)),
-            instruction_proposer=propose,
-            gepa_kwargs={"stop_callbacks": MaxCandidateProposalsStopper(min(tier.gepa_rounds, len(read)))},
-            seed=self.seed,
-        )
-        sets = {"trainset": _examples(read or rows, inputs), "valset": _examples(checks or rows, inputs)}
-        return self.supervisor.run("gepa", lambda: optimizer.compile(module, **sets))
-
-    def _merits(self, module: Any, examples: list[dspy.Example], score: Metric) -> np.ndarray:
-        def one(example: dspy.Example) -> float:
-            try:
-                return _number(score(example, module(**example.inputs())))
-            except ReplyError:
-                return 0.0
-
-        return np.array(each(one, examples, self.supervisor.threads))
+    learned = _tune("respond", student, [row for row in rows if metric or row.must_mention], score, drafts, supervisor)
+    before = responder.respond.learned
+    return learned and learned.but(model=before.model, needs_api_base=before.needs_api_base)
 
 
-def _examples(rows: Sequence[Row], inputs: tuple[str, ...]) -> list[dspy.Example]:
-    return [as_example(row).with_inputs("message", "history", *inputs) for row in rows]
+def _tune(
+    name: str,
+    module: Any,
+    rows: list[Row],
+    score: Metric,
+    drafts: Callable[[list[Row]], Iterator[Learned]],
+    supervisor: Supervisor,
+) -> Learned | None:
+    """What to keep, or None if nothing won."""
+    held, teach = split(rows, min(supervisor.tier.checks, len(rows) // 2), supervisor.recipe.seed)
+    if len(rows) < _FEWEST_ROWS or not held or not teach:
+        needs = "calls" if name == "arguments" else "must_mention"
+        supervisor.notes.append(f"{name}: not compiled. It needs {_FEWEST_ROWS} or more rows with `{needs}`.")
+        return None
+    supervisor.progress.expect(step_calls(supervisor.tier, len(rows), supervisor.reflects))
+    supervisor.progress.stage(f"Compiling: {name}")
+    merits: dict[Any, np.ndarray] = {}  # Of each version of the module, on the held-out rows.
+
+    def versions() -> Iterator[Any]:
+        yield module
+        for learned in drafts(teach):
+            (rival := module.deepcopy()).predictors()[0].restore(learned)
+            yield rival
+        leader = max(merits, key=lambda version: merits[version].sum())
+        if supervisor.reflects and (reworded := _reflect(name, leader, teach, score, supervisor)):
+            yield reworded
+
+    try:
+        for version in versions():
+            merits[version] = np.array(each(partial(_merit, version, score), _examples(held, name), supervisor.threads))
+            if merits[version].min() >= 1:
+                break
+    except CapReached:
+        supervisor.notes.append(f"{name}: a cap was reached, so only what was tried by then can win.")
+    if (before := merits.pop(module, None)) is None:
+        return None
+    gains = [dict(zip((row.id for row in held), found - before, strict=True)) for found in merits.values()]
+    best = max(compress(merits, wins(gains, held)), key=lambda version: merits[version].sum(), default=None)
+    outcome = (
+        f"{before.mean():.2f} -> {merits[best].mean():.2f}" if best else f"nothing clearly beat {before.mean():.2f}"
+    )
+    supervisor.notes.append(f"{name}: {outcome} on {len(held)} held-out rows.")
+    return best.predictors()[0].learned if best else None
 
 
-def _number(score: Any) -> float:
-    return float(getattr(score, "score", score))
+def _reflect(name: str, module: Any, rows: list[Row], score: Metric, supervisor: Supervisor) -> Any:
+    tier, teacher, seed = supervisor.tier, Teacher(supervisor.proposer), supervisor.recipe.seed
+    checks, read = split(rows, min(tier.checks, len(rows)) // 2, seed)
+
+    def propose(candidate: dict[str, str], reflective_dataset: Any, components_to_update: list[str]) -> Any:
+        [step], setting = components_to_update, "An assistant follows instructions."
+        return {step: teacher.instructions(candidate[step], setting, as_text(reflective_dataset[step]), tier.words)}
+
+    optimizer = dspy.GEPA(
+        lambda example, prediction, *_, **__: score(example, prediction),
+        max_metric_calls=tier.gepa_calls(len(checks)),
+        instruction_proposer=propose,
+        gepa_kwargs={"stop_callbacks": MaxCandidateProposalsStopper(min(tier.gepa_rounds, len(read)))},
+        seed=seed,
+    )
+    sets = {"trainset": _examples(read or rows, name), "valset": _examples(checks or rows, name)}
+    return supervisor.run("gepa", lambda: optimizer.compile(module, **sets))
+
+
+def _merit(module: Any, score: Metric, example: dspy.Example) -> float:
+    try:
+        return float(score(example, module(**example.inputs())))
+    except ReplyError:
+        return 0.0
+
+
+def _examples(rows: Sequence[Row], step: str) -> list[dspy.Example]:
+    return [as_example(row).with_inputs(*_INPUTS[step]) for row in rows]

@@ -45,12 +45,11 @@ def measure(
 ) -> Run:
     """With `compare`, the program's parts answer the same rows too. `narrowing` takes a second pass of the screen."""
     program, lm, meter = program_of(module), selector_of(module).get_lm(), Meter()
-    others = other_lines(program, lm is not None) if compare else {}
+    others = other_lines(program) if compare and lm else {}
     with Progress(shown) as progress, outages_as_errors():
         meter.after_call = progress.step
-        run = Evaluator(lm, meter, threads, progress, own_module(module)).evaluate(
-            program, rows, others, True, cache_price
-        )
+        evaluator = Evaluator(lm, meter, threads, progress, own_module(module))
+        run = evaluator.evaluate(program, rows, others, arguments=True, cache_price=cache_price)
     assert run is not None  # Only a cap leaves no run.
     seen = {demo.key for learned in program.steps.values() for demo in learned.demos} & {row.key for row in rows}
     notes = [f"{len(seen)} of these messages are the program's own demos, so the figures flatter it."] if seen else []
@@ -98,7 +97,7 @@ class Evaluator:
     ) -> Run | None:
         """Rows that a cap stopped are left out, and if that is all of them there is no run."""
         self._progress.expect(len(rows) * (1 + len(others)))
-        name = main_line(program, self._lm is not None)
+        name = main_line(program) if self._lm else SCREEN
         if not rows or (run := self._line(name, program, rows, arguments, self._module)) is None:
             return None
         lines = (self._line(other, variant, rows) for other, variant in others.items())
@@ -150,9 +149,8 @@ def run_of(name: str, program: Program, thresholds: dict[str, float], outcomes: 
     return run.but(notes=(*notes, *run.demand_notes))
 
 
-def main_line(program: Program, has_lm: bool) -> str:
-    if not has_lm:
-        return SCREEN
+def main_line(program: Program) -> str:
+    """Of a program that is run with a language model."""
     if program.sure is not None or "both" in program.calibration:
         return BOTH
     learned, task = program.steps.get("select", Learned()), program.task
@@ -160,10 +158,8 @@ def main_line(program: Program, has_lm: bool) -> str:
     return COMPILED if tuned else UNTUNED
 
 
-def other_lines(program: Program, has_lm: bool) -> dict[str, Program]:
+def other_lines(program: Program) -> dict[str, Program]:
     """The program with parts taken away. Where a catalog needs a shortlist, the LM's lines keep it."""
-    if not has_lm:
-        return {}
     screen = program.screen if program.task.shortlist else None
     calibration = {route: fit for route, fit in program.calibration.items() if route == "lm"}
     lines = {SCREEN: program} if program.screen else {}
@@ -172,7 +168,7 @@ def other_lines(program: Program, has_lm: bool) -> dict[str, Program]:
     fitted = program.fitted_for if program.first_style == program.task.style else None
     task = program.task.but(style=program.first_style)
     lines[UNTUNED] = Program(task=task, screen=screen).but(fitted_for=fitted)
-    return {name: line for name, line in lines.items() if name != main_line(program, has_lm)}
+    return {name: line for name, line in lines.items() if name != main_line(program)}
 
 
 def side_by_side(run: Run) -> list[Run]:
@@ -224,17 +220,14 @@ def _arguments(agent: Agent, row: Row, selection: Selection | ReplyError) -> Arg
 
 def narrowing_figures(program: Program, rows: Sequence[Row]) -> dict[str, float]:
     """The share of needed tools that are kept, the mean number kept, and the share of the tools' text that is saved."""
-    tools, names = (
-        [t.model_dump(include={"name", "description", "parameters"}) for t in program.task.tools],
-        program.task.names,
-    )
+    tools = [tool.model_dump(include={"name", "description", "parameters"}) for tool in program.task.tools]
     sizes, kept = np.array([len(json.dumps(tool)) for tool in tools]), []
     for row in rows:
         try:
             kept.append(narrower_of(program).kept(tools, row.conversation.turns, None))
         except InputError:  # The gateway would send such a request on whole.
             kept.append(list(range(len(tools))))
-    hits = sum(names[index] in row.tools for row, sent in zip(rows, kept, strict=True) for index in sent)
+    hits = sum(tools[index]["name"] in row.tools for row, sent in zip(rows, kept, strict=True) for index in sent)
     needed = sum(len(row.tools) for row in rows)
     return {
         "recall": hits / needed if needed else 1.0,

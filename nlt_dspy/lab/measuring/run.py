@@ -26,6 +26,10 @@ HELD_OUT = "Out of fold"  # The name of a run on training rows, each answered by
 BARE_VERDICTS = "The model gave bare verdicts with no token probabilities, so its answers have no threshold to tune."
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
 def origin_notes(rows: Sequence[Row]) -> list[str]:
     origins = Counter(row.origin for row in rows)
     notes = {

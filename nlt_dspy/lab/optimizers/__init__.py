@@ -1,6 +1,6 @@
 """The optimizers, and how hard they search. An optimizer is a function that offers candidates to a `PromptSearch`.
 
-`auto.py` has the functions by name. `nlt --help` reads the tables here, and must not wait for DSPy.
+`auto.py` runs them by name. `nlt --help` reads the tables here, and must not wait for DSPy.
 """
 
 import math

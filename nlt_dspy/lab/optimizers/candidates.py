@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -15,6 +15,7 @@ from nlt_dspy.lab.data.splits import Splits, apart_from
 from nlt_dspy.lab.fitting.comparison import lead
 from nlt_dspy.lab.measuring.scorer import Scored, Scorer, prompt_key
 from nlt_dspy.lab.measuring.workers import threads_for
+from nlt_dspy.lab.optimizers import tier_for
 from nlt_dspy.lab.optimizers.recipe import RETRY_MARGIN, Recipe, Sizes
 from nlt_dspy.lab.progress import Progress
 from nlt_dspy.lab.spending.budget import Spend
@@ -49,6 +50,7 @@ class Supervisor:
         self.teacher = teacher and meter.wrap(teacher, proposes=True)
         self.proposer: Any = self.teacher or (lm and meter.wrap(lm, proposes=True))
         self.reflects = can_reflect(lm, teacher)
+        self.tier = tier_for(recipe.budget, slow=lm is not None and capabilities(lm).slow)
         # Under a cap on time, the search must run at the test's pace to know what the test will take.
         self.threads = threads_for(lm, recipe.threads, timed=bool(recipe.max_time))
 
@@ -100,6 +102,10 @@ class Candidate(NamedTuple):
     used: tuple[Row, ...] = ()  # The rows that it learned from, which can no longer judge or calibrate it.
 
 
+def restyled(program: Program, **changes: Any) -> Program:
+    return program.but(task=program.task.but(style=program.task.style.but(**changes)))
+
+
 def reworded(program: Program, descriptions: dict[str, str]) -> Program:
     """With those of these descriptions that are new."""
     present = {tool.name: tool.description for tool in program.task.tools} | program.descriptions
@@ -130,7 +136,8 @@ class PromptSearch:
         self.splits, self.sizes, self.scorer = splits, sizes, scorer
         self.supervisor, self.recipe = supervisor, supervisor.recipe
         self.untuned = self.leader = Candidate("untuned", start)
-        self.incumbent = self.untuned  # What a winner must beat: this, or the prompt of an earlier compile.
+        self.winner = self.untuned  # Until the paired test, what must be beaten: this, or an earlier compile's prompt.
+        self.scored = scorer.known(start, ())  # The winner's scores, to calibrate on.
         self.tried: list[Tried] = []
         self.left_to_screen: frozenset[str] = frozenset()  # The ids of rows that will never reach the model.
 
@@ -155,19 +162,11 @@ class PromptSearch:
             raise CapReached(None)
         return size
 
-    def read_for_mistakes(self) -> Scored:
-        """The leader's scores for rows that may be learned from. Under a cap, most of the room is left for the rest."""
-        learned = self.leader.program.steps["select"]
-        rows = apart_from(self.splits.teach, () if learned.nearest else learned.demos) or self.splits.teach
-        rows = [row for row in rows if row.id not in self.left_to_screen][: self.affordable(self.sizes.tier.read, 3)]
-        self.supervisor.progress.stage("Looking for mistakes")
-        return self.scorer.ask(self.leader.program, rows)
-
     def begin(self) -> None:
         self.supervisor.progress.stage("Trying: untuned")
         self.supervisor.meter.reserve = self.test_cost(self.untuned)
         self._record(self.untuned, self.scorer.ask(self.untuned.program, self.rows))
-        self.supervisor.meter.reserve = self._finishing(self.untuned)
+        self.supervisor.meter.reserve = self.finishing(self.untuned)
 
     def offer(self, name: str, program: Program, used: Sequence[Row], leads_on_a_tie: bool = False) -> bool:
         """Score a candidate on every row that it did not learn from. Gives whether it took the lead."""
@@ -182,7 +181,7 @@ class PromptSearch:
                 self._record(candidate, self.scorer.known(program, shared[:size]), dropped=True)
                 return False
         scored, ahead = self.scorer.ask(program, rows), self._lead(candidate, shared)
-        cap = self.recipe.broken_by(self.supervisor.meter.spent + self._finishing(candidate))
+        cap = self.recipe.broken_by(self.supervisor.meter.spent + self.finishing(candidate))
         self._record(candidate, scored, dropped=cap is not None)
         if cap:
             raise CapReached(cap)
@@ -190,8 +189,18 @@ class PromptSearch:
         is_reworded = program.descriptions != self.leader.program.descriptions
         margin = _CLEAR_LEAD if is_reworded and not leads_on_a_tie else 0
         if leads := ahead > margin or (leads_on_a_tie and ahead == 0):
-            self.leader, self.supervisor.meter.reserve = candidate, self._finishing(candidate)
+            self.leader, self.supervisor.meter.reserve = candidate, self.finishing(candidate)
         return leads
+
+    def score_winner(self, rows: list[Row]) -> None:
+        """As far as the caps allow."""
+        with suppress(CapReached):
+            self.scorer.ask(self.winner.program, rows)
+        self.scored = self.scorer.known(self.winner.program, rows)
+
+    def is_reworded(self, candidate: Candidate) -> bool:
+        program, instructions = candidate.program, self.untuned.program.steps["select"].instructions
+        return bool(program.descriptions) or program.steps["select"].instructions != instructions
 
     def test_cost(self, candidate: Candidate) -> Spend:
         each = self.scorer.cost_of(candidate.program)
@@ -202,7 +211,8 @@ class PromptSearch:
     def calibration_rows(self, candidate: Candidate) -> list[Row]:
         return self.splits.unseen(candidate.used)[: self.sizes.calibration]
 
-    def _finishing(self, candidate: Candidate) -> Spend:
+    def finishing(self, candidate: Candidate) -> Spend:
+        """What it takes to calibrate and test it."""
         rows = self.calibration_rows(candidate)
         left = len(rows) - len(self.scorer.known(candidate.program, rows).table.rows)
         return self.scorer.cost_of(candidate.program) * (left * RETRY_MARGIN) + self.test_cost(candidate)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lab.data.splits import apart_from, covering
-from nlt_dspy.lab.optimizers.candidates import Candidate, PromptSearch
+from nlt_dspy.lab.optimizers.candidates import PromptSearch, restyled
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.privacy import by_any_name, storable
@@ -33,10 +33,9 @@ def labeled(search: PromptSearch, kind: str | None = None, draw: int = 0) -> Non
     program, name = search.leader.program, "labeled demos"
     rows = covering(search.splits.teach, search.sizes.demos * (1 + draw), search.recipe.seed + draw)
     if kind:
-        style = program.task.style.but(kind=kind, scale="yes_no")
-        program, name = program.but(task=program.task.but(style=style)), f"{name}, {kind}"
+        program, name = restyled(program, kind=kind, scale="yes_no"), f"{name}, {kind}"
     # Tuned wording stays, and with it the rows that it came from.
-    used = [*rows, *(search.leader.used if is_reworded(search) else ())]
+    used = [*rows, *(search.leader.used if search.is_reworded(search.leader) else ())]
     search.offer(f"more {name}" if draw else name, with_demos(program, rows), used)
 
 
@@ -47,7 +46,7 @@ def knn(search: PromptSearch) -> None:
     # Rows of one group resemble each other, so with groups the held-out rows must stay out.
     grouped = any(row.group for row in splits.held)
     pool = list({row.key: row for row in [*splits.teach, *([] if grouped else splits.held)]}.values())[:_POOL]
-    used = [*(best.used if is_reworded(search) else ()), *(pool if grouped else ())]
+    used = [*(best.used if search.is_reworded(best) else ()), *(pool if grouped else ())]
     # These demos differ by request, so they miss the prompt cache, and each one costs time.
     nearest = search.recipe.demos or (4 if capabilities(search.supervisor.lm).slow else 8)
     search.offer("nearest demos", with_demos(best.program, pool, nearest), used)
@@ -56,19 +55,13 @@ def knn(search: PromptSearch) -> None:
 def complete_demos(search: PromptSearch, program: Program) -> Program:
     """Add labelled rows until the demos that an optimizer sampled show every tool, as far as there is room."""
     learned, splits = program.steps["select"], search.splits
-    demos: list[Row] = list(learned.demos)
-    if not demos or learned.nearest:
+    if not learned.demos or learned.nearest:
         return program
-    shown = {label for demo in demos for label in demo.tools or ("",)}
-    lacking = [row for row in apart_from(splits.teach, demos) if not shown.issuperset(row.tools or ("",))]
+    shown, added = {label for demo in learned.demos for label in demo.tools or ("",)}, []
+    lacking = [row for row in apart_from(splits.teach, learned.demos) if not shown.issuperset(row.tools or ("",))]
     for row in covering(lacking, search.sizes.demos // 2, search.recipe.seed):
         if not shown.issuperset(row.tools or ("",)):
             shown.update(row.tools or ("",))
-            demos.append(row)
-    added = with_demos(program, demos[len(learned.demos) :]).steps["select"].demos
-    return program.with_step("select", learned.but(demos=(*added, *learned.demos)))
-
-
-def is_reworded(search: PromptSearch, candidate: Candidate | None = None) -> bool:
-    best, start = (candidate or search.leader).program, search.untuned.program
-    return bool(best.descriptions) or best.steps["select"].instructions != start.steps["select"].instructions
+            added.append(row)
+    demos = with_demos(program, added).steps["select"].demos
+    return program.with_step("select", learned.but(demos=(*demos, *learned.demos)))

@@ -1,14 +1,15 @@
 """GEPA's search over the instructions and the confused tools' descriptions, which DSPy's own GEPA cannot reach."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import gepa as gepa_library
 
 from nlt_dspy.errors import InputError
-from nlt_dspy.lab.data.splits import sample
+from nlt_dspy.lab.data.splits import apart_from, sample
+from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.lab.optimizers import BATCH_ROWS
 from nlt_dspy.lab.optimizers.candidates import PromptSearch, reworded
 from nlt_dspy.lab.optimizers.confusions import Answer, answers_in, batches_for, confusions_in, in_turn
@@ -37,34 +38,28 @@ def gepa(search: PromptSearch, instructions: bool = True) -> None:
         search.offer(name, program, [*search.leader.used, *search.splits.teach])
 
 
-class _Round(NamedTuple):
-    rows: list[Row]
-    texts: list[str]  # Those to rewrite.
-
-
 class _Reflection:
     """GEPA's adapter, batch sampler and choice of texts. Each round is about one confused tool."""
 
     def __init__(self, search: PromptSearch, instructions: bool) -> None:
         self._search, self._start, self._teacher = search, search.leader.program, Teacher(search.supervisor.proposer)
-        read = search.read_for_mistakes()
+        read = _read_for_mistakes(search)
         self._calibration = read.answered.decided.calibration if read.answered.table.rows else None
         answers = answers_in(read, self._calibration)
-        self._checks, self._weights = _checks(
-            answers, search.affordable(search.sizes.tier.checks, 4), search.recipe.seed
-        )
+        size = search.affordable(search.sizes.tier.checks, 4)
+        self._checks, self._weights = _checks(answers, size, search.recipe.seed)
         answers = [answer for answer in answers if answer.row.id not in self._weights]
         self._rows = [answer.row for answer in answers]
         confusions = confusions_in(answers)[: 2 * search.sizes.tier.candidates]
         self._tools = [confusion.tool for confusion in confusions]
-        self.rounds: list[_Round] = []
+        self.rounds: list[tuple[list[Row], list[str]]] = []  # Rows to reflect on, and the texts to rewrite.
         batches = ([(tool, rows) for rows in batches_for(tool, self._rows, BATCH_ROWS)] for tool in confusions)
         for confusion, rows in in_turn(batches):
             if instructions:
-                self.rounds.append(_Round(rows, [_INSTRUCTIONS]))
+                self.rounds.append((rows, [_INSTRUCTIONS]))
             # Confused tools are rewritten together, since a message that one gives up must go to another.
             neighbours = [name for name in confusion.neighbours if name in self._tools]
-            self.rounds.append(_Round(rows, [confusion.tool, *neighbours]))
+            self.rounds.append((rows, [confusion.tool, *neighbours]))
         self._upcoming = cycle(self.rounds)
 
     def run(self) -> Program:
@@ -84,7 +79,7 @@ class _Reflection:
             checks,
             adapter=self,
             batch_sampler=self,
-            module_selector=lambda *_: self._round.texts,
+            module_selector=lambda *_: self._to_rewrite,
             stop_callbacks=is_done,
             track_best_outputs=False,
             seed=search.recipe.seed,
@@ -94,8 +89,9 @@ class _Reflection:
         return self._program(result.candidates[max(reversed(range(len(scores))), key=scores.__getitem__)])
 
     def next_minibatch_ids(self, loader: Any, state: Any) -> list[int]:
-        self._round, places = next(self._upcoming), {row.id: place for place, row in enumerate(self._rows)}
-        return [places[row.id] for row in self._round.rows]
+        rows, self._to_rewrite = next(self._upcoming)
+        places = {row.id: place for place, row in enumerate(self._rows)}
+        return [places[row.id] for row in rows]
 
     def evaluate(self, batch: list[Row], candidate: Texts, capture_traces: bool = False) -> Any:
         scored = self._search.scorer.ask(self._program(candidate), batch)
@@ -110,9 +106,7 @@ class _Reflection:
     def make_reflective_dataset(self, candidate: Texts, eval_batch: Any, components_to_update: list[str]) -> Any:
         return {name: [{"answer": a} for a in eval_batch.trajectories if a] for name in components_to_update}
 
-    def propose_new_texts(
-        self, candidate: Texts, reflective_dataset: Mapping[str, Any], components_to_update: list[str]
-    ) -> Texts:
+    def propose_new_texts(self, candidate: Texts, reflective_dataset: Any, components_to_update: list[str]) -> Texts:
         program, words = self._program(candidate), self._search.sizes.tier.words
         answers = [record["answer"] for record in reflective_dataset[components_to_update[0]]]
         if components_to_update == [_INSTRUCTIONS]:
@@ -126,6 +120,15 @@ class _Reflection:
     def _program(self, texts: Texts) -> Program:
         learned = self._start.steps["select"].but(instructions=inspect.cleandoc(texts[_INSTRUCTIONS]))
         return reworded(self._start, {name: texts[name] for name in self._tools}).with_step("select", learned)
+
+
+def _read_for_mistakes(search: PromptSearch) -> Scored:
+    """The leader's scores for rows that may be learned from. Under a cap, most of the room is left for the rest."""
+    learned = search.leader.program.steps["select"]
+    rows = apart_from(search.splits.teach, () if learned.nearest else learned.demos) or search.splits.teach
+    rows = [row for row in rows if row.id not in search.left_to_screen][: search.affordable(search.sizes.tier.read, 3)]
+    search.supervisor.progress.stage("Looking for mistakes")
+    return search.scorer.ask(search.leader.program, rows)
 
 
 def _checks(answers: Sequence[Answer], size: int, seed: int) -> tuple[list[Row], dict[str, float]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nlt_dspy.lab.measuring.outcome import Outcome, difference_in_words, paired_difference, suspects
-from nlt_dspy.lab.measuring.run import Run
+from nlt_dspy.lab.measuring.run import Run, first_few
 from nlt_dspy.program.row import Row
 
 _ENOUGH_ROWS = 10  # For a tool to be learned.
@@ -65,8 +65,7 @@ def _tool_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
 
     def about(names: Sequence[str]) -> tuple[str, list[Outcome]]:
         worst = sorted(names, key=lambda name: -len(by_tool.get(name, ())))
-        more = f" and {len(worst) - _NAMED} more" if len(worst) > _NAMED else ""
-        return ", ".join(worst[:_NAMED]) + more, [row for row in wrong if {*row.missed, *row.extra} & set(names)]
+        return first_few(worst, _NAMED), [row for row in wrong if {*row.missed, *row.extra} & set(names)]
 
     again = f"nlt compile {task}"
     if by_tool:

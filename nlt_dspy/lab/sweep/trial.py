@@ -11,7 +11,7 @@ from pydantic import Field
 
 from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.files import read_json, write_text
-from nlt_dspy.lab.compiling.estimate import Estimate, arguments_cost, selection_cost
+from nlt_dspy.lab.compiling.estimate import Estimate, arguments_cost, estimate_compile, selection_cost
 from nlt_dspy.lab.compiling.inputs import Inputs
 from nlt_dspy.lab.compiling.pipeline import compile_program
 from nlt_dspy.lab.data.splits import covering
@@ -84,7 +84,7 @@ class Trial(Frozen):
                 f"{cap} is too small: a trial's validation and test alone take {tested}. "
                 "Raise it, or lower validation_rows, test_rows or repeats."
             )
-        return tested if self.optimizer in UNFITTED else tested + self._inputs(lm).estimate()
+        return tested if self.optimizer in UNFITTED else tested + estimate_compile(self._inputs(lm))
 
     def run(self, journal: Journal | None) -> tuple[Run, str]:
         lm, notes, meter, seed = self._lm(), [], Meter(self._recipe), self.recipe["seed"]
