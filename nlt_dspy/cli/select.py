@@ -62,7 +62,7 @@ def select(
         options.trace_to_mlflow(selector)
     with resumable(answers_key(selector, asked) if out else None, "messages") as journal:
         failures: list[str] = []
-        rows = answers(selector, asked, threads, journal if out else None, failures, batched=not trace)
+        rows = answers(selector, asked, threads, journal if out else None, failures)
         if uncertain_first:
             cuts = selector.thresholds
             rows = iter(sorted(rows, key=lambda row: min(abs(row["scores"][name] - cut) for name, cut in cuts.items())))

@@ -48,8 +48,7 @@ def sweep(
     from nlt_dspy.lab.sweep.spec import plan_trials, read_sweep
     from nlt_dspy.lab.sweep.trial import SweepFolder
 
-    spec = read_sweep(file, model, teacher_api_base=teacher_api_base, **asdict(settings))
-    spec = spec.but(threads=threads or spec.threads)
+    spec = read_sweep(file, model, teacher_api_base=teacher_api_base, threads=threads, **asdict(settings))
     planned, name = plan_trials(spec, file, api_base, options.ColumnNames(none_label=none_label).read), str(spec.name)
     if api_base and not any(trial.api_base for trial in planned):
         raise InputError("--api-base: none of this sweep's models uses a server. Name the server's with --model.")

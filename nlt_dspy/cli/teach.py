@@ -60,11 +60,10 @@ def teach(
         rows = [example.toDict() for example in taught.examples]
         optional = [name for name in ("doubt", "history", "group") if any(name in row for row in rows)]
         file.write(rows_text(file.path, rows, ["message", "tools", "origin", *optional]))
-        journal.wanted = taught.capped
-    notes = [*taught.notes, "It reached its cap. With a higher cap, it resumes."] if taught.capped else taught.notes
+    notes = [*taught.notes, "It reached its cap. With a higher cap, it resumes."] if journal.wanted else taught.notes
     if as_json:
-        return show_json({"out": str(out), "rows": len(taught.rows), "capped": taught.capped, "notes": notes})
-    show("\n".join([*notes, f"Wrote {len(taught.rows)} model-labelled rows to {out}. Correct any that are wrong."]))
+        return show_json({"out": str(out), "rows": len(rows), "capped": journal.wanted, "notes": notes})
+    show("\n".join([*notes, f"Wrote {len(rows)} model-labelled rows to {out}. Correct any that are wrong."]))
     address = teacher_api_base if is_same_model(job.teacher.model, program.task.model) else None
     return show(f"Next: {compile_hint(task, '--data', str(out), api_base=address)}")
 

@@ -179,9 +179,7 @@ def teach(
     `messages` is a list of texts, or anything that `read_data` takes. A doubtful row has a `doubt`. The `settings`
     are `per_tool`, `threads`, `max_calls`, `max_tokens`, `max_cost` (dollars) and `max_time` (seconds).
     """
-    teaching = TeachSettings.parse(
-        {"languages": [languages] if isinstance(languages, str) else languages, **settings}, "teach"
-    )
+    teaching = TeachSettings.parse({"languages": languages, **settings}, "teach")
     program, lm = selector_of(selector).program, selector_of(selector).get_lm()
     usable = lm if lm and lm.model != LOCAL_MODEL else None
     asked = None if messages is None else rows_of(read_messages(messages))
@@ -190,10 +188,9 @@ def teach(
     with Journal(Path(resume, f"{job.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
         taught = job.run(shown, journal)
         shown.say("\n".join(taught.notes))
-    if taught.capped:
+    if journal.wanted:
         warnings.warn("Teaching reached its cap, and gives the rows that it had finished.", stacklevel=2)
-    else:
-        journal.discard()
+    journal.discard()
     return taught.examples
 
 

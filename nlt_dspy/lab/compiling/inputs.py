@@ -12,6 +12,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.lab.data.splits import Splits, apart_from, clusters
 from nlt_dspy.lab.measuring.run import first_few
+from nlt_dspy.lab.optimizers import tier_for
 from nlt_dspy.lab.optimizers.recipe import Recipe, Sizes
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import teacher_beside
@@ -123,6 +124,10 @@ class Inputs:
         return notes
 
     def divide(self, rows: list[Row]) -> tuple[Splits, Sizes]:
-        slow = self.lm is not None and capabilities(self.lm).slow
-        sizes = Sizes.of(self.program.task, len(rows), len(self.test), self.recipe, slow, self.compare)
-        return Splits.of(rows, sizes.demos, sizes.calibration, self.recipe.seed), sizes
+        task, tier = self.program.task, tier_for(self.recipe.budget, self.lm is not None and capabilities(self.lm).slow)
+        demos = self.recipe.demos or (6 if task.shortlist else min(16, max(10, len(task.tools) + 4)))
+        calibration = min(
+            tier.calibration * (3 if task.demands else 1), len(rows)
+        )  # A bound needs many rows of a tool.
+        sizes = Sizes(min(tier.validation, len(rows)), calibration, len(self.test), demos, self.compare, tier)
+        return Splits.of(rows, demos, calibration, self.recipe.seed), sizes

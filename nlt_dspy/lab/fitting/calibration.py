@@ -1,6 +1,5 @@
 """Calibration and thresholds for one route, chosen by cross-validation, and the threshold for narrowing."""
 
-import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -24,7 +23,7 @@ _CLEARLY = 2.0  # Standard errors.
 _CUTS = np.linspace(0.05, 0.95, 37)
 _HALF_TRUST_ROWS = 20  # With this many positive rows, a tool's own best cut counts half.
 _NEAR_BEST_F1 = 0.01
-_ENOUGH_OWN = 30
+_ENOUGH_OWN = 30  # From so many rows of the user's own, those that a model labelled are left out.
 _EASIER = 0.5  # In logits: how much higher a needed tool scores on a written row than on a real message.
 _NARROWING_RISK = 0.1  # The chance that new rows fall short of `narrow_recall`.
 
@@ -36,8 +35,9 @@ class Calibrated(NamedTuple):
 
 def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) -> Calibrated | None:
     """None when the rows are too few to hold both classes in every fold."""
-    if len(kept := trusted(rows)) < len(rows):
-        rows, features = [rows[index] for index in kept], features[kept]
+    if sum(not row.by_model and row.origin != BUILT_IN for row in rows) >= _ENOUGH_OWN:
+        by_user = [not row.by_model for row in rows]
+        rows, features = list(compress(rows, by_user)), features[by_user]
     truth, fold = label_matrix(rows, task.names), folds(rows, _FOLDS, seed)
     features = where_known(features, unknown_matrix(rows, task.names))
     tried = [(spread, _out_of_fold(features, truth, fold, spread)) for spread in _SPREADS]
@@ -52,7 +52,9 @@ def calibrate(task: Task, rows: Sequence[Row], features: np.ndarray, seed: int) 
     if (model := fit_pooled(_of_tools_with_rows(features, truth), truth, *spread)) is None:
         return None
     table = ScoreTable(list(rows), task.names, scores)
-    cuts = for_real_messages(fit_thresholds(scores, truth, fold), rows)
+    cuts = _thresholds(scores, truth, fold)
+    if share := written_share(rows):
+        cuts = sigmoid(np.log(cuts / (1 - cuts)) - _EASIER * share)
     if task.min_tools and task.max_tools == 1:
         cuts[:] = cuts[-1]  # A tool's own cut could only put it ahead of a likelier one.
     free, demanded = (_laid_out(task, model, found) for found in (cuts, demanded_cuts(task, table, cuts)))
@@ -110,34 +112,31 @@ def _out_of_fold(
     return scores
 
 
-def fit_thresholds(scores: np.ndarray, truth: np.ndarray, fold: np.ndarray) -> np.ndarray:
+def _thresholds(scores: np.ndarray, truth: np.ndarray, fold: np.ndarray) -> np.ndarray:
     """A cut for each tool, then the pooled one. Own cuts are kept only if they win across folds."""
-    hits, calls, support = _tallies(scores, truth, fold)
-    totals = np.zeros((2, 2))
-    for part in range(len(hits)):
-        cuts = _best_cuts(*(tally.sum(axis=0) - tally[part] for tally in (hits, calls, support)))
-        for kind, cut in enumerate((cuts[-1], cuts[:-1])):
-            chosen = scores[fold == part] >= cut
-            totals[kind] += 2 * (chosen & truth[fold == part]).sum(), chosen.sum() + support[part].sum()
-    pooled, own = totals[:, 0] / np.maximum(totals[:, 1], 1)
-    cuts = _best_cuts(hits.sum(axis=0), calls.sum(axis=0), support.sum(axis=0))
-    return cuts if own > pooled else np.full_like(cuts, cuts[-1])
+    parts = [(scores[fold == part], truth[fold == part]) for part in np.unique(fold)]
+    tallies = np.array([[_tally(*part, cut) for cut in _CUTS] for part in parts])
+    pooled = own = np.zeros((3, truth.shape[1]))
+    for part, tally in zip(parts, tallies, strict=True):
+        cuts = _best_cuts(tallies.sum(axis=0) - tally)
+        pooled, own = pooled + _tally(*part, cuts[-1]), own + _tally(*part, cuts[:-1])
+    cuts = _best_cuts(tallies.sum(axis=0))
+    return cuts if _f1(*own.sum(axis=1)) > _f1(*pooled.sum(axis=1)) else np.full_like(cuts, cuts[-1])
 
 
-def _tallies(scores: np.ndarray, truth: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By fold and tool: right calls and all calls at each cut, and positive rows."""
-    shape = (fold.max() + 1, truth.shape[1], len(_CUTS) + 1)
-    passed = np.searchsorted(_CUTS, np.nan_to_num(scores), side="right")
-    cell = np.ravel_multi_index((fold[:, None], np.arange(shape[1])[None], passed), shape)
-    hits, calls = (
-        np.bincount(cells, minlength=math.prod(shape)).reshape(shape) for cells in (cell[truth], cell.ravel())
-    )
-    return hits[..., ::-1].cumsum(-1)[..., -2::-1], calls[..., ::-1].cumsum(-1)[..., -2::-1], hits.sum(-1)
+def _tally(scores: np.ndarray, truth: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
+    """For each tool: its right calls, all its calls, and the rows that need it."""
+    return np.array([marks.sum(axis=0) for marks in ((scores >= cut) & truth, scores >= cut, truth)])
 
 
-def _best_cuts(hits: np.ndarray, calls: np.ndarray, support: np.ndarray) -> np.ndarray:
-    pooled = _peak(2 * hits.sum(axis=0) / np.maximum(calls.sum(axis=0) + support.sum(), 1))
-    own = _peak(2 * hits / np.maximum(calls + support[:, None], 1))
+def _f1(hits: np.ndarray, calls: np.ndarray, support: np.ndarray) -> np.ndarray:
+    return 2 * hits / np.maximum(calls + support, 1)
+
+
+def _best_cuts(tallies: np.ndarray) -> np.ndarray:
+    """From a tally at each cut."""
+    counts, support = tallies.transpose(1, 2, 0), tallies[0, 2]
+    pooled, own = _peak(_f1(*counts.sum(axis=1))), _peak(_f1(*counts))
     return np.append(pooled + support / (support + _HALF_TRUST_ROWS) * (own - pooled), pooled)
 
 
@@ -147,20 +146,9 @@ def _peak(f1: np.ndarray) -> np.ndarray:
     return (merit * _CUTS).sum(axis=-1) / merit.sum(axis=-1)
 
 
-def trusted(rows: Sequence[Row]) -> list[int]:
-    """The rows to fit thresholds on: the user's own, where they are enough."""
-    enough = sum(not row.by_model and row.origin != BUILT_IN for row in rows) >= _ENOUGH_OWN
-    return [index for index, row in enumerate(rows) if not (enough and row.by_model)]
-
-
 def written_share(rows: Sequence[Row]) -> float:
     counted = [row.origin == WRITTEN for row in rows if row.origin != BUILT_IN]
     return sum(counted) / max(len(counted), 1)
-
-
-def for_real_messages(cuts: np.ndarray, rows: Sequence[Row]) -> np.ndarray:
-    share = written_share(rows)
-    return sigmoid(np.log(cuts / (1 - cuts)) - _EASIER * share) if share else cuts
 
 
 def fit_narrowing(task: Task, table: ScoreTable) -> tuple[float | None, list[str]]:

@@ -43,21 +43,21 @@ class Scored:
     @cached_property
     def answered(self) -> "Scored":
         """Without the failed rows, which must not be fitted as if the model had said NO."""
-        return replace(
-            self, table=self.table.take([row for row in self.table.rows if row.id not in self.errors]), errors={}
-        )
+        rows = [row for row in self.table.rows if row.id not in self.errors]
+        return replace(self, table=self.table.take(rows), errors={})
+
+    @cached_property
+    def _features(self) -> np.ndarray | None:
+        """None for bare verdicts."""
+        return features("lm", self.table.scores, None, self.basis) if self.basis in ("probabilities", "scale") else None
 
     @cached_property
     def smoothed(self) -> Calibrated | None:
-        if self.basis not in ("probabilities", "scale"):
-            return None
-        return calibrate(self.task, self.table.rows, features("lm", self.table.scores, None, self.basis), self.seed)
+        return None if self._features is None else calibrate(self.task, self.table.rows, self._features, self.seed)
 
     @cached_property
     def squared_errors(self) -> np.ndarray | None:
-        if self.basis not in ("probabilities", "scale"):
-            return None
-        chances = comparable(self.table, features("lm", self.table.scores, None, self.basis), self.seed)
+        chances = None if self._features is None else comparable(self.table, self._features, self.seed)
         return None if chances is None else self.table.squared_errors(chances)
 
     @cached_property
@@ -149,13 +149,12 @@ class Scorer:
     def _tabled(self, task: Task, rows: list[Row], readings: dict[str, Reading | ReplyError]) -> Scored:
         good = {key: reading for key, reading in readings.items() if isinstance(reading, Reading) and reading.basis}
         said = [good[row.id].scores if row.id in good else {} for row in rows]
-        scores = np.array([[found.get(name, np.nan) for name in task.names] for found in said])
+        scores = np.array([found.get(name, np.nan) for found in said for name in task.names])
         # If probabilities come only now and then, a program that needs them would fail in production.
         basis = max((reading.basis for reading in good.values()), key=lambda b: b != "probabilities", default=None)
         errors = {key: str(reading) for key, reading in readings.items() if isinstance(reading, ReplyError)}
-        return Scored(
-            task, ScoreTable(rows, task.names, scores.reshape(-1, len(task.names))), basis, errors, self._seed
-        )
+        table = ScoreTable(rows, task.names, scores.reshape(-1, len(task.names)))
+        return Scored(task, table, basis, errors, self._seed)
 
 
 def prompt_key(program: Program) -> str:

@@ -8,9 +8,8 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from nlt_dspy.errors import InputError, suggest
-from nlt_dspy.lab.optimizers import OPTIMIZERS, Tier, tier_for
+from nlt_dspy.lab.optimizers import OPTIMIZERS, Tier
 from nlt_dspy.lab.spending.budget import Budget, Spend
-from nlt_dspy.program.task import Task
 
 RETRY_MARGIN = 1.05
 _FEWEST_ROWS = 12
@@ -76,14 +75,6 @@ class Sizes:
     demos: int
     compare: bool  # Whether the untuned selector is tested too.
     tier: Tier
-
-    @classmethod
-    def of(cls, task: Task, rows: int, test: int, recipe: Recipe, slow: bool, compare: bool) -> "Sizes":
-        """A `slow` model is asked about fewer rows."""
-        tier = tier_for(recipe.budget, slow)
-        calibration = 3 * tier.calibration if task.demands else tier.calibration  # A bound needs many rows of one tool.
-        demos = recipe.demos or (6 if task.shortlist else min(16, max(10, len(task.tools) + 4)))
-        return cls(min(tier.validation, rows), min(calibration, rows), test, demos, compare, tier)
 
     def within(self, recipe: Recipe, each: Spend, spent: Spend) -> "Sizes":
         """Shrunk until it fits the caps, given what one selection costs. Refuses caps that nothing fits."""

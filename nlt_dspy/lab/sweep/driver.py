@@ -50,7 +50,8 @@ def run_sweep(
     # A trial that computes here takes every core, and a second one would only distort its latency.
     is_busy = any(trial.model.startswith("local/") or trial.model == "none" for trial in missing)
     workers = workers or (1 if is_busy else _LOCAL_WORKERS)
-    with Journal(folder.path / ".nlt" / "calls.sqlite") as journal:
+    # Ray prints its news, such as a node's death, where the results go.
+    with Journal(folder.path / ".nlt" / "calls.sqlite") as journal, redirect_stdout(sys.stderr):
         for trial, finished in on_ray(missing, ray) if ray and missing else locally(missing, workers, journal):
             folder.record(trial.key, finished)
             title = f"{trial.labels['task']}: {trial.name}"
@@ -136,11 +137,6 @@ def on_ray(trials: Sequence[Trial], address: str) -> Results:
     for name, value in (NO_TELEMETRY | RAY_NO_PROBE).items():
         os.environ.setdefault(name, value)  # Before Ray is imported, which is when it reads them.
     require("ray")
-    with redirect_stdout(sys.stderr):  # Ray prints its news, such as a node's death, among the results.
-        yield from _on_ray(trials, address)
-
-
-def _on_ray(trials: Sequence[Trial], address: str) -> Results:
     import ray
 
     environment = {name: os.environ[name] for name in NO_TELEMETRY | RAY_NO_PROBE}

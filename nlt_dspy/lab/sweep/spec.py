@@ -97,10 +97,9 @@ class _Data(NamedTuple):
 
 def read_sweep(path: Path, model: str | None, **options: Any) -> Sweep:
     """The model and the options that are given replace the file's."""
-    sweep = Sweep.parse(read_yaml(path), str(path))
     given = {key: value for key, value in options.items() if value is not None}
     checked = Sweep.parse({"tasks": ["."], **given}, "nlt sweep")
-    sweep = sweep.but(**{key: getattr(checked, key) for key in given})
+    sweep = Sweep.parse(read_yaml(path), str(path)).but(**checked.model_dump(include=set(given)))
     models = (model,) if model else tuple(_from_folder(name, path.parent) for name in sweep.models)
     return sweep.but(name=sweep.name or path.stem, models=models)
 

@@ -3,9 +3,8 @@
 import asyncio
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import dspy
@@ -21,11 +20,11 @@ from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call,
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lab.spending.meter import CapReached, Meter, outages_as_errors
 from nlt_dspy.lab.teaching.labelling import Labeller, for_labelling
-from nlt_dspy.lab.teaching.writing import PER_TOOL, TOKENS_A_MESSAGE, MessageRequest, requests_for
+from nlt_dspy.lab.teaching.writing import PER_TOOL, TOKENS_A_MESSAGE, requests_for
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import LOCAL_MODEL, NO_MODEL, ModelChoice, check_api_base
 from nlt_dspy.program.program import Program
-from nlt_dspy.program.row import TEACHER, WRITTEN, Row
+from nlt_dspy.program.row import WRITTEN, Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.settings import digest
 
@@ -42,23 +41,16 @@ class TeachSettings(Budget):
     seed: NonNegativeInt = 0
     threads: PositiveInt | None = None
 
-    @field_validator("languages")
+    @field_validator("languages", mode="before")
     @classmethod
-    def _one_each(cls, given: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(code.strip() for text in given for code in text.split(",") if code.strip()))
+    def _one_each(cls, given: str | Sequence[str]) -> list[str]:
+        codes = (given if isinstance(given, str) else ",".join(map(str, given))).split(",")
+        return list(dict.fromkeys(filter(None, map(str.strip, codes))))
 
 
 class Taught(NamedTuple):
-    rows: list[tuple[Row, str]]  # Each with the reason to doubt it, if there is one.
+    examples: list[dspy.Example]  # A doubtful one has a `doubt`.
     notes: list[str]
-    capped: bool
-
-    @property
-    def examples(self) -> list[dspy.Example]:
-        return [
-            as_example(row).copy(**{"doubt": doubt} if doubt else {}).with_inputs("message", "history")
-            for row, doubt in self.rows
-        ]
 
 
 def teacher_for(task: Task, given: str | dspy.BaseLM | None, api_base: str | None = None) -> dspy.BaseLM:
@@ -72,7 +64,7 @@ def teacher_for(task: Task, given: str | dspy.BaseLM | None, api_base: str | Non
     return teacher
 
 
-@dataclass(frozen=True)
+@dataclass
 class TeachJob:
     program: Program
     teacher: dspy.BaseLM
@@ -82,7 +74,9 @@ class TeachJob:
     def __post_init__(self) -> None:
         if self.messages is not None and self.settings.languages:
             raise InputError("A language is for messages that the teacher writes. Leave it out to label your own.")
-        Meter(self.settings).wrap(self.teacher)  # Refuses a cap on a price that is not known.
+        Meter(settings := self.settings).wrap(self.teacher)  # Refuses a cap on a price that is not known.
+        wanted = self.program.task, settings.languages, settings.per_tool, settings.seed
+        self._requests = requests_for(*wanted) if self.messages is None else []
 
     @property
     def key(self) -> str:
@@ -96,28 +90,19 @@ class TeachJob:
         meter = Meter(self.settings, journal)
         meter.after_call = progress.step
         with outages_as_errors():
-            if self.messages is None:
-                taught = self._write(meter, progress)
-            else:
-                taught = self._label(self.messages, meter, progress)
+            taught = (
+                self._write(meter, progress) if self.messages is None else self._label(self.messages, meter, progress)
+            )
         meter.check_outage()
         if not len(journal) and capabilities(self.teacher).has_outages and meter.spent.calls:
             raise ModelError(f"{self.teacher.model} gave no answer in time. Check the server.")
-        if not taught.rows and meter.capped:
+        if not taught.examples and meter.capped:
             raise InputError("The cap is too small for a single row. Raise it: a dry run gives the full cost.")
-        if not taught.rows:
+        if not taught.examples:
             journal.clear()
             raise ModelError(f"{self.teacher.model} gave no usable row. {taught.notes[0]} Try a stronger teacher.")
+        journal.wanted = meter.capped  # So that a higher cap resumes.
         return taught
-
-    @cached_property
-    def _requests(self) -> list[MessageRequest]:
-        settings = self.settings
-        return (
-            requests_for(self.program.task, settings.languages, settings.per_tool, settings.seed)
-            if self.messages is None
-            else []
-        )
 
     def _costs(self) -> tuple[Spend, Spend]:
         """Of the writing, and of the labelling."""
@@ -154,8 +139,7 @@ class TeachJob:
         )
         progress.begin("Writing messages", len(self._requests))
         replies = self._each(
-            lambda request: blocking(asyncio.wait_for(request.messages(lm, options), deadline)),
-            self._requests,
+            lambda one: blocking(asyncio.wait_for(one.messages(lm, options), deadline)), self._requests
         )
         names, meter.reserve = self.program.task.names, Spend()
         written = [
@@ -175,20 +159,17 @@ class TeachJob:
         counts = Counter(name for row in kept for name in row.tools)
         if thin := [name for name in names if counts[name] < 3]:
             notes.append(f"Under 3 rows are left for {', '.join(thin[:10])}. Make the descriptions tell tools apart.")
-        return Taught([(row, "") for row in sorted(kept, key=lambda row: row.tools)], notes, meter.capped)
+        return Taught(list(map(as_example, sorted(kept, key=lambda row: row.tools))), notes)
 
     def _label(self, rows: list[Row], meter: Meter, progress: Progress) -> Taught:
         progress.begin("Labelling", len(rows))
-        rows = [row.but(tools=(), calls=None, origin=None) for row in rows]
         labels = self._each(Labeller(self.program, meter.wrap(self.teacher)).label, rows)
-        pairs = zip(rows, labels, strict=True)
-        kept = [(row.but(tools=label.tools, origin=TEACHER), label.doubt) for row, label in pairs if label]
-        notes = [
-            f"The teacher labelled {len(kept)} messages, and {sum(bool(d) for _, d in kept)} are marked as doubtful."
-        ]
+        kept = [label for label in labels if label is not None]
+        doubted = sum("doubt" in label for label in kept)
+        notes = [f"The teacher labelled {len(kept)} messages, and {doubted} are marked as doubtful."]
         if lost := [row.place for row, label in zip(rows, labels, strict=True) if label is None]:
             notes.append(f"{len(lost)} got no label, and are left out. The first is {lost[0]}.")
-        return Taught(kept, notes, meter.capped)
+        return Taught(kept, notes)
 
 
 def _distinct(rows: list[Row]) -> list[Row]:

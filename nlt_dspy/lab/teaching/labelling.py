@@ -1,28 +1,26 @@
 """The teacher's labels for messages."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
+import dspy
 import numpy as np
 
 from nlt_dspy.concurrency import blocking
+from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.decision import Decider
 from nlt_dspy.program.program import Program
-from nlt_dspy.program.row import Row
+from nlt_dspy.program.row import TEACHER, Row
 from nlt_dspy.program.task import Style
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.styles.by_kind import styled_for
 from nlt_dspy.tools.tool import Tool
 
 _SURE = 0.8
-
-
-class Label(NamedTuple):
-    tools: tuple[str, ...]
-    doubt: str = ""
 
 
 def for_labelling(program: Program, lm: Any) -> Program:
@@ -37,15 +35,19 @@ class Labeller:
     def __init__(self, program: Program, lm: Any) -> None:
         self._program, self._lm, self._choice = program, lm, ToolPredictor(for_labelling(program, lm))
 
-    def label(self, row: Row) -> Label:
-        task, reading = self._program.task, self._read(row)
+    def label(self, row: Row) -> dspy.Example:
+        """With a `doubt`, if there is cause for one."""
+        task, reading = self._program.task, self._read(row := row.but(tools=(), calls=None, origin=TEACHER))
         scores = np.array([[reading.scores.get(name, np.nan) for name in task.names]])
-        chosen = tuple(name for name, yes in zip(task.names, Decider(task, None).choose(scores)[0], strict=True) if yes)
-        if reading.basis != "verdict":
-            unsure = [name for name, score in reading.scores.items() if 1 - _SURE < score < _SURE]
-            return Label(chosen, _doubt("unsure of", unsure))
-        # A bare verdict shows no doubt, so the screen gives a second opinion.
-        return Label(chosen, _doubt("the screen disagrees on", _contradicted(self._screen(row), chosen)))
+        chosen = tuple(compress(task.names, Decider(task, None).choose(scores)[0]))
+        if reading.basis == "verdict":  # A bare verdict shows no doubt, so the screen gives a second opinion.
+            cause, names = "the screen disagrees on", _contradicted(self._screen(row), chosen)
+        else:
+            cause, names = "unsure of", [name for name, score in reading.scores.items() if 1 - _SURE < score < _SURE]
+        example = as_example(row.but(tools=chosen))
+        if names:
+            example.doubt = f"{cause} {', '.join(names)}"
+        return example
 
     def agrees(self, row: Row) -> bool:
         """Whether the row's labels stand. Doubt is not enough to drop it, or only the easiest rows would be left."""
@@ -76,7 +78,3 @@ class Labeller:
 
 def _contradicted(scores: dict[str, float], tools: Sequence[str]) -> list[str]:
     return [name for name, score in scores.items() if abs(score - (name in tools)) > _SURE]
-
-
-def _doubt(cause: str, names: Sequence[str]) -> str:
-    return f"{cause} {', '.join(names)}" if names else ""

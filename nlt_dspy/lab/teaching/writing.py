@@ -59,10 +59,7 @@ class MessageRequest(NltAdapter):
     def parse(self, signature: Any, completion: Response) -> Fields:
         lines = visible(text_of(completion)).strip().splitlines()
         lines = [line.strip() for line in lines[: -1 if completion.finish_reason == "length" else None]]
-        lines = [line for line in lines if line]
-        listed = [
-            line for line in lines if _MARKS.sub("", line) != line
-        ] or lines  # The rest is the model's needed talk.
+        listed = [line for line in lines if _MARKS.sub("", line) != line] or lines  # The rest is the model's own talk.
         messages = [_MARKS.sub("", line).strip('"“”„«»*` ') for line in listed]
         if not (messages := [text for text in messages if re.search(r"\w", text) and text[-1] not in ":："]):
             raise ReplyError("the reply has no messages")
