@@ -8,9 +8,9 @@ from nlt_dspy import lab
 from nlt_dspy.lab.measuring.outcome import paired_difference
 
 
-def evaluated(replies, rows, **task):
+def evaluated(replies, rows, tools=TOOLS, **task):
     lm = scripted_lm(lambda request: next(reply for key, reply in replies.items() if key in asked(request)))
-    return lab.evaluate(nlt.Selector(TOOLS, lm=lm, **task), rows, track=False, progress=False)
+    return lab.evaluate(nlt.Selector(tools, lm=lm, **task), rows, track=False, progress=False)
 
 
 def test_the_figures_are_those_worked_out_by_hand():
@@ -83,7 +83,8 @@ def test_arguments_are_checked_for_rows_with_calls():
         row("my order", STATUS),
         row("human", PERSON),
     ]
-    run = evaluated(replies, rows, style="action")
+    never_declined = [tool | {"read_only": True} for tool in TOOLS]
+    run = evaluated(replies, rows, never_declined, style="action")
     assert (run.exact_match, run.metrics["argument_accuracy"], run.metrics["full_success"]) == (0.75, 2 / 3, 0.5)
 
 
