@@ -24,16 +24,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The fast tier: no embedder, no language model, and no cluster or MLflow server.
-check: lint
-	$(PYTEST) -m "not model and not slow"
+# The fast tier: no download, no language model, and nothing that is marked as slow.
+check: install
+	$(MAKE) --no-print-directory -j 2 lint pytest SELECTED='-m "not model and not slow"'
 
 # Many tests wait for a server, so the linters run beside them.
 test: install
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
 pytest: install
-	$(PYTEST)
+	$(PYTEST) $(SELECTED)
 
 check-install:
 	PYTHON="$(PYTHON)" .ci/check-install

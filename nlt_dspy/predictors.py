@@ -50,12 +50,13 @@ _SEARCHED_CHARS = 10_000
 class Predictor(dspy.Predict):
     """A `dspy.Predict` with a default model and adapter of its own. Its saved state holds no LM, and so no key."""
 
-    def __init__(self, signature: Any) -> None:
+    def __init__(self, signature: Any, lm: Callable[[], Any] | None = None) -> None:
         super().__init__(signature)
         self._declared: Any = self.signature
+        self._owners_lm = lm
 
     def default_lm(self) -> dspy.BaseLM | None:
-        raise NotImplementedError
+        return self._owners_lm() if self._owners_lm else dspy.settings.lm
 
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
         """For a call that has not bound one."""
@@ -422,11 +423,8 @@ class GatePredictor(Predictor):
     """Says whether a message needs any tool. It uses the tools and the model of the predictor that it guards."""
 
     def __init__(self, adapter: Callable[[], NltAdapter], lm: Callable[[], Any]) -> None:
-        super().__init__(gate_signature())
-        self._adapter, self._lm = adapter, lm
-
-    def default_lm(self) -> dspy.BaseLM | None:
-        return self._lm()
+        super().__init__(gate_signature(), lm)
+        self._adapter = adapter
 
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
         return self._adapter()

@@ -40,11 +40,8 @@ class ArgumentPredictor(Predictor):
     """Called on its own, it finds the tool of that name, and its model, through the agent's `tools` and `lm`."""
 
     def __init__(self, tools: Callable[[], Mapping[str, Tool]] = dict, lm: Callable[[], Any] | None = None) -> None:
-        super().__init__(FindValues)
-        self._tools, self._lm = tools, lm
-
-    def default_lm(self) -> dspy.BaseLM | None:
-        return self._lm() if self._lm else dspy.settings.lm
+        super().__init__(FindValues, lm)
+        self._tools = tools
 
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
         tools, given = self._tools(), str(inputs.get("tool"))

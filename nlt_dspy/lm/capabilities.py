@@ -19,11 +19,8 @@ class Capabilities:
     listed_as: str = ""  # Its name, if DSPy's list of models may have it.
     system_one: bool = False  # DSPy sends it nothing but decision requests.
     follows_plans: bool = False  # It takes a `Plan`: it scores options, and holds text to a schema.
-    batches: bool = False  # Concurrent calls share a forward pass, which raises both throughput and latency.
-    free: bool = False  # A call costs no money.
+    in_process: bool = False  # It is free and never down, and concurrent calls share a forward pass.
     slow: bool = False  # Each row and each uncached token takes much time, so a compile uses fewer.
-    has_outages: bool = True  # Silence may mean that it is down.
-    concurrency: int = 64  # How many requests of a service it should work on at once.
     honours_tools: bool = False  # It has been seen to pass `tools=` on to the model.
     marks_cache: bool = False  # It caches a prompt only up to a mark.
     refused: set[str] = field(default_factory=set)  # Features that requests leave out.

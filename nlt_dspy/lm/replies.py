@@ -11,8 +11,10 @@ from dspy.lm15 import Response
 from nlt_dspy import limits
 from nlt_dspy.errors import ReplyError
 
-_OPEN = re.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]|◁think▷", re.I)
-_CLOSE = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]|◁/think▷", re.I)
+_OPEN = r"<(?:think|thinking|reasoning)>|\[THINK\]|◁think▷"
+_CLOSE = r"</(?:think|thinking|reasoning)>|\[/THINK\]|◁/think▷"
+_PRIVATE = re.compile(rf"(?:{_OPEN}).*?(?:({_CLOSE})|\Z)", re.I | re.S)
+_OPENED_BY_TEMPLATE = re.compile(rf"\A.*({_CLOSE})", re.I | re.S)
 _STRUCTURE = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[][{}]')
 SECOND_THOUGHT = re.compile(
     r"\b(?:wait|actually|hm+|hold on|hang on|on second thoughts?|correction|i mean|let me (?:re\w+|think|check))\b",
@@ -25,21 +27,9 @@ def visible(reply: str) -> str:
     """The reply with a reasoning model's private text blanked out. Offsets stay as they were."""
     if len(reply) > limits.REPLY_CHARS:
         raise ReplyError(f"The reply has {len(reply):,} characters, over the limit of {limits.REPLY_CHARS:,}.")
-    kept: list[tuple[int, int]] = []
-    start = 0
-    for close in _CLOSE.finditer(reply):
-        opened = _OPEN.search(reply, start, close.start())
-        if opened is None:
-            kept = []  # The template opened the block, so all before it is private.
-        else:
-            kept.append((start, opened.start()))
-        start = close.end()
-    unclosed = _OPEN.search(reply, start)
-    pieces, end = [], 0
-    for left, right in [*kept, (start, unclosed.start() if unclosed else len(reply))]:
-        pieces += ["\n" * (left - end), reply[left:right]]
-        end = right
-    return "".join(pieces)
+    for private in (_PRIVATE, _OPENED_BY_TEMPLATE):  # A block that is never closed is cut off.
+        reply = private.sub(lambda block: "\n" * len(block[0]) if block[1] else "", reply)
+    return reply
 
 
 def without_thinking(response: Response) -> Response:

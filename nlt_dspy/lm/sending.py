@@ -90,6 +90,7 @@ async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, m
         sent = without(request, found.refused | dropped)
         try:
             response = await _once(lm, sent, seconds)
+            trim_history(lm, response)
             break
         except (dspy.LMError, ImportError) as error:
             fault = faults.explained(error, lm, failures + 1)
@@ -114,6 +115,7 @@ async def _with_retries(lm: dspy.BaseLM, request: Request, tokens: int | None, m
             meter(0, fault)
         try:
             response = await _once(lm, without(request, found.refused | dropped - {feature}), seconds)
+            trim_history(lm, response)
             dropped.remove(feature)
         except dspy.LMError as error:
             fault = faults.explained(error, lm, 1)
@@ -135,12 +137,6 @@ def _delay(fault: NltError, failures: int) -> float | None:
 
 
 async def _once(lm: dspy.BaseLM, request: Request, seconds: Any) -> Response:
-    response = await _call(lm, request, seconds)
-    trim_history(lm, response)
-    return response
-
-
-async def _call(lm: dspy.BaseLM, request: Request, seconds: Any) -> Response:
     found, once = capabilities(lm), copy.copy(lm)
     once.num_retries = 0  # DSPy would retry an exhausted quota, and sleep through a day's Retry-After.
     if not isinstance(lm.engine, str):

@@ -27,7 +27,8 @@ from nlt_dspy.selector import Selection, Selector, as_row
 from nlt_dspy.tools.offered import offered
 
 OPEN_ROUTES = ("/", "/health", "/docs", "/openapi.json")
-_SLOTS = 64  # Requests worked on at once, where no model sets the number.
+_SLOTS = 64  # Requests worked on at once.
+_IN_PROCESS_SLOTS = 8  # Those share a model's forward passes.
 _PROXY_SLOTS = 256  # Those mostly wait for the upstream.
 _THREADS = 4
 _QUOTED_CHARS = 200
@@ -59,7 +60,7 @@ class Service:
     def __post_init__(self) -> None:
         lm, self.metrics = self.served.lm, Metrics()
         self.drift = Drift(self.metrics.registry)
-        usual = _PROXY_SLOTS if self.upstream else capabilities(lm).concurrency if lm else _SLOTS
+        usual = _PROXY_SLOTS if self.upstream else _IN_PROCESS_SLOTS if lm and capabilities(lm).in_process else _SLOTS
         self.places = self.concurrency or usual
         self.slots = asyncio.Semaphore(self.places)
         # More threads than cores would only contend. Long requests have their own, so that they stall no others.

@@ -44,9 +44,6 @@ class Ask(StyleAdapter):
     def form(self) -> str:
         return "You will be asked about one tool at a time."
 
-    def example(self, demo: Demo, tools: Sequence[Tool]) -> None:
-        return None  # A demo is asked about single tools, which `prompt` picks.
-
     def prompt(self, instructions: str, demos: Sequence[Demo]) -> Prompt:
         examples = [pair for number, demo in enumerate(demos) for pair in self._shown(demo, number)]
         written = f"{_question(self.names[0], self.conversation)} {_NO_REASONS}"

@@ -52,10 +52,8 @@ class Native(CallStyle):
     def catalog(self, tools: Sequence[Tool]) -> str:
         return ""
 
-    def example(self, demo: Demo, tools: Sequence[Tool]) -> None:
-        return None  # Demos are tool-call turns rather than text; `prompt` adds them.
-
     def prompt(self, instructions: str, demos: Sequence[Demo]) -> Prompt:
+        """Demos are turns with tool calls, and not text."""
         prompt = super().prompt(instructions, [])
         turns = [turn for index, demo in enumerate(demos) for turn in self._turns(demo, index)]
         return replace(prompt, messages=(*turns, *prompt.messages))
@@ -71,7 +69,7 @@ class Native(CallStyle):
     async def send(self, lm: dspy.BaseLM, request: lm15.Request) -> lm15.Response:
         response = await super().send(lm, request)
         wrote_a_call = response.tool_calls or looks_like_a_call(response.text or "", self.wire_names.values())
-        if not (wrote_a_call or capabilities(lm).honours_tools):
+        if not (wrote_a_call or capabilities(lm).honours_tools or capabilities(lm).in_process):
             await self._prove_tools_arrive(lm, request, response)
         capabilities(lm).honours_tools = True
         return response

@@ -38,7 +38,7 @@ def attempt(ask: Callable[[Row, Usage], R], row: Row) -> Attempt[R]:
 
 def threads_for(lm: dspy.BaseLM | None, asked: int | None, timed: bool = False) -> int:
     """Batching would inflate each message's time where that is `timed`."""
-    batches = lm is not None and capabilities(lm).batches
+    batches = lm is not None and capabilities(lm).in_process
     return asked or (1 if lm is None or (batches and timed) else _BATCH if batches else _THREADS)
 
 

@@ -73,7 +73,7 @@ def one_call(price: Price | None, read: float, written: float, cached: float = 0
 
 def price_of(lm: dspy.BaseLM) -> Price | None:
     """From DSPy's price list, where a zero also stands for a model that is billed in some other way."""
-    if capabilities(lm).free:
+    if capabilities(lm).in_process:
         return Price()
     provider, known = provider_of(lm.model), listed_info(lm.model)
     read, written = known.get("input_cost_per_token"), known.get("output_cost_per_token")

@@ -187,7 +187,7 @@ class _Engine:
                 response = await deliver(lm, request, tokens, self._before_retry)
         except TimeoutError:
             waited, meter.capped = time.monotonic() - started, True
-            hung = capabilities(lm).has_outages and waited > max(_HUNG_TIMES * self._slowest_seconds, 1)
+            hung = not capabilities(lm).in_process and waited > max(_HUNG_TIMES * self._slowest_seconds, 1)
             if hung and not self._proposes:
                 meter.trouble = meter.trouble or ModelError(f"{lm.model} gave no answer in {waited:.0f} s.")
             raise CapReached("max_time") from None

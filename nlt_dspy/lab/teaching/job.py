@@ -94,7 +94,7 @@ class TeachJob:
                 self._write(meter, progress) if self.messages is None else self._label(self.messages, meter, progress)
             )
         meter.check_outage()
-        if not len(journal) and capabilities(self.teacher).has_outages and meter.spent.calls:
+        if not len(journal) and not capabilities(self.teacher).in_process and meter.spent.calls:
             raise ModelError(f"{self.teacher.model} gave no answer in time. Check the server.")
         if not taught.examples and meter.capped:
             raise InputError("The cap is too small for a single row. Raise it: a dry run gives the full cost.")
@@ -122,8 +122,8 @@ class TeachJob:
                 return None
 
         can = capabilities(self.teacher)
-        threads = threads_for(self.teacher, self.settings.threads or (_BATCH_SIZE if can.batches else None))
-        return each(attempt, items, threads, probe=can.has_outages)
+        threads = threads_for(self.teacher, self.settings.threads or (_BATCH_SIZE if can.in_process else None))
+        return each(attempt, items, threads, probe=not can.in_process)
 
     def _write(self, meter: Meter, progress: Progress) -> Taught:
         lm, caps, (writing, checking) = meter.wrap(self.teacher, proposes=True), self.settings, self._costs()

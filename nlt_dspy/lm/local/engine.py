@@ -28,15 +28,7 @@ def _load(source: str, device: str | None, dtype: str | None) -> "Network":
 class LocalEngine:
     """Loads its weights on first use, once a process however often it is copied."""
 
-    declared_capabilities: ClassVar[dict[str, Any]] = {
-        "follows_plans": True,
-        "honours_tools": True,
-        "batches": True,
-        "free": True,
-        "slow": True,
-        "has_outages": False,
-        "concurrency": 8,
-    }
+    declared_capabilities: ClassVar = {"in_process": True, "follows_plans": True, "slow": True}
 
     def __init__(self, source: str, device: str | None = None, dtype: str | None = None) -> None:
         self.source, self.device, self.dtype = source, device, dtype
