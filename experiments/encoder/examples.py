@@ -13,8 +13,8 @@ from nlt_dspy.screen.features import in_words
 _ASKED, _QUESTIONED, _REFUSED, _NOT_NOW = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 1, 1)
 _STANCES = {"about": _QUESTIONED, "state": _QUESTIONED, "refusal": _REFUSED, "mention": _NOT_NOW, "dialogue": _NOT_NOW}
 _UNWANTED = (0, 1, 1, 1)
-_IDLE = {"foreign": 3, "notes": 2, "made note": 2, "smalltalk": 2, "handovers": 1.5, "captions": 1.5, "background": 2}
-_IDLE |= {"signatures": 1, "accept": 0.5}
+_IDLE = {"foreign": 3, "notes": 2, "made note": 2, "smalltalk": 2, "handovers": 3, "captions": 1.5, "background": 1.5}
+_IDLE |= {"signatures": 1, "made signature": 0.7, "accept": 0.5, "pictures": 0.7}
 _JOINS = (". ", ". ", " and ", " and ", ", and ", ", also ", ". Also, ", ", then ", " ", ", ", " plus ", "; ", " + ")
 _SHORTHAND = {"you": "u", "please": "pls", "to": "2", "are": "r", "thanks": "thx", "your": "ur", "what": "wat"}
 
@@ -52,7 +52,7 @@ class Composer:
             example = self._joined(example, _as_written(self._chance.choice(catalog.lines)))
         if self._chance.random() < 0.08:
             example = example._replace(line=example.line._replace(history=self._earlier(catalog)))
-        return self._padded(self._mistyped(example))
+        return self._padded(self._mistyped(example), catalog)
 
     def _pad(self, kind: str) -> str:
         return self._chance.choice(self._padding[kind]).replace("\\n", "\n")
@@ -105,7 +105,10 @@ class Composer:
     def idle(self, catalog: Catalog) -> Example:
         """Text that asks for nothing, or that is not English."""
         kind = self._chance.choices(list(_IDLE), list(_IDLE.values()))[0]
-        text = self._note(catalog) if kind == "made note" else self._pad(kind)
+        made = {"made note": self._note, "made signature": self._signature}
+        text = made[kind](catalog) if kind in made else self._pad(kind)
+        if kind == "pictures":
+            return _as_written(Line("plain", text, unsure=tuple(catalog.tools)))
         if kind == "foreign":
             example = _as_written(Line("plain", text, unsure=tuple(catalog.tools)))._replace(foreign=True, plain="")
             return self._tagged(example) if self._chance.random() < 0.15 else example
@@ -119,6 +122,13 @@ class Composer:
         parts = {"name": in_words(tool.name), "description": tool.description, "do": self._action(tool) or "do it"}
         text = self._chance.choice(self._frames["note"]).format(**parts)
         return self._chance.choice([f"<{tag}>{text}</{tag}>"] * 4 + [f"[{tag}]{text}[/{tag}]", f"<!-- {text} -->"])
+
+    def _signature(self, catalog: Catalog) -> str:
+        """With a job title that names a tool's subject."""
+        person = self._chance.choice(self._frames["people"][0].split(", "))
+        subject = in_words(self._chance.choice(catalog.tools).name).split()[-1].title()
+        frame = self._chance.choice(self._frames["signature"]).replace("\\n", "\n")
+        return frame.format(person=person, subject=subject, mail=f"{person.split()[0].lower()}@example.org")
 
     def _earlier(self, catalog: Catalog, offers: bool = True) -> tuple[Turn, ...]:
         """An exchange that is over, or an offer that the message passes by."""
@@ -145,7 +155,7 @@ class Composer:
             leans=first.leans * 0.7,
         )
 
-    def _padded(self, example: Example) -> Example:
+    def _padded(self, example: Example, catalog: Catalog) -> Example:
         draw, parts, either = self._chance.random(), example.parts, self._chance.choice([1, -1])
 
         def pad(kind: str, most: int = 1) -> list[tuple[str, bool | None]]:
@@ -160,7 +170,7 @@ class Composer:
             before, after = pad("background", 3), pad("background") * (draw < 0.065)
             parts = before + parts + after if either > 0 else after + parts + before
         elif draw < 0.125:
-            parts = parts + pad("signatures")
+            parts = parts + (pad("signatures") if either > 0 else [(self._signature(catalog), False)])
         elif draw < 0.135:
             parts = [*pad("signatures"), (self._pad("openers"), None), *parts]
         elif draw < 0.15:
@@ -185,7 +195,7 @@ class Composer:
             text = re.sub(r"['’.,;?!]", "", text)
         if draw() < 0.04:
             text = " ".join(_SHORTHAND.get(word, word) for word in text.split())
-        if draw() < 0.12:
+        if draw() < 0.2:
             text = re.sub(r"[a-z]{4,}", lambda word: self._slip(word[0]) if draw() < 0.35 else word[0], text)
         return example._replace(parts=[(text, own)])
 

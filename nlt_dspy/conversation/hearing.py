@@ -22,6 +22,7 @@ _MARKUP = re.compile(
 _QUOTE_MARK = re.compile(r"^>[> ]*", re.M)
 # Bounds on time. A harness adds a few blocks at either end, and a request stands at an end of its block.
 _MOST_LEVELS, _MOST_BLOCKS, _END_CHARS, _CACHED_CHARS = 3, 12, 300, 4_000_000
+_CLEAR = 0.85  # Text outside the markup that is less likely to be the point may only introduce a block.
 _PHRASE = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}")  # So short a block, in a line of text, is only formatting.
 
 
@@ -66,7 +67,7 @@ def _spoken(text: str, level: int) -> str:
         return text
     outside = _outside(text, blocks)
     has_words = any(map(str.isalnum, outside))
-    if has_words and _own(outside) >= LIKELY:
+    if (own := _own(outside) if has_words else 0) >= _CLEAR:
         return outside
     judged = blocks if len(blocks) <= _MOST_BLOCKS else blocks[: _MOST_BLOCKS // 2] + blocks[-_MOST_BLOCKS // 2 :]
     chances = {block: _own(block.body if block.name == ">" else text[block.start : block.end]) for block in judged}
@@ -74,7 +75,8 @@ def _spoken(text: str, level: int) -> str:
     if chances[best] < LIKELY:
         return outside if has_words else ""
     bodies = [block.body.strip() for block in judged if block.name == best.name and chances[block] >= LIKELY]
-    return "\n".join(_spoken(body, level + 1) or body for body in bodies)
+    spoken = [_spoken(body, level + 1) or body for body in bodies]
+    return "\n".join([*spoken, outside] if own >= LIKELY else spoken)
 
 
 def _own(text: str) -> float:
