@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from nlt_dspy.screen.embedders import QUANTIZED_SUFFIX, SCALE_SUFFIX, find_embed
 from nlt_dspy.telemetry import import_onnxruntime
 from nlt_dspy.tokenizer import TextTokenizer
 
-_BATCH_TOKENS = 2048
 # Tokens a word, set by hand: an English tokenizer stays under the first for English, and passes the second for others.
 _ENGLISH_RATE, _FOREIGN_RATE = 1.5, 2.2
 _FOREIGN = "möchte wissen warum vorrei sapere quando quiero cambiar voudrais savoir"
@@ -132,23 +131,12 @@ class OnnxEncoder(Encoder):
         return self._tokenizer.encode(text)
 
     def token_vectors(self, rows: list[list[int]]) -> list[np.ndarray]:
-        if self.quantized:
-            return [tokens for (tokens,) in each(self._run, [[ids] for ids in rows])]
-        waiting, found = sorted(range(len(rows)), key=lambda i: -len(rows[i])), dict[int, np.ndarray]()
-        while waiting:
-            size = max(1, _BATCH_TOKENS // len(rows[waiting[0]]))
-            batch, waiting = waiting[:size], waiting[size:]
-            found.update(zip(batch, self._run([rows[i] for i in batch]), strict=True))
-        return [found[i] for i in range(len(rows))]
+        return each(self._run, rows)
 
-    def _run(self, rows: list[list[int]]) -> list[np.ndarray]:
-        ids = np.zeros((len(rows), len(rows[0])), np.int64)
-        mask = np.zeros_like(ids)
-        for index, row in enumerate(rows):
-            ids[index, : len(row)], mask[index, : len(row)] = row, 1
-        feeds: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        vectors = self._session.run([self._output], {name: feeds[name] for name in self._inputs})[0]
-        return [vectors[index, : len(row)] for index, row in enumerate(rows)]
+    def _run(self, row: list[int]) -> np.ndarray:
+        ids = np.array([row], np.int64)
+        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return self._session.run([self._output], {name: feeds[name] for name in self._inputs})[0][0]
 
 
 def _initializers(matrices: Mapping[str, Matrix], quantized: bool) -> dict[str, np.ndarray]:

@@ -51,7 +51,9 @@ _SEVERAL_TOOLS = 0.02  # With a smaller share of rows that need several tools, a
 _BACKGROUND, _NEVER = 2.0, 30.0  # Sentence penalties: for such rows, and for `max_tools: 1`.
 _QUIET_SHARE, _QUIET_ROWS = 0.05, 30  # With fewer rows that need no tool, small talk is added.
 _ON_TOPIC = 0.48  # The likeness to a tool or row at which a line of small talk is left out.
-_HALF_TRUST_GAIN = 30.0  # In log-likelihood over the encoder alone. Rows that gain this much get half of the trust.
+# Rows get half of the trust if they gain this much log-likelihood over the encoder alone. Where each needs one tool,
+# they were mostly written as easy examples, and what they gain does not carry over to harder messages.
+_HALF_TRUST, _HALF_TRUST_ONE_TOOL_EACH = 4.0, 50.0
 _JOINED_SHARE, _MOST_JOINED, _JOINS = 0.2, 150, (" and ", ". ", ", also ")
 _USUAL_MENTIONS, _HARMED = 0.03, 0.5  # The share of messages taken to hold a stance that the rows do not show.
 
@@ -104,7 +106,9 @@ def fit_screen(
     catalog = training.catalog(taught)
     catalog.by_tool["rows"] = truth[taught].sum(axis=0)
     whole = {name: np.array([evidence[place].features[name][0] for place in teaching]) for name in evidence[0].features}
-    model, catalog.by_tool["bias"] = _fit_model(whole, truth[scored][teaching], unknown[scored][teaching], catalog)
+    half_trust = _HALF_TRUST if several else _HALF_TRUST_ONE_TOOL_EACH
+    labels = truth[scored][teaching], unknown[scored][teaching]
+    model, catalog.by_tool["bias"] = _fit_model(whole, *labels, catalog, half_trust)
     if model.wordless and not reader.encoder.knows_only_english:
         model = model.but(wordless=model.wordless | {"bias": model.wordless["bias"] + _TRANSLATED})
     model = model.but(sentence_penalty=_NEVER if task.max_tools == 1 else 0.0 if several else _BACKGROUND)
@@ -267,7 +271,7 @@ class _Training:
 
 
 def _fit_model(
-    measured: Arrays, truth: np.ndarray, unknown: np.ndarray, catalog: ToolIndex
+    measured: Arrays, truth: np.ndarray, unknown: np.ndarray, catalog: ToolIndex, half_trust: float
 ) -> tuple[ScreenModel, np.ndarray]:
     """The model, and each tool's own bias."""
     counts = catalog.by_tool["rows"]
@@ -288,12 +292,14 @@ def _fit_model(
     logits = own_logits(model, measured, catalog._replace(by_tool={"rows": counts, "bias": bias}))
     rivalry = fit_named({name: values * known for name, values in with_lead(logits).items()}, truth)
     model = model.but(rivalry=rivalry or model.rivalry)
+    # The encoder gets its own scale too, since the calibration would mend that anyway.
+    alone = {"encoder": measured["encoder"] * known}
     before, after = (
         np.nansum(np.logaddexp(0, np.where(truth, -own, own)) * known)
-        for own in (measured["encoder"], weighted(model.rivalry, with_lead(logits)))
+        for own in (weighted(fit_named(alone, truth), alone), weighted(model.rivalry, with_lead(logits)))
     )
     gain = max(float(before - after), 0)
-    return model.but(trust=round(gain / (gain + _HALF_TRUST_GAIN), 3)), bias
+    return model.but(trust=round(gain**2 / (gain**2 + half_trust**2), 3)), bias
 
 
 def _scored(rows: Sequence[Row], fold: np.ndarray, tools: int, seed: int) -> list[int]:
