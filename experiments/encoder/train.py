@@ -31,7 +31,7 @@ from nlt_dspy.tokenizer import TextTokenizer
 SOURCES = {"hwu64": 5, "thingpedia": 3, "dstc11": 3, "multidogo": 2, "star": 1, "tldr": 3, "aws_cli": 2, "seal": 2}
 SOURCES |= {"toollinkos": 2, "mcpm_servers": 2, "azure_mcp": 1, "arcade": 1, "toolverifier": 1, "mycroft": 1}
 SOURCES |= {"typeagent": 1, "acebench": 1, "apibank": 0.5, "toolalpaca": 0.5}
-_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS, _IDLE_ROWS = 3, 22, 12, 3, 7  # In one step.
+_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS, _IDLE_ROWS = 3, 22, 12, 9, 7  # In one step.
 _RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1e-3, 20, 0.62, 1.3
 
 
@@ -95,7 +95,8 @@ class Trainer(nn.Module):
         context = present * (torch.arange(tokens.shape[1]) >= torch.tensor(starts)[:, None]).to(DEVICE)
         matches, gist, own_logits, cues = self.reader.digest(tokens, present, context)
         tool_tokens, tool_present = _padded(vectors[len(ids) :])
-        described = self.reader.digest(tool_tokens, tool_present, 0 * tool_present)[1]
+        gists = self.reader.digest(tool_tokens, tool_present, 0 * tool_present)[1]
+        described = normalize(gists + normalize((tool_tokens * _unmarked(tool_present)[..., None]).sum(1)))
         pool = torch.stack([*described, *self._past_tools])
         labels = _Labels(groups, tools, pool.detach())
         near = affinity(matches, gist, present, pool)
@@ -220,7 +221,7 @@ class _Labels:
         return {
             "spoken": 0.5 * (missed * offered).sum() / len(chosen),
             "stance": 1.5 * stance.mean(),
-            "due": 0.15 * _where_known(logits[..., 5], self._due[rows, chosen]),
+            "due": 0.4 * _where_known(logits[..., 5], self._due[rows, chosen]),
         }
 
 

@@ -77,8 +77,9 @@ class Reader:
 
     def gist(self, text: str) -> tuple[np.ndarray, bool]:
         """Of a text's opening, as one vector, with whether it is foreign."""
-        read, _, (foreign, *_) = self._window([(text, self._tokens(text)[:TOOL_TOKENS])], ())
-        return read.gist[0], foreign > LIKELY
+        read, (whole,), (foreign, *_) = self._window([(text, self._tokens(text)[:TOOL_TOKENS])], ())
+        # The plain mean keeps words that the learned pooling passes over in a catalog unlike those of training.
+        return unit(read.gist[0] + unit(whole.tokens.sum(0))), foreign > LIKELY
 
     def _tokens(self, text: str) -> list[int]:
         return self.tokenizer.encode(text) or self.tokenizer.encode(".")

@@ -293,10 +293,11 @@ def _fit_model(
     rivalry = fit_named({name: values * known for name, values in with_lead(logits).items()}, truth)
     model = model.but(rivalry=rivalry or model.rivalry)
     # The encoder gets its own scale too, since the calibration would mend that anyway.
-    alone = {"encoder": measured["encoder"] * known}
+    alone = {"encoder": measured["encoder"]}
+    rescaled = weighted(fit_named(alone, truth, unknown=np.isnan(known)), alone)
     before, after = (
         np.nansum(np.logaddexp(0, np.where(truth, -own, own)) * known)
-        for own in (weighted(fit_named(alone, truth), alone), weighted(model.rivalry, with_lead(logits)))
+        for own in (rescaled, weighted(model.rivalry, with_lead(logits)))
     )
     gain = max(float(before - after), 0)
     return model.but(trust=round(gain**2 / (gain**2 + half_trust**2), 3)), bias
