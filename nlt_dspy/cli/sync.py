@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from nlt_dspy.cli.destinations import usual_out
 from nlt_dspy.cli.hints import compile_hint
 from nlt_dspy.cli.init import SOURCES_HELP, listed_sources
 from nlt_dspy.cli.output import show, tell
@@ -92,8 +93,8 @@ def _as_last_compiled(task: "Task", path: Path, separate: Path) -> tuple["Task",
     from nlt_dspy.program.opening import open_program
     from nlt_dspy.tools.tool import match_tools
 
-    name = f"{path.resolve().parent.name if path.stem.lower() == 'task' else path.stem}.json"
-    places = (Path(name), path.resolve().parent.with_name(name))
+    name = usual_out(path, task)
+    places = (name, path.resolve().parent.parent / name)
     if not (file := next((file for file in places if file.is_file() and not file.samefile(path)), None)):
         tell(f"The task reads its tools from {separate}, and there is no {name} to show what they were before.")
         return task, {}

@@ -21,9 +21,8 @@ _NUMBER = re.compile(r"[\s_.#(-]{0,4}\d{1,9}\)?$")
 _ORDERED = re.compile(
     r"(?:(?:first|second|third|primary|secondary)[\s_-]+)?(tool|label|intent)s?(?:[\s_.-][a-e])?", re.I
 )
-_OTHERS = {
-    name_key(field): field for field in ("history", "calls", "results", "must_mention", "group", "offered", "today")
-}
+_FIELDS = ("history", "calls", "results", "must_mention", "group", "offered", "today")
+_OTHERS = {name_key(field): field for field in _FIELDS}
 IMPLY_LABELS = {"calls", "results"}
 LABEL_SEPARATOR = re.compile(r"[|;,\n]")
 NO_TOOL = {"", "none", "notool", "notools", "null"}
@@ -69,12 +68,11 @@ class Columns:
         """A row's field for each column that has one."""
         message = self.message_in(header)
         labels = self.labels_in(name for name in header if name != message)
-        found = ", ".join(map(repr, header[:12]))
         if message is None and {"rasa_nlu_data", "isTemplate", "userSays", "trainingPhrases"}.intersection(header):
             raise InputError(f"{where}: the JSON of Rasa and Dialogflow is not supported. Give nlu.yml, or a table.")
         if message is None:
             raise InputError(
-                f"{where}: no column is called {self.message or 'message'!r} (found {found}). "
+                f"{where}: no column is called {self.message or 'message'!r} (found {header[:12]}). "
                 "Add a header, or name the column with --message-column."
             )
         fields = {name: _OTHERS[name_key(name)] for name in header if name_key(name) in _OTHERS}
@@ -101,20 +99,16 @@ def label_columns(records: list[Record], header: list[str], columns: Columns) ->
 
     A label column that is empty in every row, or holds vectors of 1 and 0, yields to any other that gives labels.
     """
-    listed = columns.labels_in(header)
+    listed, free = columns.labels_in(header), [name for name in header if name_key(name) not in _OTHERS]
     if columns.labels:
         return listed, []
     if len(listed) > 1 and tool_columns(records, listed, strict=False) == listed:  # As "Tool A" and "Tool B".
-        return [], tool_columns(records, _without_fields(header))
+        return [], tool_columns(records, free)
     used = [name for name in header if not all(_names_nothing(record.cells.get(name)) for record in records)]
     if (named := columns.labels_in(used)) or IMPLY_LABELS.intersection(map(name_key, used)):
         return named, []
-    marked = tool_columns(records, _without_fields(name for name in header if name not in listed))
+    marked = tool_columns(records, [name for name in free if name not in listed])
     return [] if marked else listed, marked
-
-
-def _without_fields(header: Iterable[str]) -> list[str]:
-    return [name for name in header if name_key(name) not in _OTHERS]
 
 
 def _names_nothing(cell: Any) -> bool:

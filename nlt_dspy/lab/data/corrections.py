@@ -60,15 +60,12 @@ class Corrections:
     def __len__(self) -> int:
         return len(self._by_key)
 
-    def applied(self, rows: list[Row], tools_of: Callable[[Row], Sequence[str]]) -> list[Row]:
+    def applied(self, row: Row, tools_of: Callable[[Row], tuple[str, ...]]) -> Row:
         """`tools_of` reads a correction's labels as the task's names."""
-        return [self._corrected(row, tools_of) for row in rows] if self._by_key else rows
-
-    def _corrected(self, row: Row, tools_of: Callable[[Row], Sequence[str]]) -> Row:
-        if (correction := self._by_key.get(content_key(row))) is None:
+        if row not in self:
             return row
         self._matched += 1
-        tools = tuple(tools_of(correction))
+        tools = tools_of(self._by_key[content_key(row)])
         row = row.but(reviewed=True, origin=None if row.origin == TEACHER else row.origin)
         if tools == row.tools:
             return row

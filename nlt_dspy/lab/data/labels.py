@@ -36,7 +36,7 @@ def rows_for(task: Task, data: Any, corrections: Corrections | None = None) -> l
             where = rows[0].place.rpartition(",")[0]
             warnings.warn(f"{where}: no row marks the column {column!r}. Marks are 1, yes, true or x.", stacklevel=3)
     corrections = Corrections.beside(data) if corrections is None else corrections
-    rows = corrections.applied(rows, tools_of)
+    rows = [corrections.applied(row, tools_of) for row in rows]
     by_user = {row.key for row in rows if not row.by_model}
     rows = [row for row in rows if not (row.by_model and row.key in by_user)]  # The user's label is trusted first.
     _warn_of_conflicts(rows)

@@ -32,6 +32,8 @@ from nlt_dspy.lab.data.log_lines import conversation_key
 from nlt_dspy.program.row import TEACHER, WRITTEN, Row
 from nlt_dspy.tools.tool import name_key
 
+_SEPARATORS = {"offered": LABEL_SEPARATOR, "must_mention": re.compile(r"\|")}
+
 
 class NoRowsError(InputError):
     def __init__(self, where: str) -> None:
@@ -131,45 +133,33 @@ def summary(examples: Sequence[Any], where: str, labelled: bool = True) -> str:
 
 
 def _from_table(records: list[Record], where: str, columns: Columns, labelled: bool) -> list[dspy.Example]:
-    headers = {tuple(record.cells): record.where for record in reversed(records)}
-    fields = {header: columns.fields_in(list(header), place) for header, place in reversed(headers.items())}
-    named = {name: field for header in fields.values() for name, field in header.items()}
-    header = list(dict.fromkeys(name for header in fields for name in header if named.get(name) != "message"))
-    others = [name for name in header if name not in named]
-    records = without_total(records, others)
-    listed, marked = label_columns(records, header, columns) if labelled else ([], [])
-    used = f"messages in {columns.message_in(named)!r}"
-    if labelled:
-        implying = [name for name in named if named[name] in IMPLY_LABELS]
-        labels = marked or listed or ([] if columns.labels else implying)
-        if not labels:
-            raise InputError(
-                f"{where}: no column is called {columns.labels or 'tools'!r} (found {header[:12]}). "
-                "Name the labels' column with --label-column, or give each tool a column of 1 and 0."
-            )
-        _refuse_unlabelled(records, [*labels, *implying])
-        used += f", labels in {', '.join(map(repr, labels[:4]))}{' and more' if len(labels) > 4 else ''}"
-    rows = [_row(record, fields[tuple(record.cells)], listed, marked) for record in records]
-    if columns.none:
-        rows = _without_label(rows, columns.none, where)
-    unread = [] if listed else [name for name in others if name not in marked]
-    return [as_example(r if labelled else r.but(tools=()), columns_used=used, columns_unread=unread) for r in rows]
-
-
-def _without_label(rows: list[Row], label: str, where: str) -> list[Row]:
-    kept = [row.but(tools=tuple(name for name in row.tools if name_key(name) != name_key(label))) for row in rows]
-    if all(row.tools == before.tools for row, before in zip(kept, rows, strict=True)):
-        warnings.warn(f"{where}: no row has the label {label!r}. Check --none-label.", stacklevel=2)
-    return kept
-
-
-def _refuse_unlabelled(records: list[Record], columns: list[str]) -> None:
-    if places := [record.where for record in records if not any(name in record.cells for name in columns)]:
-        others = "".join(f" Nor has {place.rpartition(', ')[2]}." for place in places[1:5])
+    names = list(dict.fromkeys(name for record in records for name in record.cells))
+    fields = columns.fields_in(names, where)
+    others = [name for name in names if name not in fields]
+    records, used = without_total(records, others), f"messages in {columns.message_in(fields)!r}"
+    if not labelled:
+        return [as_example(_row(record, fields), columns_used=used) for record in records]
+    listed, marked = label_columns(records, [name for name in names if fields.get(name) != "message"], columns)
+    implying = [name for name in fields if fields[name] in IMPLY_LABELS]
+    if not (shown := marked or listed or ([] if columns.labels else implying)):
         raise InputError(
-            f"{places[0]}: it has no labels, not even an empty {columns[0]!r}.{others} In a table, use the header's "
+            f"{where}: no column is called {columns.labels or 'tools'!r} (found {names[:12]}). "
+            "Name the labels' column with --label-column, or give each tool a column of 1 and 0."
+        )
+    if places := [record.where for record in records if record.cells.keys().isdisjoint([*shown, *implying])]:
+        more = "".join(f" Nor has {place.rpartition(', ')[2]}." for place in places[1:5])
+        raise InputError(
+            f"{places[0]}: it has no labels, not even an empty {shown[0]!r}.{more} In a table, use the header's "
             'separator, and end the line with one if it needs no tool. In JSON, write "tools": [] for no tool.'
         )
+    rows = [_labelled(_row(record, fields), record.cells, listed, marked) for record in records]
+    if none := name_key(columns.none or ""):
+        if not any(none in map(name_key, row.tools) for row in rows):
+            warnings.warn(f"{where}: no row has the label {columns.none!r}. Check --none-label.", stacklevel=2)
+        rows = [row.but(tools=tuple(name for name in row.tools if name_key(name) != none)) for row in rows]
+    used += f", labels in {', '.join(map(repr, shown[:4]))}{' and more' if len(shown) > 4 else ''}"
+    unread = [] if listed else [name for name in others if name not in marked]
+    return [as_example(row, columns_used=used, columns_unread=unread) for row in rows]
 
 
 def as_example(row: Row, **how_read: Any) -> ReadExample:
@@ -181,25 +171,25 @@ def as_example(row: Row, **how_read: Any) -> ReadExample:
     return example
 
 
-def _row(record: Record, fields: dict[str, str], listed: list[str], marked: list[str]) -> Row:
+def _row(record: Record, fields: dict[str, str]) -> Row:
+    """With no labels yet."""
     where, cells = record
-    values = {field: cells[name] for name, field in fields.items() if field != "tools"}
+    values = {field: cells.get(name) for name, field in fields.items() if field != "tools"}
     values = {field: cell for field, cell in values.items() if field == "message" or not is_blank(cell) or cell == []}
+    for field, cell in values.items():
+        if field == "message" and isinstance(cell, int | float | str):
+            values[field] = str(cell).replace("\r\n", "\n").strip()
+        elif field in ("history", "calls", "results") and isinstance(cell, str):
+            values[field] = parse_json(cell, f"{where}, {field}")
+        elif field in _SEPARATORS and isinstance(cell, str):
+            values[field] = items_in(cell, _SEPARATORS[field], where)
     origin = next((mark_in(cell) for name, cell in cells.items() if name.strip().lower() == "origin"), None)
-    if origin in (WRITTEN, TEACHER):
-        values["origin"] = origin
-    for field in ("history", "calls", "results"):
-        if isinstance(values.get(field), str):
-            values[field] = parse_json(values[field], f"{where}, {field}")
-    if isinstance(values.get("offered"), str):
-        values["offered"] = items_in(values["offered"], LABEL_SEPARATOR, where)
-    if isinstance(values.get("must_mention"), str):
-        values["must_mention"] = items_in(values["must_mention"], re.compile(r"\|"), where)
-    if isinstance(values["message"], int | float | str):
-        values["message"] = str(values["message"]).replace("\r\n", "\n").strip()
-    row = Row.parse(values | {"place": where}, where)
+    return Row.parse(values | {"place": where, "origin": origin if origin in (WRITTEN, TEACHER) else None}, where)
+
+
+def _labelled(row: Row, cells: dict[str, Any], listed: list[str], marked: list[str]) -> Row:
     if marked:
         return row.but(tools=tuple(name for name in marked if mark_in(cells.get(name)) in YES))
     if labels := [cells[name] for name in listed if cells.get(name) is not None]:
-        return row.but(tools=tuple(item for cell in labels for item in items_in(cell, LABEL_SEPARATOR, where)))
+        return row.but(tools=tuple(item for cell in labels for item in items_in(cell, LABEL_SEPARATOR, row.place)))
     return row.but(tools=tuple([call.name for call in row.calls or ()] or row.results or ()))

@@ -52,8 +52,7 @@ def under_header(lines: Lines, where: str, columns: Columns) -> Iterator[Record]
         return
     start, header = header_in(first, columns)
     header = header or [cell[:40] for cell in first[0][1]]
-    fields = columns.fields_in(header, where)
-    message = next(name for name, field in fields.items() if field == "message")
+    blank = {name: "" for name, field in columns.fields_in(header, where).items() if field == "message"}
     width = 1 + max(index for index, name in enumerate(header) if name)  # Spreadsheets pad the header with blanks.
     for number, cells in chain(first, lines):
         if number <= start or [cell.strip() for cell in cells] == header:
@@ -65,7 +64,7 @@ def under_header(lines: Lines, where: str, columns: Columns) -> Iterator[Record]
             )
         # A cell that a short line lacks is not an empty one, which would mean no tool.
         named = {name: _as_typed(cell) for name, cell in zip(header, cells, strict=False) if name}
-        yield Record(f"{where}, row {number}", {message: ""} | named)
+        yield Record(f"{where}, row {number}", blank | named)
 
 
 def _as_typed(cell: str) -> str:

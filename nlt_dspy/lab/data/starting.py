@@ -113,18 +113,14 @@ def _further_tools(
 ) -> list[Tool]:
     """Those that a log lists or calls, or a label names, and that are not among the known ones."""
     further = {name_key(tool.name): tool for tool in logged}
-    whole = {*further, *map(name_key, known)}
-    # A name such as "Hours, address" was split like a list.
-    split_names = (LABEL_SEPARATOR.split(name) for name in known)
-    parts = {name_key(piece) for pieces in split_names if len(pieces) > 1 for piece in pieces}
-    for label in dict.fromkeys(labels):
-        for piece in map(str.strip, [label] if name_key(label) in whole else LABEL_SEPARATOR.split(label)):
-            if piece.lstrip("-").isdigit():
-                raise InputError(
-                    f"{source}: the labels are numbers, such as {piece}. Write names, or give --label-column."
-                )
-            if name_key(piece) not in NO_TOOL and name_key(piece) not in parts and name_key(piece) not in further:
-                further[name_key(piece)] = Tool.parse({"name": piece}, source)
+    # A name such as "Hours, address" is split like a list.
+    compound = filter(LABEL_SEPARATOR.search, [*known, *(tool.name for tool in logged)])
+    skipped = NO_TOOL | {name_key(piece) for name in compound for piece in LABEL_SEPARATOR.split(name)}
+    for label in dict.fromkeys(piece.strip() for whole in labels for piece in LABEL_SEPARATOR.split(whole)):
+        if label.lstrip("-").isdigit():
+            raise InputError(f"{source}: the labels are numbers, such as {label}. Write names, or give --label-column.")
+        if name_key(label) not in skipped:
+            further.setdefault(name_key(label), Tool.parse({"name": label}, source))
     for name, new in renamed.items():
         if name_key(name) in further:
             raise InputError(f"{source}: {name!r} could mean {' or '.join(new)}. Write which, or leave a source out.")

@@ -71,11 +71,8 @@ def _dataset(source: str) -> Any:
 
     with read_as(source, "a dataset", "Name a file of rows, or hf:NAME[:CONFIGURATION]:SPLIT."):
         if source.startswith(HUB):
-            name, *parts = source.removeprefix(HUB).split(":", 2)
-            if len(parts) == 2 and "[" in parts[0]:  # A slice, as in train[:100].
-                parts = [":".join(parts)]
-            *configuration, split = parts or [""]
-            found = datasets.load_dataset(name, *configuration, split=split or "train")
+            name, *parts = re.split(r":(?![^\[]*\])", source.removeprefix(HUB))  # Not in a slice, as train[:100].
+            found = datasets.load_dataset(name, *parts[:-1], split="".join(parts[-1:]) or "train")
         elif Path(source).is_dir():
             found = datasets.load_from_disk(source)
         else:
@@ -116,12 +113,11 @@ def from_lines(text: str, where: str) -> Iterator[Record]:
             start = 0 if line.startswith(own_logs.LINE_START) else max(line.rfind('{"message"'), 0)
             if not _is_cut_short(line[: start or None].lstrip()):
                 raise
-            torn.append(number)
+            torn.append(f"line {number}")
             if start and not _is_cut_short(line[start:]):
                 yield record_of(parse_json(line[start:], place), place)
     if torn:
-        listed = ", ".join(f"line {number}" for number in torn[:5])
-        listed += f" and {len(torn) - 5} more" if len(torn) > 5 else ""
+        listed = ", ".join(torn[:5]) + (f" and {len(torn) - 5} more" if len(torn) > 5 else "")
         warnings.warn(f"{where}: skipped {listed}, which stops in the middle, as after a crash.", stacklevel=2)
 
 

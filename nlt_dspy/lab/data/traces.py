@@ -57,15 +57,10 @@ def with_traces_read(records: Sequence[Record], where: str) -> list[Record]:
             f"{where}: no span holds a model's messages, as {' or '.join(_CONTENT)}. "
             "Turn on the recording of message content, and export the traces again."
         )
-    models = (span.record for spans in traces.values() for span in spans if span.kind in _MODEL_KINDS)
-    if unread := [
-        record.where for record in models if not (conversation_key(record) and first_of(record.cells, _REPLIES))
-    ]:
-        warnings.warn(
-            f"{unread[0]}: its request or its reply was not recorded, so it makes no row. Such calls to a model: "
-            f"{len(unread):,}.",
-            stacklevel=2,
-        )
+    calls = (span.record for spans in traces.values() for span in spans if span.kind in _MODEL_KINDS)
+    if unread := [call.where for call in calls if not (conversation_key(call) and first_of(call.cells, _REPLIES))]:
+        count = f"Such calls to a model: {len(unread):,}."
+        warnings.warn(f"{unread[0]}: its request or reply was not recorded, so it makes no row. {count}", stacklevel=2)
     return others + lines
 
 

@@ -59,7 +59,9 @@ def review_order(
     known = [*rows, *sample(earlier, _MOST_JUDGED // 2 - len(rows), seed)]
     task = task.but(screen=(program or with_fitting_embedder(Program(task=task), known, lambda _: None)).task.screen)
     reader = CachingReader(open_encoder(task.screen.embedder))
-    unseen = _unseen_by(program, rows) if program else []
+    # A program that does not say what it learned from may have learned from any row.
+    learned = set(program.provenance.get("learned_from", "").split()) if program and program.screen else set()
+    unseen = [row for row in rows if learned and message_mark(row) not in learned]
     found = list(_judged_by(program, task, unseen, seed, tick)) if program and unseen else []
     if len(unseen) < len(rows):
         # No row is scored by a screen that learned from it, since that would only repeat its label.
@@ -103,12 +105,6 @@ def odds_of_mistake(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     missing = (needed * ~labels).sum(axis=1)
     stray = (labels / needed).sum(axis=1) / labels.shape[1] ** _STRAY_POWER
     return missing + stray + missing * stray
-
-
-def _unseen_by(program: Program, rows: Sequence[Row]) -> list[Row]:
-    """A program that does not say what it learned from may have learned from any row."""
-    learned = set(program.provenance.get("learned_from", "").split())
-    return [row for row in rows if message_mark(row) not in learned] if program.screen and learned else []
 
 
 def _judged_by(
