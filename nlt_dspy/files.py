@@ -58,7 +58,7 @@ def decode(data: bytes, where: str) -> str:
             if is_code_page:
                 warnings.warn(f"{where}: read as {encoding}. If letters come out wrong, save as UTF-8.", stacklevel=2)
             return text
-    raise InputError(f'{where}: its encoding cannot be told. Save it as UTF-8 (in Excel, as "CSV UTF-8").')
+    raise InputError(f'{where}: its encoding cannot be told, or it holds a NUL. Save it as UTF-8 (Excel: "CSV UTF-8").')
 
 
 def _refuse_mixed(lines: dict[int, bytes], where: str) -> None:

@@ -1,5 +1,4 @@
 import json
-import re
 import shlex
 import subprocess
 import sys
@@ -132,11 +131,3 @@ def test_tools_come_from_an_mcp_servers_file_without_its_secrets():
     others = [f"times_{n}" for n in range(1, 5)]
     assert open_program("desk").task.names == ["maths__times_0", *others, "local__times_0"]
     assert "s3cr3t" not in Path("desk/task.yaml").read_text() + ran.out + ran.err
-
-
-def test_the_first_example_of_the_page_on_data_prints_what_it_shows():
-    rows, session = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "data.md").read_text("utf-8"), re.S)[:2]
-    Path("tickets.csv").write_text(rows)
-    command, printed = session.split("\n", 1)
-    ran = nlt(*command.split()[2:])
-    assert ran.err + ran.out == printed

@@ -108,7 +108,7 @@ def test_one_line_in_a_code_page_is_read_as_typed_however_far_down(message, page
     [("Perché è così?", "cp1252"), ("naïve", "cp1252"), ("Lunedì è festa", "cp1252"), ("注文はどこですか", "cp932")],
 )
 def test_a_few_letters_that_the_detector_takes_for_another_page_are_refused(message, page):
-    with pytest.raises(InputError, match=r"a\.csv: its encoding cannot be told. Save it as UTF-8"):
+    with pytest.raises(InputError, match=r"a\.csv: its encoding cannot be told.* Save it as UTF-8"):
         read("a.csv", f"message;tools\n{message};Refund\n".encode(page))
 
 
