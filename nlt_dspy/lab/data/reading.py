@@ -133,12 +133,16 @@ def summary(examples: Sequence[Any], where: str, labelled: bool = True) -> str:
 
 
 def _from_table(records: list[Record], where: str, columns: Columns, labelled: bool) -> list[dspy.Example]:
-    names = list(dict.fromkeys(name for record in records for name in record.cells))
-    fields = columns.fields_in(names, where)
+    # Records may differ in their keys, as where a dataset joins traces with typed rows.
+    headers = {tuple(record.cells): record.where for record in reversed(records)}
+    by_header = {header: columns.fields_in(list(header), place) for header, place in reversed(headers.items())}
+    names = list(dict.fromkeys(name for header in by_header for name in header))
+    fields = {name: field for found in by_header.values() for name, field in found.items()}
     others = [name for name in names if name not in fields]
     records, used = without_total(records, others), f"messages in {columns.message_in(fields)!r}"
+    rows = [_row(record, by_header[tuple(record.cells)]) for record in records]
     if not labelled:
-        return [as_example(_row(record, fields), columns_used=used) for record in records]
+        return [as_example(row, columns_used=used) for row in rows]
     listed, marked = label_columns(records, [name for name in names if fields.get(name) != "message"], columns)
     implying = [name for name in fields if fields[name] in IMPLY_LABELS]
     if not (shown := marked or listed or ([] if columns.labels else implying)):
@@ -152,7 +156,7 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
             f"{places[0]}: it has no labels, not even an empty {shown[0]!r}.{more} In a table, use the header's "
             'separator, and end the line with one if it needs no tool. In JSON, write "tools": [] for no tool.'
         )
-    rows = [_labelled(_row(record, fields), record.cells, listed, marked) for record in records]
+    rows = [_labelled(row, record.cells, listed, marked) for row, record in zip(rows, records, strict=True)]
     if none := name_key(columns.none or ""):
         if not any(none in map(name_key, row.tools) for row in rows):
             warnings.warn(f"{where}: no row has the label {columns.none!r}. Check --none-label.", stacklevel=2)
@@ -174,7 +178,7 @@ def as_example(row: Row, **how_read: Any) -> ReadExample:
 def _row(record: Record, fields: dict[str, str]) -> Row:
     """With no labels yet."""
     where, cells = record
-    values = {field: cells.get(name) for name, field in fields.items() if field != "tools"}
+    values = {field: cells[name] for name, field in fields.items() if field != "tools"}
     values = {field: cell for field, cell in values.items() if field == "message" or not is_blank(cell) or cell == []}
     for field, cell in values.items():
         if field == "message" and isinstance(cell, int | float | str):

@@ -123,6 +123,10 @@ def test_usual_headers_are_known_in_any_case(header):
     assert read(saved(f"{header}\nhi,Refund")) == [("hi", ["Refund"])]
 
 
+def test_records_may_name_their_message_differently():
+    assert read([{"message": "a", "tools": []}, {"question": "b", "tools": "Refund"}]) == [("a", []), ("b", ["Refund"])]
+
+
 def test_other_columns_can_be_named():
     rows = saved("text;Body;label;Route\nno;hi;no;Refund")
     assert read(rows, message_column="body", label_column="ROUTE") == [("hi", ["Refund"])]
