@@ -69,7 +69,9 @@ def _checked(request: Dialect) -> _Options:
         raise InputError("tool_choice: it requires a call, but there are no function tools.")
     given = {key: value for key, value in request.body.items() if value is not None}
     try:
-        return _Options(**given | ({"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {}))
+        return _Options.model_validate(
+            given | ({"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {})
+        )
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
@@ -93,7 +95,7 @@ class Caller:
         check_message(conversation.message)
         usage, calls, notes = Usage(), list[Call](), list[Result]()
         planner = Planner(self._program, self._agent.arguments, self._lm, usage, request.system, screens=True)
-        if request.tools and request.tool_choice != "none":
+        if request.tools and request.tool_choice not in ("none", {"type": "none"}):
             calls, notes = await self._calls(request, conversation, planner)
         completion = Completion(usage, calls if request.parallel else calls[:1])
         if not calls:

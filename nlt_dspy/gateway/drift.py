@@ -77,10 +77,6 @@ class Drift:
             seen = seen._replace(conversation=_shortened(seen.conversation))
             latest.append(self._worker.submit(self._look, program, seen))
 
-    def caught_up(self) -> Future[None]:
-        """Done when all that was seen so far has been counted."""
-        return self._worker.submit(lambda: None)
-
     def _look(self, program: Program, seen: SeenMessage) -> float:
         try:
             self._count(program, seen)

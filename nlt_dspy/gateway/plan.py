@@ -5,7 +5,7 @@ A plan is worked out from the request and the program alone, so any number of ga
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -113,9 +113,14 @@ class Chooser:
         than they will soon save, it gives None from there on: the whole list is in the cache, and never changes.
         """
         core, replay, may_go_whole = self._core(rule), bill.Replay(), not (self.top or self._is_over)
-        sent, prefix, extra, history = dict.fromkeys(core), self._prefix(core), 0.0, 0.0
-        is_request = [turn.role == "assistant" for turn in self.turns[1:]] + [True]  # Whether one ends with each turn.
-        for turn, added, ends_request in zip(self.turns, self._additions(rule), is_request, strict=False):
+        sent, prefix, extra, history, key = dict.fromkeys(core), self._prefix(core), 0.0, 0.0, 0
+        picks_left = 0 if not rule.picks else _PICKING_TURNS if rule.every_turn else 1
+        for end, turn in enumerate(self.turns, 1):
+            ends_request, key = end == len(self.turns) or self.turns[end].role == "assistant", chained(key, turn)
+            added = [self._called[call.name] for call in turn.calls if call.name in self._called]
+            if picks_left and ends_request and turn.role == "user":
+                added = self._picks(rule, key, Conversation(turn.content, tuple(self.turns[: end - 1][-KEPT_TURNS:])))
+                picks_left -= 1
             if new := [place for place in dict.fromkeys(added) if place not in sent]:
                 if turn.calls:
                     replay.search(FOUND * self._sizes.mean(), history)
@@ -160,22 +165,10 @@ class Chooser:
         kept = set(list(by_need)[:room])
         return [place for place in dict.fromkeys([*sent, *by_need]) if place in kept]
 
-    def _additions(self, rule: PlanRule) -> Iterator[list[int]]:
-        """For each turn, its picks or the tools that it calls."""
-        catalog, turns, key = self._catalog, self.turns, 0
-        left = 0 if not rule.picks else _PICKING_TURNS if rule.every_turn else 1
-        known = np.array(list(catalog.known), int)
-        outside = ~np.isin(known, self._core(rule))
-        for index, turn in enumerate(turns):
-            key = chained(key, turn) if left else key
-            goes_on = index + 1 < len(turns) and turns[index + 1].role == "user"
-            if left and turn.role == "user" and not goes_on:
-                left -= 1
-                conversation = Conversation(turn.content, tuple(turns[max(0, index - KEPT_TURNS) : index]))
-                scores = narrower_of(self.program).known_scores(catalog, key, conversation)
-                yield sorted(known[picked(rule, scores, outside)].tolist())
-            else:
-                yield [self._called[call.name] for call in turn.calls if call.name in self._called]
+    def _picks(self, rule: PlanRule, key: int, conversation: Conversation) -> list[int]:
+        known = np.array(list(self._catalog.known), int)
+        scores = narrower_of(self.program).known_scores(self._catalog, key, conversation)
+        return sorted(known[picked(rule, scores, ~np.isin(known, self._core(rule)))].tolist())
 
     def _core(self, rule: PlanRule) -> list[int]:
         """Nothing is known of how often an unknown tool is needed, so it is always sent."""

@@ -41,7 +41,6 @@ from nlt_dspy.serve.service import Served, Service
 
 _log = logging.getLogger(__name__)
 _LONG_CHARS = 2000
-_DRIFT_SECONDS = 2  # How long /metrics waits for messages that are not yet counted.
 
 
 class Asked(BaseModel):
@@ -116,7 +115,6 @@ def make_app(service: Service) -> FastAPI:
     @app.get("/metrics")
     async def prometheus() -> Response:
         """For Prometheus: requests, latency, selected tools, the gateway's bill, and drift."""
-        await asyncio.wait([asyncio.wrap_future(service.drift.caught_up())], timeout=_DRIFT_SECONDS)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
@@ -215,9 +213,8 @@ def _add_selecting(app: FastAPI, service: Service) -> None:
         """Pick the tools that a message needs."""
         served, headers = service.served, _id_header(request)
         if served.lm is None:
-            selection = await service.pool_for(len(asked.message) > _LONG_CHARS)(
-                served.selector, asked.message, asked.history
-            )
+            in_pool = service.pool_for(len(asked.message) > _LONG_CHARS)
+            selection = await in_pool(served.selector, asked.message, asked.history)
         else:
             selection = await _call(service.slots, served.selector, asked)
         return json_reply(recorded(served, asked, selection, headers), 200, headers)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Any
 
 import zstandard
 from starlette.exceptions import HTTPException
@@ -76,7 +77,7 @@ async def held_body(request: Request, limit: int, large: ByteLimit) -> AsyncIter
         body = await bounded(partial(_arrived, request.stream(), io.BytesIO()))
         if encoding in ("gzip", "x-gzip", "zstd"):
             with suppress(OSError, EOFError, zlib.error, zstandard.ZstdError):
-                body, encoding = await bounded(partial(asyncio.to_thread, _unpacked, body, encoding)), ""
+                body, encoding = await bounded(partial(_unpacked, body, encoding)), ""
         large.keep(holder, len(body))
         yield body, encoding
     finally:
@@ -94,7 +95,9 @@ async def _arrived(pieces: AsyncIterator[bytes], so_far: io.BytesIO, most: int) 
     return so_far.getvalue()
 
 
-def _unpacked(data: bytes, encoding: str, most: int) -> bytes:
+async def _unpacked(data: bytes, encoding: str, most: int) -> bytes:
     if encoding == "zstd":
-        return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most + 1)
-    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most + 1)
+        reader: Any = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+    else:
+        reader = gzip.GzipFile(fileobj=io.BytesIO(data))
+    return await asyncio.to_thread(reader.read, most + 1)

@@ -202,3 +202,8 @@ def test_a_model_that_only_decides_is_refused_by_name_before_it_is_asked():
         assert "jev only answers yes-or-no questions. Serve with a chat --model" in reply.text
         assert "/v1/responses" not in client.get("/openapi.json").json()["paths"]
         assert client.post("/select", json={"message": "a parcel"}).json()["tools"]
+
+
+def test_anthropics_tool_choice_of_none_gets_an_answer(gateway):
+    asked = {"model": "m", "max_tokens": 99, "messages": ASKED, "tools": [TOOL], "tool_choice": {"type": "none"}}
+    assert gateway.anthropic.messages.create(**asked).stop_reason == "end_turn"

@@ -126,3 +126,20 @@ def test_a_search_whose_arguments_come_as_an_object_is_still_hidden():
     rounds.begin(last=False)
     rounds.whole({"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]})
     assert rounds.goes_on and rounds.searches[0]["function"]["arguments"] == '{"query":"rain"}'
+
+
+def streamed(*choices):
+    return "".join(ChatDialect.write_event({"choices": [choice]}) for choice in choices) + "data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [
+        (json.dumps({"choices": [{"message": {"content": [{"type": "text", "text": "Hi"}]}}]}), ["Hi"]),
+        (streamed(*({"index": n, "delta": {"content": f"Hi {n}"}, "finish_reason": "stop"} for n in (0, 1))), ["Hi 0"]),
+        (streamed({"delta": {"content": "It broke o"}}), []),
+    ],
+)
+def test_the_logs_get_the_first_choice_of_a_reply_that_finished(reply, said):
+    asked = request(ChatDialect)
+    assert [turn.content for turn in asked.turns_in(read_reply(asked, reply.encode()).answer)] == said

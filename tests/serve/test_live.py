@@ -105,7 +105,7 @@ def test_drift_shows_in_the_metrics(shop, via):
     usual = [row.message for row in lab.read_data(next(SHOP.glob("test.*")))][:30]
     with (
         Provider([Answer(calls=[("order_status", {})])]) as provider,
-        in_process(service_of(shop, provider)) as client,
+        in_process(service := service_of(shop, provider)) as client,
     ):
 
         def send(text, stranger=None):
@@ -115,6 +115,7 @@ def test_drift_shows_in_the_metrics(shop, via):
             return client.post("/select", json={"message": text, "history": history})
 
         def count(name, **labels):
+            service.drift._worker.submit(int).result()  # Messages are counted in the background.
             return metric(client, f"drift_{name}", via=via, **labels)
 
         assert all(send(text).status_code == 200 for text in usual)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens, compact, turn_tokens
-from nlt_dspy.gateway.dialects.base import Completion, Dialect, objects_in, without
+from nlt_dspy.gateway.bill import CHARS_A_TOKEN, Tokens, compact
+from nlt_dspy.gateway.dialects.base import ERROR_TYPES, Completion, Dialect, objects_in, without
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 
 SEARCH_TOOL = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
@@ -19,15 +19,7 @@ _STALE_THINKING = "The block is bound to a different conversation"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}
 
 
 def has_deferred_tools(host: str, model: str) -> bool:
@@ -140,10 +132,8 @@ class AnthropicDialect(Dialect):
         self._searches = 0  # The provider's own, in the reply so far.
         # A thread is kept on the server, with any search of ours. Source: the SDK's beta/message_create_params.py
         self.can_hide_a_search = not self.body.get("thread")
-        if isinstance(choice := self.tool_choice, dict):
-            self.parallel = not choice.get("disable_parallel_tool_use")
-            if choice.get("type") != "tool":
-                self.tool_choice = "required" if choice.get("type") == "any" else choice.get("type")
+        if isinstance(self.tool_choice, dict):
+            self.parallel = not self.tool_choice.get("disable_parallel_tool_use")
 
     @property
     def answer_format(self) -> Json:
@@ -236,7 +226,7 @@ class AnthropicDialect(Dialect):
 
     @staticmethod
     def write_error(status: int, text: str, code: str | None = None) -> Json:
-        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        kind = (ERROR_TYPES | _ERROR_TYPES).get(status, "invalid_request_error" if status < 500 else "api_error")
         # There are no codes here: clients know an overflow by these words. Source: langchain_anthropic/chat_models.py
         if code == "context_length_exceeded":
             text = f"prompt is too long: {text}"
@@ -251,8 +241,7 @@ class TokenCountDialect(AnthropicDialect):
     generates = False
 
     def write_reply(self, completion: Completion) -> Json:
-        fixed = (len(self.system) + len(compact(self.tools))) / CHARS_A_TOKEN
-        return {"input_tokens": 1 + int(fixed + sum(map(turn_tokens, self.turns)))}
+        return {"input_tokens": 1 + sum(map(len, self.blocks(self.body))) // CHARS_A_TOKEN}
 
 
 def _searches_in(part: Json) -> int:

@@ -29,7 +29,7 @@ class SilenceError(ModelError):
     """The upstream sent nothing for too long."""
 
 
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # Clients retry a 502, and know these by their status and code.
 _FAILURES: dict[type[Exception], tuple[int, str | None]] = {
     InputError: (400, None),
@@ -210,7 +210,7 @@ class Dialect(ABC):
 
     @staticmethod
     def write_error(status: int, text: str, code: str | None = None) -> Json:
-        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         return {"error": {"message": text, "type": kind, "param": None, "code": code}}
 
     @classmethod

@@ -63,12 +63,8 @@ class ResponsesRounds(Rounds):
         self._hidden: set[int] = set()
 
     def whole(self, reply: Json) -> Json:
-        self._ended(reply)
-        if not self.goes_on:
-            return self._final(reply)
-        if not self.structured:
-            self._earlier += self._visible()
-        return reply
+        self._ended(reply, keeps_text=not self.structured)
+        return reply if self.goes_on else self._final(reply)
 
     def passed(self, event: Json) -> list[Json]:
         kind, item = event.get("type", ""), event.get("item") or {}
@@ -102,16 +98,17 @@ class ResponsesRounds(Rounds):
             items.pop()
         return items
 
-    def _ended(self, reply: Json) -> None:
+    def _ended(self, reply: Json, keeps_text: bool = True) -> None:
         self.count(reply.get("usage"))
         self.items = reply.get("output") or self.items
         if reply.get("status", "completed") == "completed":
             self._end(self.items, is_complete=True)
+        if self.goes_on and keeps_text:
+            self._earlier += self._visible()
 
     def _closed(self, event: Json) -> list[Json]:
         self._ended(event["response"])
         if self.goes_on:
-            self._earlier += self._visible()
             return []
         if self.searches:
             self._waiting = [waiting for waiting in self._waiting if "response" in waiting]
@@ -224,8 +221,7 @@ class ResponsesDialect(Dialect):
         body = self._holding([*listed, _Listed({"type": "tool_search"}, None, None)])
         self._deferred = {tool["name"] for tool in body["tools"] if tool.get("defer_loading")}
         if isinstance(self.messages, list):
-            named = ({"namespace": item["name"]} if self._calls_deferred(item) else {} for item in body["input"])
-            body["input"] = [item | namespace for item, namespace in zip(body["input"], named, strict=True)]
+            body["input"] = [i | {"namespace": i["name"]} if self._calls_deferred(i) else i for i in body["input"]]
         return body
 
     def undeferred(self, part: Json) -> Json:
