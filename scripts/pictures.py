@@ -74,14 +74,15 @@ def readme(page: Page) -> None:
 
     [logged] = mlflow.search_runs(experiment_names=["Shop Support"], output_format="list")
     with mlflow_ui() as address:
-        page.set_viewport_size({"width": 1500, "height": 1200})  # Any narrower, and the side panel goes on top.
+        page.set_viewport_size({"width": 1300, "height": 2000})
         page.goto(f"{address}/#/experiments/{logged.info.experiment_id}/runs/{logged.info.run_id}")
         page.get_by_text("Show more").first.click()
-        page.get_by_placeholder("Search metrics").fill("Cancel order")
-        last = page.get_by_text("threshold/Cancel order").bounding_box()
-        left = page.get_by_text("Description", exact=True).bounding_box()["x"] - 16
-        right = page.get_by_text("About this run").bounding_box()["x"] - 8
-        area = {"x": left, "y": 8, "width": right - left, "height": last["y"] + 30}
+        (search := page.get_by_placeholder("Search metrics")).fill("Cancel order")
+        page.get_by_text("precision/Discounts").wait_for(state="detached")
+        first = page.get_by_text("Description", exact=True).bounding_box()
+        last, field = page.get_by_text("threshold/Cancel order").bounding_box(), search.bounding_box()
+        left, top, right = first["x"] - 12, first["y"] - 12, field["x"] + field["width"] + 56
+        area = {"x": left, "y": top, "width": right - left, "height": last["y"] + 32 - top}
         page.screenshot(path=DOCS / "mlflow.png", clip=area)
 
 
