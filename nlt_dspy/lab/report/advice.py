@@ -13,7 +13,7 @@ from nlt_dspy.program.row import Row
 
 _ENOUGH_ROWS = 10  # For a tool to be learned.
 _NAMED = 5  # Tools in one item.
-_PAIRS = 3
+_PAIRS = 3  # Of confused tools. One row is no pattern.
 _LEADS = {1: "Its lead is more than chance", 0: "The difference could be chance", -1: "The test rows favour the second"}
 
 
@@ -74,13 +74,12 @@ def _tool_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
         advice = f"It was missed in {missed} and wrongly chosen in {len(rows) - missed}. Add training rows like these."
         yield Fix(f"The worst tool is {worst}", advice, again, rows)
     if false_calls := [row for row in wrong if not row.expected]:
-        advice = (
-            "Add training rows like these with no tool, or set max_false_calls in the task, at some cost in recall."
-        )
+        advice = "Add training rows like these with no tool, or set max_false_calls in the task, which costs recall."
         yield Fix("Messages that need no tool get one", advice, again, false_calls)
     for (first, second), rows in sorted(by_pair.items(), key=lambda item: -len(item[1]))[:_PAIRS]:
         advice = "Say in their descriptions how they differ, or add rows that tell them apart."
-        yield Fix(f"{first} and {second} are confused", advice, again, rows)
+        if len(rows) > 1:
+            yield Fix(f"{first} and {second} are confused", advice, again, rows)
     if run.undescribed:
         names, rows = about(run.undescribed)
         yield Fix(f"No description: {names}", "Say in the task when each is needed.", again, rows)

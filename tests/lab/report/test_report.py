@@ -211,18 +211,19 @@ def test_fixes_are_ranked_by_their_errors_and_lead_to_their_rows():
         *(outcome(f"chat {n}", [], ["Parcel"], place=f"{folder}/test.jsonl, line {n}") for n in range(3)),
         outcome("a", ["Refund"], ["Parcel"]),
         outcome("b", ["Agent"], []),
-        outcome("c", ["Agent"], []),
+        outcome("c", ["Agent"], ["Refund"]),  # One row does not make them a confused pair.
+        outcome("d", ["Parcel"], ["Refund"]),
         training_rows={"Refund": 2, "Parcel": 40, "Agent": 40},
         undescribed=["Agent"],
     )
     found = fixes(run)
     assert [(title, item.summary.text) for title, item in found.items()] == [
-        ("The worst tool is Parcel", "4 wrong rows"),
+        ("The worst tool is Parcel", "5 wrong rows"),
         ("Labels that may be wrong", "3 wrong rows"),
         ("Messages that need no tool get one", "3 wrong rows"),
+        ("Under 10 training rows: Refund", "3 wrong rows"),
+        ("Parcel and Refund are confused", "2 wrong rows"),
         ("No description: Agent", "2 wrong rows"),
-        ("Parcel and Refund are confused", "1 wrong row"),
-        ("Under 10 training rows: Refund", "1 wrong row"),
     ]
     doubted = found["Labels that may be wrong"]
     assert (doubted.code.text, doubted.a.text) == ("nlt review desk --data desk/test.jsonl", "desk/test.jsonl, line 0")
