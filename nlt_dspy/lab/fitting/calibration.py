@@ -126,7 +126,8 @@ def _thresholds(scores: np.ndarray, truth: np.ndarray, fold: np.ndarray) -> np.n
 
 def _tally(scores: np.ndarray, truth: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
     """For each tool: its right calls, all its calls, and the rows that need it."""
-    return np.array([marks.sum(axis=0) for marks in ((scores >= cut) & truth, scores >= cut, truth)])
+    called = scores >= cut
+    return np.array([marks.sum(axis=0) for marks in (called & truth, called, truth)])
 
 
 def _f1(hits: np.ndarray, calls: np.ndarray, support: np.ndarray) -> np.ndarray:
