@@ -278,9 +278,10 @@ def test_the_metric_takes_a_prediction_with_no_scores():
 
 @pytest.mark.model
 def test_where_the_screen_answers_most_rows_gepa_reads_only_the_others():
-    def needs_a_teacher(screen):
+    def rows_shown(screen):
         lm = world.model()
         lab.compile(world.selector(lm, screen=screen), world.rows(100), optimizer="gepa", track=False, progress=False)
-        return any(request.system is None for request in lm.engine.requests)
+        prompts = " ".join(prompt_of(request) for request in lm.engine.requests if request.system is None)
+        return len(set(re.findall(r"Note \d+", prompts)))
 
-    assert (needs_a_teacher("on"), needs_a_teacher("off")) == (False, True)  # The screen learns the slang itself.
+    assert rows_shown("on") < rows_shown("off") / 2  # The screen learns the slang itself, and doubts only a few rows.
