@@ -13,7 +13,7 @@ from nlt_dspy.screen.features import in_words
 _ASKED, _QUESTIONED, _REFUSED, _NOT_NOW = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 1, 1)
 _STANCES = {"about": _QUESTIONED, "state": _QUESTIONED, "refusal": _REFUSED, "mention": _NOT_NOW, "dialogue": _NOT_NOW}
 _UNWANTED = (0, 1, 1, 1)
-_IDLE = {"foreign": 3, "notes": 2, "made note": 2, "smalltalk": 2, "handovers": 3, "captions": 1.5, "background": 1.5}
+_IDLE = {"foreign": 6, "notes": 2, "made note": 3, "smalltalk": 2, "handovers": 3, "captions": 1.5, "background": 7}
 _IDLE |= {"signatures": 1, "made signature": 0.7, "accept": 0.5, "pictures": 0.7}
 _JOINS = (". ", ". ", " and ", " and ", ", and ", ", also ", ". Also, ", ", then ", " ", ", ", " plus ", "; ", " + ")
 _SHORTHAND = {"you": "u", "please": "pls", "to": "2", "are": "r", "thanks": "thx", "your": "ur", "what": "wat"}
@@ -110,6 +110,11 @@ class Composer:
         if kind == "pictures":
             return _as_written(Line("plain", text, unsure=tuple(catalog.tools)))
         if kind == "foreign":
+            words = text.split()[: self._chance.choice([3, 5, None])]
+            if len(words) > 2 and self._chance.random() < 0.4:  # Names and numbers are the same in any language.
+                shared = self._chance.choice(self._frames[self._chance.choice(["people", "values"])][0].split(", "))
+                words.insert(self._chance.randint(1, len(words)), shared)
+            text = " ".join(words)
             example = _as_written(Line("plain", text, unsure=tuple(catalog.tools)))._replace(foreign=True, plain="")
             return self._tagged(example) if self._chance.random() < 0.15 else example
         history = self._earlier(catalog, offers=False) if kind == "smalltalk" and self._chance.random() < 0.5 else ()
@@ -120,15 +125,26 @@ class Composer:
         """A harness's note that speaks of the catalog's tools."""
         tool, tag = self._chance.choice(catalog.tools), self._chance.choice(self._frames["note tags"][0].split())
         parts = {"name": in_words(tool.name), "description": tool.description, "do": self._action(tool) or "do it"}
-        text = self._chance.choice(self._frames["note"]).format(**parts)
+        texts = [self._frame("note").format(**parts)]
+        if self._chance.random() < 0.45:
+            texts = [self._field() for _ in range(self._chance.randint(1, 3))]
+        elif self._chance.random() < 0.3:
+            texts += [self._pad("background")]
+        text = "\n".join(texts)
         return self._chance.choice([f"<{tag}>{text}</{tag}>"] * 4 + [f"[{tag}]{text}[/{tag}]", f"<!-- {text} -->"])
+
+    def _field(self) -> str:
+        key, value = (self._chance.choice(self._frames[kind][0].split(", ")) for kind in ("fields", "values"))
+        return self._frame("field").format(key=self._chance.choice([key, key.title()]), value=value)
+
+    def _frame(self, kind: str) -> str:
+        return self._chance.choice(self._frames[kind]).replace("\\n", "\n")
 
     def _signature(self, catalog: Catalog) -> str:
         """With a job title that names a tool's subject."""
         person = self._chance.choice(self._frames["people"][0].split(", "))
         subject = in_words(self._chance.choice(catalog.tools).name).split()[-1].title()
-        frame = self._chance.choice(self._frames["signature"]).replace("\\n", "\n")
-        return frame.format(person=person, subject=subject, mail=f"{person.split()[0].lower()}@example.org")
+        return self._frame("signature").format(person=person, subject=subject, mail=f"{person.split()[0].lower()}@example.org")
 
     def _earlier(self, catalog: Catalog, offers: bool = True) -> tuple[Turn, ...]:
         """An exchange that is over, or an offer that the message passes by."""
@@ -177,11 +193,11 @@ class Composer:
             parts = parts + pad("threads")
         elif draw < 0.185:
             parts = (parts + pad("notes"))[::either]
-        elif draw < 0.21:
+        elif draw < 0.225:
             beside = self._chance.choice([[], [], pad("notes"), pad("handovers")])
             parts = self._tagged(example).parts
             parts = parts + beside if either > 0 else beside + parts
-        elif draw < 0.22:
+        elif draw < 0.235:
             parts = pad("handovers") + parts
         return example._replace(parts=parts)
 

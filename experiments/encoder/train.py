@@ -31,7 +31,7 @@ from nlt_dspy.tokenizer import TextTokenizer
 SOURCES = {"hwu64": 5, "thingpedia": 3, "dstc11": 3, "multidogo": 2, "star": 1, "tldr": 3, "aws_cli": 2, "seal": 2}
 SOURCES |= {"toollinkos": 2, "mcpm_servers": 2, "azure_mcp": 1, "arcade": 1, "toolverifier": 1, "mycroft": 1}
 SOURCES |= {"typeagent": 1, "acebench": 1, "apibank": 0.5, "toolalpaca": 0.5}
-_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS, _IDLE_ROWS = 3, 22, 12, 9, 7  # In one step.
+_CATALOGS, _ROWS, _PUBLIC_ROWS, _DIALOGUE_ROWS, _IDLE_ROWS = 3, 22, 12, 9, 14  # In one step.
 _RATE, _HEAD_RATE, _SHARPNESS, _TWIN, _ANCHOR = 1.2e-4, 1e-3, 20, 0.62, 1.3
 
 

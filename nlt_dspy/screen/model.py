@@ -54,7 +54,9 @@ def spoken_of(model: ScreenModel | None, evidence: Evidence, catalog: ToolIndex)
     by_view = weighted(model.rivalry, with_lead(own_logits(model, evidence.features, catalog, evidence.coverage)))
     fitted = _of_best_view(by_view, seen, model.sentence_penalty)
     # Rows know the message alone, and "yes please" says nothing of its tool.
-    trust = rows / (rows + _HALF_TRUST_ROWS) * (1 if seen.reading.foreign else model.trust * (1 - seen.reading.leans))
+    trust = rows / (rows + _HALF_TRUST_ROWS) * model.trust * (1 - seen.reading.leans)
+    if seen.reading.foreign:  # Likeness alone knows less than the fit does, even of a tool with no rows.
+        trust = catalog.by_tool["fitted"]
     return sigmoid(shipped + trust * (fitted - shipped))
 
 

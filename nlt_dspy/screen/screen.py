@@ -158,7 +158,8 @@ class Screen:
 
     def _fitted_catalog(self, weights: ScreenWeights, changed: Collection[str]) -> ToolIndex:
         tools = self._task.tools
-        by_tool = {name: packed.array for name, packed in weights.by_tool.items()} | {"rows": np.array(weights.rows)}
+        by_tool = {name: packed.array for name, packed in weights.by_tool.items()}
+        by_tool |= {"rows": np.array(weights.rows), "fitted": np.ones(len(weights.rows))}
         for name, array in by_tool.items():
             by_tool[name] = np.asfortranarray(array[self._places])
             by_tool[name][self._places < 0] = 0

@@ -104,8 +104,10 @@ def fit_screen(
     answered = [answered_in(conversations[index]) if follows else "" for index in scored]
     evidence, offers = training.out_of_fold(fold, taught, scored, answered, tick)
     catalog = training.catalog(taught)
-    catalog.by_tool["rows"] = truth[taught].sum(axis=0)
+    catalog.by_tool.update(rows=truth[taught].sum(axis=0), fitted=np.ones(len(task.tools)))
     whole = {name: np.array([evidence[place].features[name][0] for place in teaching]) for name in evidence[0].features}
+    if not reader.encoder.knows_only_english:
+        del whole["encoder"]  # Its weight would be wrong for a message in another language.
     half_trust = _HALF_TRUST if several else _HALF_TRUST_ONE_TOOL_EACH
     labels = truth[scored][teaching], unknown[scored][teaching]
     model, catalog.by_tool["bias"] = _fit_model(whole, *labels, catalog, half_trust)
@@ -120,7 +122,7 @@ def fit_screen(
         screening = Screening(scores, np.array(offered), np.array([encoder_due(own.verdicts) for own in evidence]))
         moments = moments_of(reader, task, conversations, training.vectors, training.assents)
         dialogue, scores = fit_dialogue(moments, truth, unknown, fold, scored, screening) or (None, scores)
-    unsaved = {"rows", *training.terms}  # The terms are worked out again from the tools.
+    unsaved = {"rows", "fitted", *training.terms}  # The terms are worked out again from the tools.
     weights = ScreenWeights(
         embedder=task.screen.embedder,
         fingerprint=reader.encoder.fingerprint,
@@ -292,6 +294,8 @@ def _fit_model(
     logits = own_logits(model, measured, catalog._replace(by_tool={"rows": counts, "bias": bias}))
     rivalry = fit_named({name: values * known for name, values in with_lead(logits).items()}, truth)
     model = model.but(rivalry=rivalry or model.rivalry)
+    if "encoder" not in measured:
+        return model, bias
     # The encoder gets its own scale too, since the calibration would mend that anyway.
     alone = {"encoder": measured["encoder"]}
     rescaled = weighted(fit_named(alone, truth, unknown=np.isnan(known)), alone)
