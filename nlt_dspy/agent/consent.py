@@ -209,5 +209,5 @@ class YesOrNo(NltAdapter):
             return {"chance": chance_of_yes(completion)[0]}
         except ReplyError:
             opening = visible(completion.text or "").partition(".")[0]
-            self.hesitated |= completion.finish_reason == "length" or read(Conversation(opening)).assent < 0
+            self.hesitated |= completion.finish_reason == "length" or read(Conversation(opening)).assent < -0.5
             raise
