@@ -45,4 +45,4 @@ def _difference(trial: lab.Run, baseline: lab.Run, figure: str) -> str:
         return ""
     paired = paired_difference(trial.table, baseline.table)[figure]
     low, high = paired["interval"]
-    return f"{100 * paired['difference']:+.1f} ({100 * low:+.0f} to {100 * high:+.0f})"
+    return f"{paired['difference']:+.3f} ({low:+.2f} to {high:+.2f})"

@@ -14,7 +14,7 @@ def line(*cells: object) -> None:
 
 
 def points(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:.1f}"
+    return "" if share is None else f"{share:.3f}"
 
 
 def percent(share: float | None) -> str:
@@ -24,4 +24,4 @@ def percent(share: float | None) -> str:
 def micro_f1(run: lab.Run) -> str:
     """With its 95% interval."""
     low, high = run.metrics["intervals"]["micro_f1"]
-    return f"{points(run.micro_f1)} ({100 * low:.0f}-{100 * high:.0f})"
+    return f"{points(run.micro_f1)} ({low:.2f}-{high:.2f})"

@@ -32,8 +32,8 @@ Json = dict[str, Any]
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("what", choices=["gateway", "refusals"])
-    parser.add_argument("--api-base", required=True, help="an OpenAI-compatible server")
-    parser.add_argument("--model", required=True, help="the model's name on that server")
+    parser.add_argument("--api-base", help="an OpenAI-compatible server, which gateway needs")
+    parser.add_argument("--model", required=True, help="its name on that server, or else as for `nlt ask`")
     parser.add_argument("--split", choices=["dev", "test"], default="test", help="for gateway. Tune on dev only")
     parser.add_argument("--cases", type=Path, help="for refusals: rows with `message`, `tools`, `mentioned` and `kind`")
     parser.add_argument("--first", type=int, help="only so many rows")
@@ -42,12 +42,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if args.what == "gateway":
-        gateway(args)
-    elif args.cases:
-        refusals(args)
-    else:
-        sys.exit("refusals needs --cases.")
+    if not (args.api_base if args.what == "gateway" else args.cases):
+        sys.exit("gateway needs --api-base, and refusals needs --cases.")
+    (gateway if args.what == "gateway" else refusals)(args)
 
 
 def gateway(args: Namespace) -> None:
@@ -85,7 +82,8 @@ def gateway(args: Namespace) -> None:
 
 
 def refusals(args: Namespace) -> None:
-    selector = nlt.load(data.SAMPLES / "shop", f"hosted_vllm/{args.model}", api_base=args.api_base, deadline=SECONDS)
+    model = f"hosted_vllm/{args.model}" if args.api_base else args.model
+    selector = nlt.load(data.SAMPLES / "shop", model, api_base=args.api_base, deadline=SECONDS)
     planner = Planner(selector.program, ArgumentPredictor(), selector.get_lm(), Usage())
 
     def ask(row: Json) -> Json:
