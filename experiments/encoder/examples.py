@@ -144,7 +144,9 @@ class Composer:
         """With a job title that names a tool's subject."""
         person = self._chance.choice(self._frames["people"][0].split(", "))
         subject = in_words(self._chance.choice(catalog.tools).name).split()[-1].title()
-        return self._frame("signature").format(person=person, subject=subject, mail=f"{person.split()[0].lower()}@example.org")
+        return self._frame("signature").format(
+            person=person, subject=subject, mail=f"{person.split()[0].lower()}@example.org"
+        )
 
     def _earlier(self, catalog: Catalog, offers: bool = True) -> tuple[Turn, ...]:
         """An exchange that is over, or an offer that the message passes by."""
