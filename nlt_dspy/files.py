@@ -54,7 +54,9 @@ def decode(data: bytes, where: str) -> str:
     if is_code_page := not encoding.startswith("utf"):
         _refuse_mixed(lines, where)
     with suppress(UnicodeDecodeError):
-        if found["confidence"] >= _ENCODINGS[encoding] and "\0" not in (text := data.decode(encoding)):
+        text = data.decode(encoding)
+        # A weak guess does no harm where the commonest page reads the same, as it does "José".
+        if "\0" not in text and (found["confidence"] >= _ENCODINGS[encoding] or text == data.decode("cp1252")):
             if is_code_page:
                 warnings.warn(f"{where}: read as {encoding}. If letters come out wrong, save as UTF-8.", stacklevel=2)
             return text
