@@ -15,6 +15,8 @@ os.environ.update(
 )
 # Tests run in a process for each core, and idle threads that spin would starve the other one.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# Each test has a store of its own, and MLflow would keep three files open for each, for good.
+os.environ.update(MLFLOW_SQLALCHEMYSTORE_POOLCLASS="NullPool")
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -40,6 +40,7 @@ def test_an_unclear_answer_is_never_no(text):
         nlt.Selector(TOOLS[:1], lm=scripted_lm([text] * 2), style="ask")("Hi")
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_cap_count_each_question():
     flags = world.task_folder(train=20, test=5), "--style", "ask", "--optimizer", "none", "--no-track", "--json"
     with ChatServer(["No"]) as server:

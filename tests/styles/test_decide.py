@@ -117,6 +117,7 @@ def test_settings_that_need_text_are_refused(style):
         world.selector(style={"kind": "decide", **style})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "style"), [(OPENAI, "decide"), (SYSTEM_ONE, "grid")])
 def test_a_compile_tunes_and_calibrates_within_its_cap(model, style):
     with DecisionServer(judge) as server:
@@ -129,6 +130,7 @@ def test_a_compile_tunes_and_calibrates_within_its_cap(model, style):
     assert loaded.thresholds["Parcel"] != 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["bootstrap", "random-search", "mipro"])
 def test_the_other_optimizers_offer_a_candidate(optimizer):
     with DecisionServer(judge, world.served) as server:
@@ -172,6 +174,7 @@ def test_an_agent_is_compiled_with_its_second_model():
     assert writer.engine.requests[0].system.startswith("Find the values")
 
 
+@pytest.mark.slow
 def test_a_teacher_writes_a_decision_models_instructions():
     with DecisionServer(judge) as server:
         picker = selector(server, SYSTEM_ONE)
