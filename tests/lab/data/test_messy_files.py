@@ -115,7 +115,7 @@ def test_a_few_letters_that_the_detector_takes_for_another_page_are_refused(mess
 @pytest.mark.parametrize("message", ["José is here", "Renée Müller", "perché no"])
 def test_a_few_letters_that_the_likely_pages_share_are_read(message):
     with pytest.warns(UserWarning, match="read as cp125"):
-        assert read("a.csv", f"message;tools\n{message};Refund\n".encode("cp1252"))[0].message == message
+        assert read("a.csv", f"message;tools\n{message};Refund\n".encode("cp1252"))[0][0] == message
 
 
 def test_a_workbooks_empty_label_cell_needs_no_tool():
