@@ -81,7 +81,7 @@ def resumable(key: str | None, what: str = "calls") -> Iterator[Any]:
 
 def as_json(run: "lab.Run") -> dict[str, Any]:
     lines = {other.name: {k: v for k, v in other.metrics.items() if k != "per_tool"} for other in run.others}
-    wrong = [own.model_dump(include={"message", "expected", "tools", "error"}) for own in run.wrong]
+    wrong = [row.model_dump(include={"message", "expected", "tools", "error"}) for row in run.wrong]
     return run.metrics | {"line": run.name, "other_lines": lines, "wrong": wrong, "notes": run.notes}
 
 

@@ -121,6 +121,6 @@ def _show_selection(row: dict[str, Any]) -> None:
     show(f"{chosen or 'No tool'}  [{row['source']}]")
     for name, reason in row.get("reasons", {}).items():
         show(f"  {name}: {reason}")
-    for own in row.get("explained", ()):
-        sides = [f"{side}: {', '.join(own[side])}" for side in ("for", "against") if own[side]]
-        show("; ".join([f"  {own['tool']}: score {own['score']:.2f}, threshold {own['threshold']:.2f}", *sides]))
+    for why in row.get("explained", ()):
+        sides = [f"{side}: {', '.join(why[side])}" for side in ("for", "against") if why[side]]
+        show("; ".join([f"  {why['tool']}: score {why['score']:.2f}, threshold {why['threshold']:.2f}", *sides]))

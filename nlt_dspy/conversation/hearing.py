@@ -51,7 +51,7 @@ def untagged(text: str) -> str:
 
 def is_caption(text: str) -> bool:
     """Whether the text beside a picture, after a tool's result, only passes that picture on."""
-    return not heard(text).strip() or _own(heard(text)) < LIKELY
+    return not heard(text).strip() or _point_chance(heard(text)) < LIKELY
 
 
 # A conversation's earlier turns come again with each new one.
@@ -67,20 +67,21 @@ def _spoken(text: str, level: int) -> str:
         return text
     outside = _outside(text, blocks)
     has_words = any(map(str.isalnum, outside))
-    if (own := _own(outside) if has_words else 0) >= _CLEAR:
+    if (outside_chance := _point_chance(outside) if has_words else 0) >= _CLEAR:
         return outside
     judged = blocks if len(blocks) <= _MOST_BLOCKS else blocks[: _MOST_BLOCKS // 2] + blocks[-_MOST_BLOCKS // 2 :]
-    chances = {block: _own(block.body if block.name == ">" else text[block.start : block.end]) for block in judged}
+    chances = {b: _point_chance(b.body if b.name == ">" else text[b.start : b.end]) for b in judged}
     best = max(judged, key=chances.__getitem__)
     if chances[best] < LIKELY:
         return outside if has_words else ""
     bodies = [block.body.strip() for block in judged if block.name == best.name and chances[block] >= LIKELY]
     spoken = [_spoken(body, level + 1) or body for body in bodies]
-    return "\n".join([*spoken, outside] if own >= LIKELY else spoken)
+    return "\n".join([*spoken, outside] if outside_chance >= LIKELY else spoken)
 
 
-def _own(text: str) -> float:
-    return reader().read(text if len(text) <= 2 * _END_CHARS else f"{text[:_END_CHARS]} {text[-_END_CHARS:]}").own
+def _point_chance(text: str) -> float:
+    ends = text if len(text) <= 2 * _END_CHARS else f"{text[:_END_CHARS]} {text[-_END_CHARS:]}"
+    return reader().read(ends).point_chance
 
 
 def _blocks_in(text: str) -> list[_Block]:

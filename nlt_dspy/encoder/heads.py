@@ -37,7 +37,7 @@ class Verdicts(NamedTuple):
 def weigh(reading: Reading, tools: ToolVectors) -> Verdicts:
     """Each tool takes the window that comes nearest to asking for it."""
     given = {"tools": tools.vectors, "taught": tools.taught}
-    best, *others = (reader().heads.run(None, own._asdict() | given)[0] for own in reading.passes)
+    best, *others = (reader().heads.run(None, window._asdict() | given)[0] for window in reading.passes)
     for other in others:
         best = np.where(_claim(other) > _claim(best), other, best)
     return Verdicts(best[:, 0], best[:, 1:-1], best[:, -1])

@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 class Sentence(NamedTuple):
     text: str
     tokens: np.ndarray
-    own: float  # The chance that it is the person's point, and no background, signature, note or small talk.
+    point_chance: float  # That it is the person's point, and no background, signature, note or small talk.
 
 
 class Reading(NamedTuple):
@@ -48,8 +48,8 @@ class Reading(NamedTuple):
     assent: float  # From -1 for a no to 1 for a yes.
 
     @property
-    def own(self) -> float:
-        return max(sentence.own for sentence in self.sentences)
+    def point_chance(self) -> float:
+        return max(sentence.point_chance for sentence in self.sentences)
 
 
 class Reader:
@@ -68,13 +68,12 @@ class Reader:
 
     def _read(self, texts: list[str], context: Sequence[int]) -> Reading:
         windows = each(lambda parts: self._window(parts, context), list(self._windows(texts)))
-        best = max(sentence.own for _, sentences, _ in windows for sentence in sentences)
-        foreign, leans, assent = next(cues for _, own, cues in windows if any(s.own == best for s in own))
+        best = max(sentence.point_chance for _, sentences, _ in windows for sentence in sentences)
+        foreign, leans, assent = next(cues for _, some, cues in windows if any(s.point_chance == best for s in some))
         least = 0 if foreign > _FOREIGN else _BACKGROUND * best
-        sentences = [sentence for _, own, _ in windows for sentence in own if sentence.own >= least]
-        return Reading(
-            [own for own, _, _ in windows], sentences, foreign > _FOREIGN, leans * bool(context), 2 * assent - 1
-        )
+        sentences = [sentence for _, some, _ in windows for sentence in some if sentence.point_chance >= least]
+        passes = [read for read, _, _ in windows]
+        return Reading(passes, sentences, foreign > _FOREIGN, leans if context else 0.0, 2 * assent - 1)
 
     def gist(self, text: str) -> tuple[np.ndarray, bool]:
         """Of a text's opening, as one vector, with whether it is foreign."""
@@ -92,7 +91,7 @@ class Reader:
             ids = self._tokens(sentence)
             for start in range(0, len(ids), WINDOW_TOKENS):
                 end = start + WINDOW_TOKENS
-                if len(ids[start:end]) + sum(len(own) for _, own in parts) > WINDOW_TOKENS:
+                if len(ids[start:end]) + sum(len(earlier) for _, earlier in parts) > WINDOW_TOKENS:
                     yield parts
                     parts = []
                 share = slice(len(sentence) * start // len(ids), len(sentence) * end // len(ids))
@@ -102,15 +101,15 @@ class Reader:
     def _window(
         self, parts: list[tuple[str, list[int]]], context: Sequence[int]
     ) -> tuple[Pass, list[Sentence], list[float]]:
-        ids = [*self.opening, *(token for _, own in parts for token in own), *self.closing]
+        ids = [*self.opening, *(token for _, text_ids in parts for token in text_ids), *self.closing]
         types = np.array([[0] * len(ids) + [1] * len(context)], np.int64)
         inputs = {"input_ids": np.array([[*ids, *context]], np.int64), "token_type_ids": types}
-        tokens, matches, gist, own, cues = self.session.run(None, inputs)
+        tokens, matches, gist, point_chances, cues = self.session.run(None, inputs)
         sentences, start = [], len(self.opening)
-        for text, own_ids in parts:
-            span = slice(start, start := start + len(own_ids))
+        for text, text_ids in parts:
+            span = slice(start, start := start + len(text_ids))
             # A request may share its sentence with much background, so the likelier half of the tokens decides.
-            likelier = sorted(own[0, span].tolist())[len(own_ids) // 2 :]
+            likelier = sorted(point_chances[0, span].tolist())[len(text_ids) // 2 :]
             sentences.append(Sentence(text, tokens[0, span], sum(likelier) / len(likelier)))
         return Pass(tokens, matches, gist, types.astype(np.float32)), sentences, cues[0].tolist()
 

@@ -114,8 +114,8 @@ def which_features(heads: np.ndarray, given: Screening, moments: Sequence[Moment
     silent, top = 1 - given.alone.max(axis=1, keepdims=True), _leading(given.offered)
     offers = {"offer_if_silent": silent * given.offered, "top_offer_if_silent": silent * top}
     offers["top_offer_if_assent"] = np.array([[moment.assent] for moment in moments]) * top
-    own = {"alone": given.alone, "encoder": logit(given.due, 1e-3)}
-    return {"head": heads, "lead": lead_over_rivals(heads), **own, **offers}
+    screened = {"alone": given.alone, "encoder": logit(given.due, 1e-3)}
+    return {"head": heads, "lead": lead_over_rivals(heads), **screened, **offers}
 
 
 def opening_features(scores: np.ndarray, alone: np.ndarray) -> Arrays:

@@ -55,7 +55,7 @@ class Encoder(Protocol):
 
     def embed(self, texts: list[str]) -> np.ndarray:
         """One unit vector a text."""
-        return unit(np.array([sum(window.pooled for window in own) for own in self.windows(texts)]))
+        return unit(np.array([sum(window.pooled for window in windows) for windows in self.windows(texts)]))
 
     def check(self, fingerprint: str | None, width: int | None = None) -> None:
         if (fingerprint and fingerprint != self.fingerprint) or (width and width != self.width):
@@ -121,10 +121,10 @@ class OnnxEncoder(Encoder):
                 rows.append(self.opening + ids[start : start + self._window] + self.closing)
         found: list[list[Window]] = [[] for _ in texts]
         for index, tokens in zip(owners, self.token_vectors(rows), strict=True):
-            pooling, own = self._embedder.usage.pooling, tokens[len(self.opening) : len(tokens) - len(self.closing)]
-            own = own if len(own) else tokens
-            pooled = {"mean": tokens, "words": own, "cls": tokens[:1], "lasttoken": tokens[-1:]}[pooling]
-            found[index].append(Window(pooled.mean(0) * len(own if pooling == "words" else tokens), own))
+            pooling, words = self._embedder.usage.pooling, tokens[len(self.opening) : len(tokens) - len(self.closing)]
+            words = words if len(words) else tokens
+            pooled = {"mean": tokens, "words": words, "cls": tokens[:1], "lasttoken": tokens[-1:]}[pooling]
+            found[index].append(Window(pooled.mean(0) * len(words if pooling == "words" else tokens), words))
         return found
 
     def tokenize(self, text: str) -> list[int]:

@@ -74,7 +74,7 @@ class Vocabulary:
 
     def coverage(self, text: str) -> float:
         """The share of a text's words that it knows. It is near 0 for another language than the rows'."""
-        words = [word for word in _WORD.findall(text.casefold()) if not word.isdigit()]
+        words = [word for word in words_in(text) if not word.isdigit()]
         return sum(word in self._index for word in words) / len(words) if words else 1.0
 
 
@@ -168,9 +168,9 @@ def texts_about(tool: Tool) -> list[str]:
 
 def vectors_about(encoder: Encoder, tools: Sequence[Tool]) -> Arrays:
     texts = [texts_about(tool) for tool in tools]
-    vectors = np.split(encoder.embed([text for own in texts for text in own]), np.cumsum(list(map(len, texts)))[:-1])
-    described = [unit(_DESCRIPTION_WEIGHT * own[0] + own[2:].sum(axis=0)) for own in vectors]
-    return {"description": np.array(described), "name": np.array([own[1] for own in vectors])}
+    vectors = np.split(encoder.embed([text for some in texts for text in some]), np.cumsum(list(map(len, texts)))[:-1])
+    described = [unit(_DESCRIPTION_WEIGHT * of_tool[0] + of_tool[2:].sum(axis=0)) for of_tool in vectors]
+    return {"description": np.array(described), "name": np.array([of_tool[1] for of_tool in vectors])}
 
 
 def gists_about(tools: Sequence[Tool]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -181,8 +181,8 @@ def gists_about(tools: Sequence[Tool]) -> tuple[np.ndarray, np.ndarray, np.ndarr
         return np.array([gist_of(text)[0] for text in (about, *examples)])
 
     gists = each(of_tool, tools)
-    sums, counts = [own[1:].sum(axis=0) for own in gists], [len(own) - 1 for own in gists]
-    return np.array([own[0] for own in gists]), np.array(sums), np.array(counts)
+    sums, counts = [rows[1:].sum(axis=0) for rows in gists], [len(rows) - 1 for rows in gists]
+    return np.array([rows[0] for rows in gists]), np.array(sums), np.array(counts)
 
 
 def are_foreign(tools: Sequence[Tool]) -> bool:
@@ -201,7 +201,7 @@ def terms_about(vocabulary: Vocabulary, tools: Sequence[Tool]) -> Arrays:
 
 
 def _terms_in(text: str) -> list[str]:
-    words = _WORD.findall(text.casefold())
+    words = words_in(text)
     return [*words, *map(" ".join, pairwise(words)), *(piece for word in words for piece in _pieces(word))]
 
 

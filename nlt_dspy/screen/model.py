@@ -84,7 +84,7 @@ def weighted(weights: Linear, features: Arrays) -> np.ndarray:
 
 def with_means(features: Arrays) -> Arrays:
     """Adds each feature's mean over the tools, since some messages resemble all of them."""
-    return features | {f"mean_{name}": own.sum(axis=1, keepdims=True) / own.shape[1] for name, own in features.items()}
+    return features | {f"mean_{name}": x.sum(axis=1, keepdims=True) / x.shape[1] for name, x in features.items()}
 
 
 def with_lead(logits: np.ndarray) -> Arrays:

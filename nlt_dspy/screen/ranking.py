@@ -41,22 +41,19 @@ class SearchEntry(NamedTuple):
     text: str  # All else that is known of it.
 
 
-def entry_of(tool: Any, own: Tool | None) -> SearchEntry:
-    """`own` is the program's tool of that name. A schema may be malformed, since nothing has checked it."""
+def entry_of(tool: Any, known: Tool | None) -> SearchEntry:
+    """`known` is the program's tool of that name. A schema may be malformed, since nothing has checked it."""
     name, description, properties = definition_of(tool)
     parameters = []
     for key, schema in islice(properties.items(), _MOST_PARAMETERS):
         schema = schema if isinstance(schema, dict) else {}
-        parameters += [
-            key,
-            *(schema["enum"] if isinstance(schema.get("enum"), list) else ()),
-            schema.get("description"),
-        ]
-    own = tool if isinstance(tool, Tool) else own
-    server = (tool.get("server") if isinstance(tool, Mapping) else None) or (own.server if own else "")
+        choices = schema["enum"] if isinstance(schema.get("enum"), list) else ()
+        parameters += [key, *choices, schema.get("description")]
+    known = tool if isinstance(tool, Tool) else known
+    server = (tool.get("server") if isinstance(tool, Mapping) else None) or (known.server if known else "")
     title = name if not isinstance(server, str) or name_key(server) in name_key(name) else f"{server} {name}"
     texts = [description, " ".join(text for text in parameters if isinstance(text, str))]
-    texts += [own.description, " ".join(own.examples)] if own else []
+    texts += [known.description, " ".join(known.examples)] if known else []
     said = " ".join(text[:_TEXT_CHARS] for text in dict.fromkeys(texts))
     return SearchEntry(name[: limits.NAME_CHARS], _spaced(title[: 2 * limits.NAME_CHARS]), said)
 
@@ -66,7 +63,7 @@ class WordIndex:
 
     def __init__(self, texts: list[str]) -> None:
         self._size, counted = len(texts), [_counted(text) for text in texts]
-        owners = np.repeat(np.arange(len(texts), dtype=np.int32), [len(own) for own, _ in counted])
+        owners = np.repeat(np.arange(len(texts), dtype=np.int32), [len(pieces) for pieces, _ in counted])
         pieces, counts = (np.concatenate(column) for column in zip(*counted, strict=True))
         lengths = np.bincount(owners, counts, len(texts))
         damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * lengths / max(lengths.mean(), 1))

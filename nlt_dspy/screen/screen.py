@@ -66,7 +66,7 @@ class Screen:
         spared = weights.spared if weights else [tool.name for tool in task.tools if tool.min_recall]
         self._spared = np.array([name in spared for name in task.names])
         weighed = weights.model.fitted if weights else {}
-        self._features = [own for own in features.FEATURES if own in features.WITHOUT_ROWS or own.__name__ in weighed]
+        self._features = [f for f in features.FEATURES if f in features.WITHOUT_ROWS or f.__name__ in weighed]
         if weights is None:
             self._vectors = with_examples(*features.gists_about(task.tools))
             return
@@ -91,14 +91,14 @@ class Screen:
         words = " ".join(sentence.text for sentence in read(conversation).sentences).split()[:_WEIGHED_WORDS]
         texts = [" ".join(words), *(" ".join(words[:at] + words[at + 1 :]) for at in range(len(words)))]
         judged = self.judge([Conversation(text, conversation.earlier) for text in texts])
-        whole, *without = (own.scores for own in judged)
+        whole, *without = (screened.scores for screened in judged)
         gains = (whole - np.reshape(without, (len(words), len(whole)))).T
 
         def strongest(weights: np.ndarray) -> list[str]:
             return [words[at] for at in np.argsort(-weights)[:_SHOWN_WORDS] if weights[at] > _TELLING]
 
         pairs = zip(self._task.names, gains, strict=True)
-        return {name: {"for": strongest(own), "against": strongest(-own)} for name, own in pairs}
+        return {name: {"for": strongest(gain), "against": strongest(-gain)} for name, gain in pairs}
 
     def _judged(self, conversation: Conversation) -> Screened:
         conversation = self._task.with_present_names(conversation.heard)

@@ -62,7 +62,7 @@ class MatchedTools:
     def called(self, names: Sequence[str]) -> dict[str, int]:
         """The place of each of these names that has one."""
         found = match_names(dict.fromkeys(names), [*self.places, *self._other_names])
-        return {name: self._all_places[own] for name, own in found.items() if own}
+        return {name: self._all_places[match] for name, match in found.items() if match}
 
     def search(self, query: str, tools: Sequence[Any], among: Sequence[int]) -> Ranking:
         """`tools` are the request's own objects, since an `Offered` leaves out what their parameters say."""
@@ -71,8 +71,8 @@ class MatchedTools:
             return Ranking(among, fits=bool(among))
         if query in self._other_names:
             query = self.tools[self._other_names[query]].name
-        own = {place: self._task.by_name[name] for place, name in self.known.items()}
-        index = index_of(tuple(entry_of(tool, own.get(place)) for place, tool in enumerate(tools)))
+        known = {place: self._task.by_name[name] for place, name in self.known.items()}
+        index = index_of(tuple(entry_of(tool, known.get(place)) for place, tool in enumerate(tools)))
         asked, relevance = Conversation(with_names_in_words(query)), np.zeros(len(tools))
         # All are weighed against each other. Then the rows have their say on the tools that they know.
         named = [place for place, tool in enumerate(self.tools) if tool.name]
@@ -88,8 +88,8 @@ class MatchedTools:
         """The places of renamed tools, by the names that this request does not give them."""
         if not self._task.aliases:
             return {}
-        offered_as = {own: self._task.by_name[name] for own, name in self._task.match(self.places).items()}
-        renamed = {self.places[own]: tool for own, tool in offered_as.items() if tool.aliases}
+        offered_as = {given: self._task.by_name[name] for given, name in self._task.match(self.places).items()}
+        renamed = {self.places[given]: tool for given, tool in offered_as.items() if tool.aliases}
         return {name: place for place, tool in renamed.items() for name in tool.all_names if name not in self.places}
 
     @cached_property
@@ -97,11 +97,11 @@ class MatchedTools:
         return self.places | self._other_names
 
     def _described(self, place: int) -> Tool:
-        tool, own = self.tools[place], self._task.by_name.get(self.known.get(place, ""))
+        tool, known = self.tools[place], self._task.by_name.get(self.known.get(place, ""))
         return Tool.model_construct(
-            name=(own.name if own else tool.name)[: limits.NAME_CHARS],
-            description=(tool.description or (own.description if own else ""))[:_DESCRIPTION_CHARS],
-            examples=own.examples if own else (),
+            name=(known.name if known else tool.name)[: limits.NAME_CHARS],
+            description=(tool.description or (known.description if known else ""))[:_DESCRIPTION_CHARS],
+            examples=known.examples if known else (),
         )
 
 

@@ -53,7 +53,7 @@ class TunedEmbedder:
         passages = [passage_of(self._encoder, conversation) for conversation in conversations]
         vectors = self._encoder.token_vectors([passage.ids for passage in passages])
         pairs = zip(vectors, passages, strict=True)
-        return np.array([np.append(own[: passage.message_end].mean(0), own.mean(0)) for own, passage in pairs])
+        return np.array([np.append(rows[: passage.message_end].mean(0), rows.mean(0)) for rows, passage in pairs])
 
 
 def probe_passage(encoder: OnnxEncoder) -> Passage:

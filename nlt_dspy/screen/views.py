@@ -48,19 +48,19 @@ def views_of(embedder: Encoder, conversation: Conversation, reading: Reading) ->
     """The built-in embedder is the encoder itself, so it needs no second pass."""
     sentences = reading.sentences
     if len(sentences) > _MOST_SENTENCES:
-        sentences = sorted(sentences, key=lambda sentence: -sentence.own)[:_MOST_SENTENCES]
+        sentences = sorted(sentences, key=lambda sentence: -sentence.point_chance)[:_MOST_SENTENCES]
     texts = [sentence.text for sentence in sentences]
     if embedder.name == DEFAULT_EMBEDDER:
         windows = [[Window(sentence.tokens.sum(0), sentence.tokens)] for sentence in sentences]
     else:
         windows = embedder.windows(texts)
-    own = [window for some in windows for window in some]
-    seen = Seen(reading, _view(" ".join(texts), own), list(map(_view, texts, windows)) if len(texts) > 1 else [])
+    joined = [window for some in windows for window in some]
+    seen = Seen(reading, _view(" ".join(texts), joined), list(map(_view, texts, windows)) if len(texts) > 1 else [])
     if not (reading.foreign and (turns := conversation.spoken[-_RECENT_TURNS:])):
         return seen
     recent = " ".join(turn.content[-_RECENT_CHARS:] for turn in turns)
     closing = embedder.likeness((_closers(embedder) @ seen.whole.vector).max())
-    context = _view(f"{recent} {seen.whole.text}", [*embedder.windows([recent])[0], *own])
+    context = _view(f"{recent} {seen.whole.text}", [*embedder.windows([recent])[0], *joined])
     return seen._replace(context=context, carry=float(np.interp(closing, (_NOT_CLOSING, _CLOSING), (1, 0))))
 
 

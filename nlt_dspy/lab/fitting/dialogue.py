@@ -49,7 +49,7 @@ def fit_dialogue(
     due, texts = np.asarray(truth.any(axis=1)), [moment.texts for moment in moments]
     size = 3000 if len(texts) < 4000 else 800  # The fit grows with the square of the rows, or else of the terms.
     vocabulary = Vocabulary.of((text for pair in texts for text in pair), size, pieces=False)
-    lexical = sparse.hstack([term_matrix(vocabulary, own) for own in zip(*texts, strict=True)], format="csr")
+    lexical = sparse.hstack([term_matrix(vocabulary, side) for side in zip(*texts, strict=True)], format="csr")
     is_due = FoldRidge(np.array([moment.due for moment in moments]), lexical, due[:, None], _DUE_RIDGE)
     # Single messages would teach that naming an action calls for it, which "no, don't cancel" does not.
     taught = np.array([not moment.opening for moment in moments])

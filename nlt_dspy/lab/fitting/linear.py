@@ -60,7 +60,7 @@ class FoldRidge:
             return summed(solve_known(gram + self._alpha * np.eye(len(gram), dtype="f4"), targets, unknown))
         gram = self._gram - self._products(np.flatnonzero(~included))[0]
         inverse = self._solve(gram, np.eye(len(gram)))
-        filled = _filled(targets, unknown, lambda own: own - predict(inverse @ summed(own), dense, lexical))
+        filled = _filled(targets, unknown, lambda guess: guess - predict(inverse @ summed(guess), dense, lexical))
         return inverse @ summed(filled)
 
     def out_of_fold(self, fold: np.ndarray, included: np.ndarray) -> np.ndarray:
@@ -139,9 +139,10 @@ def fit_pooled(features: np.ndarray, truth: np.ndarray, own_bias: float = 0, own
     centre = np.average(values, axis=0, weights=weight)
     values = (values - centre) / spread
     # A tool with no positive row could only learn never to fire, so it keeps the pooled model.
-    own = np.hstack([np.full((len(tool), 1), own_bias), values * own_slope]) * np.sign(truth.sum(axis=0))[tool, None]
+    has_rows = np.sign(truth.sum(axis=0))[tool, None]
+    by_tool = np.hstack([np.full((len(tool), 1), own_bias), values * own_slope]) * has_rows
     kinds = np.flatnonzero([own_bias, *[own_slope] * count])
-    entries = np.hstack([values, own[:, kinds]])
+    entries = np.hstack([values, by_tool[:, kinds]])
     columns = np.hstack(
         [np.tile(np.arange(count), (len(tool), 1)), count + tools * np.arange(len(kinds)) + tool[:, None]]
     )

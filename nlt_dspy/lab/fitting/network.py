@@ -93,13 +93,13 @@ class Trainer:
 
     def _pooled(self, passages: Sequence[Passage]) -> Any:
         """The mean over the message's tokens, and the mean over all."""
-        pairs = zip(token_vectors(self._model, [own.ids for own in passages]), passages, strict=True)
-        return torch.stack([torch.cat([own[: passage.message_end].mean(0), own.mean(0)]) for own, passage in pairs])
+        pairs = zip(token_vectors(self._model, [passage.ids for passage in passages]), passages, strict=True)
+        return torch.stack([torch.cat([rows[: passage.message_end].mean(0), rows.mean(0)]) for rows, passage in pairs])
 
     @torch.no_grad()
     def _exported(self, head: Any, truth: np.ndarray) -> TunedNetwork:
         self._model.eval()
-        matrices = {name: Matrix.of(own.cpu().numpy().T, self._levels) for name, own in self._matrices.items()}
+        matrices = {name: Matrix.of(m.cpu().numpy().T, self._levels) for name, m in self._matrices.items()}
         for name, matrix in matrices.items():  # So that the probe is that of the rounded weights.
             self._matrices[name].copy_(torch.tensor(matrix.values * matrix.scales.array).T)
         return TunedNetwork(
@@ -135,13 +135,13 @@ def _shipped() -> Any:
     model = transformers.BertModel(config, add_pooling_layer=False)
     graph = onnx.load(MODEL / "reader.onnx").graph
     stored = {
-        own.name.removeprefix("reader.transformer."): onnx.numpy_helper.to_array(own) for own in graph.initializer
+        array.name.removeprefix("reader.transformer."): onnx.numpy_helper.to_array(array) for array in graph.initializer
     }
-    for name, own in model.named_parameters():
+    for name, parameter in model.named_parameters():
         if name not in stored:
             levels = stored[name + QUANTIZED_SUFFIX].astype(np.float32) - stored[f"{name}_zero_point"]
             stored[name] = levels * stored[name + SCALE_SUFFIX]
-        own.data = torch.tensor(stored[name] if name.startswith("embeddings") else stored[name].T).contiguous()
+        parameter.data = torch.tensor(stored[name] if name.startswith("embeddings") else stored[name].T).contiguous()
     return model
 
 
@@ -165,7 +165,7 @@ def _matrices(model: Any, embedder: Embedder) -> dict[str, Any]:
     """The model's matrices, by their names in the ONNX graph. An export renames them, so they are matched by value."""
     graph = onnx.load(embedder.model).graph
     multiplied = {node.input[1] for node in graph.node if node.op_type in ("MatMul", "MatMulInteger")}
-    stored = {own.name: onnx.numpy_helper.to_array(own) for own in graph.initializer if own.name in multiplied}
+    stored = {item.name: onnx.numpy_helper.to_array(item) for item in graph.initializer if item.name in multiplied}
     found, size = {}, 0
     for matrix in reversed([layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Linear)]):
         if (size := size + matrix.numel()) > _MOST_WEIGHTS:

@@ -18,14 +18,15 @@ class CachingReader:
         self._kept: dict[object, Seen] = {}
 
     def look_at(self, conversations: Sequence[Conversation]) -> list[Seen]:
-        keys = [
-            (own.message, *((turn.content, *(c.name for c in turn.calls)) for turn in own.earlier))
-            for own in conversations
-        ]
-        missing = {key: own for key, own in zip(keys, conversations, strict=True) if key not in self._kept}
+        keys = list(map(_key, conversations))
+        missing = {key: asked for key, asked in zip(keys, conversations, strict=True) if key not in self._kept}
         fresh = dict(zip(missing, look_at(self.encoder, list(missing.values())), strict=True))
         for key, seen in fresh.items():
-            if (size := _COPIES * sum(own.tokens.nbytes for own in seen.reading.passes)) <= self._room:
+            if (size := _COPIES * sum(window.tokens.nbytes for window in seen.reading.passes)) <= self._room:
                 self._kept[key] = seen
                 self._room -= size
         return [fresh.get(key) or self._kept[key] for key in keys]
+
+
+def _key(conversation: Conversation) -> object:
+    return conversation.message, *((turn.content, *(c.name for c in turn.calls)) for turn in conversation.earlier)

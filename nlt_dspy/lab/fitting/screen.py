@@ -115,11 +115,11 @@ def fit_screen(
         model = model.but(wordless=model.wordless | {"bias": model.wordless["bias"] + _TRANSLATED})
     model = model.but(sentence_penalty=_NEVER if task.max_tools == 1 else 0.0 if several else _BACKGROUND)
 
-    scores = np.array([spoken_of(model, own, catalog) for own in evidence], float)
+    scores = np.array([spoken_of(model, found, catalog) for found in evidence], float)
     dialogue = None
     if follows:
-        offered = [spoken_of(model, own, catalog) if own else np.zeros(len(task.tools)) for own in offers]
-        screening = Screening(scores, np.array(offered), np.array([encoder_due(own.verdicts) for own in evidence]))
+        offered = [spoken_of(model, offer, catalog) if offer else np.zeros(len(task.tools)) for offer in offers]
+        screening = Screening(scores, np.array(offered), np.array([encoder_due(found.verdicts) for found in evidence]))
         moments = moments_of(reader, task, conversations, training.vectors, training.assents)
         dialogue, scores = fit_dialogue(moments, truth, unknown, fold, scored, screening) or (None, scores)
     unsaved = {"rows", "fitted", *training.terms}  # The terms are worked out again from the tools.
@@ -136,7 +136,7 @@ def fit_screen(
         dialogue=dialogue,
     )
     relevance = ScoreTable([rows[index] for index in scored], task.names, scores)
-    stances = {row.id: own.verdicts.stances for row, own in zip(relevance.rows, evidence, strict=True)}
+    stances = {row.id: found.verdicts.stances for row, found in zip(relevance.rows, evidence, strict=True)}
     return with_stances(_counting(task, weights, relevance.of_user, stances), relevance, stances)
 
 
@@ -177,8 +177,8 @@ def with_stances(weights: ScreenWeights, relevance: ScoreTable, stances: dict[st
     rows, spared = relevance.rows, np.isin(relevance.names, weights.spared)
     pairs = zip(rows, relevance.scores, strict=True)
     judged = [Screened(scores, wanted(stances[row.id], weights.counted, spared)) for row, scores in pairs]
-    doubtful = frozenset(row.id for row, own in zip(rows, judged, strict=True) if own.doubtful)
-    table = ScoreTable(rows, relevance.names, np.array([own.scores for own in judged]))
+    doubtful = frozenset(row.id for row, screened in zip(rows, judged, strict=True) if screened.doubtful)
+    table = ScoreTable(rows, relevance.names, np.array([screened.scores for screened in judged]))
     return FittedScreen(weights, table, relevance, stances, doubtful)
 
 
@@ -242,24 +242,22 @@ class _Training:
         self, fold: np.ndarray, taught: np.ndarray, scored: list[int], answered: list[str], tick: Tick
     ) -> tuple[list[Evidence], list[Evidence | None]]:
         """For each scored row: the evidence of its message, and of the turn that it answers."""
-        own, offers = dict[int, Evidence](), dict[int, Evidence]()
+        evidence, offers = dict[int, Evidence](), dict[int, Evidence]()
         for part in np.unique(fold[scored]):
             measured = partial(evidence_of, catalog=self.catalog((fold != part) & taught), foreign=self._foreign)
             places = [place for place, index in enumerate(scored) if fold[index] == part]
-            own.update(zip(places, each(measured, [self._seen[scored[place]] for place in places]), strict=True))
+            evidence.update(zip(places, each(measured, [self._seen[scored[place]] for place in places]), strict=True))
             places = [place for place in places if answered[place]]
             seen = self._reader.look_at([Conversation(answered[place]) for place in places])
             offers.update(zip(places, each(measured, seen), strict=True))
-            tick(0.8 + 0.2 * len(own) / len(scored))
-        return [own[place] for place in range(len(scored))], list(map(offers.get, range(len(scored))))
+            tick(0.8 + 0.2 * len(evidence) / len(scored))
+        return [evidence[place] for place in range(len(scored))], list(map(offers.get, range(len(scored))))
 
     def catalog(self, included: np.ndarray) -> ToolIndex:
         """The arrays that the features read, learned from the rows that the mask marks."""
         labels = self._truth[: len(included)] & included[:, None]
-        sums, counts = (
-            self._examples + sparse.csr_array(labels.T) @ self._gists,
-            self._example_counts + labels.sum(axis=0),
-        )
+        sums = self._examples + sparse.csr_array(labels.T) @ self._gists
+        counts = self._example_counts + labels.sum(axis=0)
         vectors, taught = with_examples(self._described, sums, counts)
         included = np.concatenate([included, np.ones(len(self._truth) - len(included), bool)])
         head, kept = np.asfortranarray(self._ridge.heads(included).T), self._anchors[included[self._anchors]]
@@ -300,8 +298,8 @@ def _fit_model(
     alone = {"encoder": measured["encoder"]}
     rescaled = weighted(fit_named(alone, truth, unknown=np.isnan(known)), alone)
     before, after = (
-        np.nansum(np.logaddexp(0, np.where(truth, -own, own)) * known)
-        for own in (rescaled, weighted(model.rivalry, with_lead(logits)))
+        np.nansum(np.logaddexp(0, np.where(truth, -guess, guess)) * known)
+        for guess in (rescaled, weighted(model.rivalry, with_lead(logits)))
     )
     gain = max(float(before - after), 0)
     return model.but(trust=round(gain**2 / (gain**2 + half_trust**2), 3)), bias
