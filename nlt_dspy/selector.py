@@ -49,10 +49,10 @@ class Selection(dspy.Prediction):
     def of(
         cls, program: Program, screened: Screened | None, lm: Reading | None = None, usage: Usage | None = None
     ) -> Self:
-        """The program's decision, under the tools' present names."""
-        screen, said, present = screened.scores if screened else None, lm or Reading({}), program.scored.present
+        """Every route ends here, in `Program.decide`. The tools have their present names."""
+        said, present = lm or Reading({}), program.scored.present
         basis = program.trusted_basis(said.model, said.basis)
-        tools, scores, source = program.decide(screen, lm and lm.scores, basis)
+        tools, scores, source = program.decide(screened.scores if screened else None, lm and lm.scores, basis)
         calls = said.calls and [call._replace(name=present.get(call.name, "")) for call in said.calls]
         return cls(
             tools=tools,
@@ -86,10 +86,10 @@ class Selector(NltModule):
     ) -> None:
         super().__init__()
         if isinstance(tools, Program):
-            tools = tools.with_settings(task, "Selector")
+            program = tools.with_settings(task, "Selector")
         else:
-            tools = Program(task=Task.parse({"name": "Assistant", **task, "tools": read_tools(tools)}, "Selector"))
-        self.choice = ToolPredictor(tools, ModelChoice(lm, api_base))
+            program = Program(task=Task.parse({"name": "Assistant", **task, "tools": read_tools(tools)}, "Selector"))
+        self.choice = ToolPredictor(program, ModelChoice(lm, api_base))
         if task:
             self.choice.warn_if_stale("Selector")
 
@@ -115,11 +115,12 @@ class Selector(NltModule):
         return screen.judge([conversation])[0], time.monotonic() - started
 
     def _screen_answers(self, conversation: Conversation, screened: Screened | None) -> bool:
-        if screened is None or self.get_lm() is None:
-            return screened is not None
-        return (
-            not screened.doubtful and self.program.may_be_sure(conversation) and self.program.is_sure(screened.scores)
-        )
+        if screened is None:
+            return False
+        if self.get_lm() is None:
+            return True
+        program = self.program
+        return not screened.doubtful and program.may_be_sure(conversation) and program.is_sure(screened.scores)
 
     async def _ask_lm(self, conversation: Conversation, screened: Screened | None, seconds: float) -> Selection:
         """With `fallback`, the screen stands in for a model that is down or late."""

@@ -164,12 +164,12 @@ class Program(Frozen):
     def thresholds(self, with_lm: bool) -> dict[str, float]:
         return self.scored.by_name(self._deciders[self.lm_route if with_lm else "screen"].thresholds)
 
-    def shown(self, screen: np.ndarray | None) -> Sequence[Tool]:
+    def shown(self, relevance: np.ndarray | None) -> Sequence[Tool]:
         """The tools that the LM sees: all, or the screen's likeliest and those that must not be lost."""
         task = self.scored.tuned
-        if screen is None or self.screen is None or task.shortlist is None:
+        if relevance is None or self.screen is None or task.shortlist is None:
             return task.tools
-        likeliest = set(np.argsort(-screen, kind="stable")[: task.shortlist].tolist())
+        likeliest = set(np.argsort(-relevance, kind="stable")[: task.shortlist].tolist())
         return [tool for index, tool in enumerate(task.tools) if index in likeliest or tool.always or tool.min_recall]
 
     def may_be_sure(self, conversation: Conversation) -> bool:

@@ -145,7 +145,7 @@ def covering(rows: Sequence[Row], size: int, seed: int) -> list[Row]:
         if not row.tools:
             return 1.5 / (1 + shown[_NO_TOOL]) ** 2
         least = sorted(shown[name] for name in row.tools)
-        return 1 / (1 + least[0]) ** 2 + 0.1 * (least[1:2] == [0])
+        return 1 / (1 + least[0]) ** 2 + (0.1 if least[1:2] == [0] else 0)
 
     while pool and len(chosen) < size:
         chosen.append(pool.pop(max(range(len(pool)), key=lambda index: gain(pool[index]))))

@@ -75,9 +75,8 @@ def _tool_cut(demand: Demand, table: ScoreTable, column: int, cut: float) -> flo
         moves = np.unique(scores[table.truth[:, column] & (scores < cut)])[::-1] * (1 - 1e-6)
     else:
         moves = np.unique(scores[scores > cut])
-    return _least_move(
-        demand, table, np.append(cut, moves), lambda at: np.broadcast_to(scores[:, None] >= at, table.truth.shape)
-    )
+    cuts = np.append(cut, moves)
+    return _least_move(demand, table, cuts, lambda at: np.broadcast_to(scores[:, None] >= at, table.truth.shape))
 
 
 def _floor(task: Task, demand: Demand, table: ScoreTable, cuts: np.ndarray) -> float:
@@ -93,7 +92,7 @@ def _least_move(demand: Demand, table: ScoreTable, cuts: np.ndarray, chosen: Cal
     cuts = cuts[np.unique(np.linspace(0, len(cuts) - 1, _MOST_CUTS).astype(int))]
     right, total = np.array([counts(demand, table, chosen(cut)) for cut in cuts]).T
     bounds, wanted = lower_bound(right, total), as_success(demand, demand.wanted)
-    merit = bounds >= wanted if bounds.max() >= wanted else bounds + (right >= wanted * total) * (total > 0)
+    merit = bounds >= wanted if bounds.max() >= wanted else bounds + ((right >= wanted * total) & (total > 0))
     return float(cuts[np.argmax(merit)])
 
 
@@ -126,10 +125,8 @@ def _proof(demand: Demand, table: DecisionTable) -> str:
     )
     if found.more_rows is None:
         return f"{text} More rows like these would not reach it: it takes a better description, or finer scores."
-    more = (
-        f" Proving it takes about {found.more_rows} more labelled rows that {kind}. Duplicates and groups count once."
-    )
-    return text + more if found.more_rows else text
+    more = f"Proving it takes about {found.more_rows} more labelled rows that {kind}. Duplicates and groups count once."
+    return f"{text} {more}" if found.more_rows else text
 
 
 def _cost(demand: Demand, table: DecisionTable) -> str:

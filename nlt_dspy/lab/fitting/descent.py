@@ -32,7 +32,8 @@ def token_vectors(model: Any, texts: Sequence[list[int]], context_starts: Sequen
     places = {}
     for index in sorted(range(len(texts)), key=lambda index: -len(texts[index])):
         row = next((row for row, size in enumerate(used) if size + len(texts[index]) <= width), len(used))
-        used += [0] * (row == len(used))
+        if row == len(used):
+            used.append(0)
         places[index] = row, used[row]
         used[row] += len(texts[index])
     ids, positions, types, owners = torch.zeros((4, len(used), width), dtype=torch.long)

@@ -72,7 +72,7 @@ def finetune(
     tuned = Finetuned(network, taught, task)
     joined = with_tuned(screen, tuned, seed)
     won, figures = _compared(joined.table.of_user, screen.table.of_user)
-    stopped = f" --max-time stopped its training at {done:.0%}." * (done < 1)
+    stopped = f" --max-time stopped its training at {done:.0%}." if done < 1 else ""
     if won:
         note = f"Kept: the tuned embedder. It beat the untuned one in a paired test ({figures}).{stopped}"
         return TuningAttempt(joined, tuned, note, done < 1)
@@ -89,9 +89,8 @@ def with_tuned(screen: FittedScreen, tuned: Finetuned, seed: int) -> FittedScree
     features = {name: values * known for name, values in tuned_features(logits, table.scores).items()}
 
     def fitted(rows: np.ndarray | None) -> TunedWeights:
-        return TunedWeights(
-            network=tuned.network, model=fit_named(features, table.truth, rows, table.unknown) or {"screen": 1.0}
-        )
+        model = fit_named(features, table.truth, rows, table.unknown) or {"screen": 1.0}
+        return TunedWeights(network=tuned.network, model=model)
 
     scores, fold = table.scores.copy(), folds(table.rows, _FOLDS, seed)
     for part in np.unique(fold):

@@ -75,9 +75,8 @@ class FoldRidge:
         gram, moment = np.zeros((width, width)), np.zeros((width, self._targets.shape[1]))
         for start in range(0, len(rows), _CHUNK):
             chunk = rows[start : start + _CHUNK]
-            design = np.hstack(
-                [self._dense[chunk], self._lexical[chunk].toarray(), np.ones((len(chunk), 1), np.float32)]
-            )
+            constant = np.ones((len(chunk), 1), np.float32)
+            design = np.hstack([self._dense[chunk], self._lexical[chunk].toarray(), constant])
             gram += design.T @ design
             moment += design.T @ self._targets[chunk]
         return gram, moment
@@ -143,9 +142,8 @@ def fit_pooled(features: np.ndarray, truth: np.ndarray, own_bias: float = 0, own
     by_tool = np.hstack([np.full((len(tool), 1), own_bias), values * own_slope]) * has_rows
     kinds = np.flatnonzero([own_bias, *[own_slope] * count])
     entries = np.hstack([values, by_tool[:, kinds]])
-    columns = np.hstack(
-        [np.tile(np.arange(count), (len(tool), 1)), count + tools * np.arange(len(kinds)) + tool[:, None]]
-    )
+    pooled_columns = np.tile(np.arange(count), (len(tool), 1))
+    columns = np.hstack([pooled_columns, count + tools * np.arange(len(kinds)) + tool[:, None]])
     starts = np.arange(0, entries.size + 1, entries.shape[1])
     design = sparse.csr_array((entries.ravel(), columns.ravel(), starts), (len(tool), count + tools * len(kinds)))
     design = design.toarray() if design.shape[1] < _DENSE_COLUMNS else design

@@ -38,7 +38,8 @@ def fit_plans(task: Task, rows: Sequence[Row], scores: ScoreTable | None) -> tup
     shapes = [PlanRule()]
     if scores is not None:
         shapes += [PlanRule(picks=n, cut=c, every_turn=e) for n, c, e in product(_PICKS, _CUTS, (False, True))]
-    tried = [rule for least in traffic.least_uses() for shape in shapes if (rule := traffic.measured(shape, least))]
+    measured = (traffic.measured(shape, least) for least in traffic.least_uses() for shape in shapes)
+    tried = [rule for rule in measured if rule]
     sizes = {tool.name: tool_tokens(tool) for tool in task.tools}
 
     def cost(price: float, instructions: int, rule: PlanRule) -> float:

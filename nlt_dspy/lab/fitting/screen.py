@@ -89,7 +89,7 @@ def fit_screen(
     fold, follows = folds(rows, 10 if len(rows) < 600 else 5, seed), has_dialogues(rows)
     scored, given = _scored(rows, fold, len(task.tools), seed), len(rows)
     several = np.mean([len(row.tools) > 1 for row in rows]) > _SEVERAL_TOOLS
-    if joined := {} if several or follows or task.max_tools == 1 else _joined(rows, fold, scored, seed):
+    if not (several or follows or task.max_tools == 1) and (joined := _joined(rows, fold, scored, seed)):
         rows, fold = [*rows, *joined.values()], np.append(fold, fold[list(joined)])
         scored += range(given, len(rows))
     truth, unknown = label_matrix(rows, task.names), unknown_matrix(rows, task.names)
@@ -283,7 +283,7 @@ def _fit_model(
 
     # Where tools have about as many rows each, a bias of their own would only fit noise.
     every, uneven = inputs(list(measured)), counts.std() > _UNEVEN * counts.mean()
-    fitted = fit_pooled(stacked(every), truth, own_bias=_OWN_BIAS * uneven)
+    fitted = fit_pooled(stacked(every), truth, own_bias=_OWN_BIAS if uneven else 0)
     if fitted is None or truth.sum() < _FEWEST_POSITIVES:
         return ScreenModel(fitted={}), np.zeros(len(counts))
     wordless = fit_named(inputs([feature.__name__ for feature in features.WITHOUT_WORDS]), truth)
