@@ -28,7 +28,7 @@ _WHICH_INPUTS = {"message": 0.5, "said": 1, "recent": 2, "since_call": 1}
 _WHICH_INPUTS |= {"last_called": 0.5, "ever_called": 0.3, "just_called": 1}
 
 
-class Moment(NamedTuple):
+class DialogueInputs(NamedTuple):
     """One point in a conversation, as the two heads read it."""
 
     due: np.ndarray
@@ -44,9 +44,9 @@ def answered_in(conversation: Conversation) -> str:
     return "" if conversation.steps else next(filter(str.strip, said), "")[-_TURN_CHARS:]
 
 
-def moment_of(
+def dialogue_inputs(
     conversation: Conversation, message: np.ndarray, assent: float, tools: Sequence[str], embedded: Embedded
-) -> Moment:
+) -> DialogueInputs:
     """`message` is a vector, and `embedded` gives that of another text."""
     earlier, steps, nothing = conversation.history[-KEPT_TURNS:], conversation.steps, np.zeros_like(message)
     earlier = earlier[: max(0, len(earlier) - len(steps) - bool(steps))]
@@ -79,7 +79,7 @@ def moment_of(
         for scales in (_DUE_INPUTS, _WHICH_INPUTS)
     )
     texts = conversation.message[-_TURN_CHARS:], answered
-    return Moment(due, which, texts, assent, not conversation.history)
+    return DialogueInputs(due, which, texts, assent, not conversation.history)
 
 
 @lru_cache(maxsize=8192)
@@ -89,7 +89,7 @@ def vector_of(encoder: Encoder, text: str) -> np.ndarray:
 
 
 class Screening(NamedTuple):
-    """What the rest of the screen made of some moments. Each has a row for each moment, and a column for each tool."""
+    """What the rest of the screen made of some conversations. Each array is conversations by tools."""
 
     alone: np.ndarray  # Its scores for the message.
     offered: np.ndarray  # Its scores for the turn that the message answers.
@@ -100,20 +100,20 @@ def encoder_due(verdicts: Verdicts) -> np.ndarray:
     return sigmoid(verdicts.spoken) * verdicts.stances[:, 0] * verdicts.due
 
 
-def due_features(head: np.ndarray, given: Screening, moments: Sequence[Moment]) -> Arrays:
-    assent = np.array([[moment.assent] for moment in moments])
-    asked = np.array([[_is_question(moment.texts[1])] for moment in moments])
+def due_features(head: np.ndarray, given: Screening, by_row: Sequence[DialogueInputs]) -> Arrays:
+    assent = np.array([[inputs.assent] for inputs in by_row])
+    asked = np.array([[_is_question(inputs.texts[1])] for inputs in by_row])
     # "No, just track it" needs a call.
     other = (given.alone * (1 - _leading(given.offered))).max(axis=1, keepdims=True)
     replies = {"asked": asked, "assent_if_asked": assent * asked, "other_tool_if_assent": other * assent}
     return {"head": head, "other_tool": other, "encoder": logit(given.due.max(axis=1, keepdims=True), 1e-3), **replies}
 
 
-def which_features(heads: np.ndarray, given: Screening, moments: Sequence[Moment]) -> Arrays:
+def which_features(heads: np.ndarray, given: Screening, by_row: Sequence[DialogueInputs]) -> Arrays:
     """What was offered counts for a yes, and against after a no."""
     silent, top = 1 - given.alone.max(axis=1, keepdims=True), _leading(given.offered)
     offers = {"offer_if_silent": silent * given.offered, "top_offer_if_silent": silent * top}
-    offers["top_offer_if_assent"] = np.array([[moment.assent] for moment in moments]) * top
+    offers["top_offer_if_assent"] = np.array([[inputs.assent] for inputs in by_row]) * top
     screened = {"alone": given.alone, "encoder": logit(given.due, 1e-3)}
     return {"head": heads, "lead": lead_over_rivals(heads), **screened, **offers}
 
@@ -142,14 +142,14 @@ class Dialogue:
         self.tools, self._weights = tools, weights
         self._vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
 
-    def scores(self, moment: Moment, given: Screening) -> np.ndarray:
+    def scores(self, inputs: DialogueInputs, given: Screening) -> np.ndarray:
         weights = self._weights
-        dense, terms, bias = np.split(weights.due.array, [len(moment.due), -1])
-        head = moment.due @ dense + bias + sum(map(self._vocabulary.dot, moment.texts, terms.reshape(2, -1)))
-        heads = weights.which.array @ np.append(moment.which, np.float32(1))
-        due, which = due_features(head[None], given, [moment]), which_features(heads[None], given, [moment])
+        dense, terms, bias = np.split(weights.due.array, [len(inputs.due), -1])
+        head = inputs.due @ dense + bias + sum(map(self._vocabulary.dot, inputs.texts, terms.reshape(2, -1)))
+        heads = weights.which.array @ np.append(inputs.which, np.float32(1))
+        due, which = due_features(head[None], given, [inputs]), which_features(heads[None], given, [inputs])
         scores = multiplied(due, which, weights.due_model, weights.which_model)[0]
-        if moment.opening:
+        if inputs.opening:
             return sigmoid(weighted(weights.opening_model, opening_features(scores, given.alone[0])))
         return scores
 

@@ -16,7 +16,7 @@ from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import MULTILINGUAL_EMBEDDER, Task
 from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.screen import features
-from nlt_dspy.screen.dialogue import Dialogue, Screening, answered_in, encoder_due, moment_of, vector_of
+from nlt_dspy.screen.dialogue import Dialogue, Screening, answered_in, dialogue_inputs, encoder_due, vector_of
 from nlt_dspy.screen.encoder import Encoder, open_encoder
 from nlt_dspy.screen.features import Arrays, ToolIndex, Vocabulary
 from nlt_dspy.screen.model import Evidence, evidence_of, spoken_of, wanted
@@ -140,9 +140,9 @@ class Screen:
             if answered.message:
                 offered = spoken_of(weights.model, self._evidence(answered, read(answered)), self.catalog)
             embedded = partial(vector_of, self.encoder)
-            moment = moment_of(conversation, evidence.seen.whole.vector, reading.assent, weights.tools, embedded)
+            inputs = dialogue_inputs(conversation, evidence.seen.whole.vector, reading.assent, weights.tools, embedded)
             given = Screening(*map(as_saved, (scores, offered, encoder_due(evidence.verdicts))))
-            scores[kept] = self._dialogue.scores(moment, given)[self._places[kept]]
+            scores[kept] = self._dialogue.scores(inputs, given)[self._places[kept]]
         if self._tuned and weights.tuned:
             tuned = tuned_scores(weights.tuned, self._tuned.logits([conversation]), as_saved(scores))
             scores[kept] = tuned[0, self._places[kept]]

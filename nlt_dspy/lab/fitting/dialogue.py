@@ -14,10 +14,10 @@ from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import DialogueWeights, Packed
 from nlt_dspy.screen.dialogue import (
-    Moment,
+    DialogueInputs,
     Screening,
+    dialogue_inputs,
     due_features,
-    moment_of,
     multiplied,
     opening_features,
     which_features,
@@ -38,7 +38,7 @@ def has_dialogues(rows: Sequence[Row]) -> bool:
 
 
 def fit_dialogue(
-    moments: Sequence[Moment],
+    by_row: Sequence[DialogueInputs],
     truth: np.ndarray,
     unknown: np.ndarray,
     fold: np.ndarray,
@@ -46,15 +46,15 @@ def fit_dialogue(
     given: Screening,
 ) -> tuple[DialogueWeights, np.ndarray] | None:
     """The weights, and out-of-fold scores for the `scored` rows. `given` is for those too."""
-    due, texts = np.asarray(truth.any(axis=1)), [moment.texts for moment in moments]
+    due, texts = np.asarray(truth.any(axis=1)), [inputs.texts for inputs in by_row]
     size = 3000 if len(texts) < 4000 else 800  # The fit grows with the square of the rows, or else of the terms.
     vocabulary = Vocabulary.of((text for pair in texts for text in pair), size, pieces=False)
     lexical = sparse.hstack([term_matrix(vocabulary, side) for side in zip(*texts, strict=True)], format="csr")
-    is_due = FoldRidge(np.array([moment.due for moment in moments]), lexical, due[:, None], _DUE_RIDGE)
+    is_due = FoldRidge(np.array([inputs.due for inputs in by_row]), lexical, due[:, None], _DUE_RIDGE)
     # Single messages would teach that naming an action calls for it, which "no, don't cancel" does not.
-    taught = np.array([not moment.opening for moment in moments])
+    taught = np.array([not inputs.opening for inputs in by_row])
     taught |= taught.mean() > _MOSTLY_DIALOGUE
-    features = np.array([moment.which for moment in moments])
+    features = np.array([inputs.which for inputs in by_row])
     which = FoldRidge(features[due], None, truth[due], _WHICH_RIDGE, unknown[due])
     final_heads = which.heads(due[due])
     # A turn with no call shows that none was due only if the tool that it is about was offered.
@@ -64,8 +64,8 @@ def fit_dialogue(
     for part in np.unique(fold[scored]):
         heads[fold == part] = predict(which.heads(fold[due] != part), features[fold == part])
 
-    seen, labels = [moments[index] for index in scored], truth[scored]
-    unknown, opening = unknown[scored], np.array([moment.opening for moment in seen])
+    seen, labels = [by_row[index] for index in scored], truth[scored]
+    unknown, opening = unknown[scored], np.array([inputs.opening for inputs in seen])
     of_due = due_features(is_due.out_of_fold(fold, taught)[scored], given, seen)
     of_which = which_features(heads[scored], given, seen)
     # Opening messages have a model of their own, so these two are fitted where the history counts.
@@ -83,13 +83,13 @@ def fit_dialogue(
     return DialogueWeights.model_validate({"vocabulary": "\n".join(vocabulary.terms), **packed, **models}), scores
 
 
-def moments_of(
+def inputs_of_rows(
     reader: CachingReader, task: Task, rows: Sequence[Conversation], vectors: np.ndarray, assents: np.ndarray
-) -> list[Moment]:
+) -> list[DialogueInputs]:
     """`vectors` and `assents` are those of the rows' messages."""
 
     @cache
     def embedded(text: str) -> np.ndarray:
         return reader.look_at([Conversation(text)])[0].whole.vector
 
-    return [moment_of(row, vectors[i], assents[i], task.names, embedded) for i, row in enumerate(rows)]
+    return [dialogue_inputs(row, vectors[i], assents[i], task.names, embedded) for i, row in enumerate(rows)]

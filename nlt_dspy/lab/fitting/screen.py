@@ -13,7 +13,7 @@ from nlt_dspy.encoder.heads import STANCES, with_examples
 from nlt_dspy.encoder.reading import each, unit
 from nlt_dspy.lab.data.scores import ScoreTable, micro_f1
 from nlt_dspy.lab.data.splits import folds, label_matrix, sample, unknown_matrix
-from nlt_dspy.lab.fitting.dialogue import fit_dialogue, has_dialogues, moments_of
+from nlt_dspy.lab.fitting.dialogue import fit_dialogue, has_dialogues, inputs_of_rows
 from nlt_dspy.lab.fitting.linear import (
     FoldRidge,
     fit_named,
@@ -120,8 +120,8 @@ def fit_screen(
     if follows:
         offered = [spoken_of(model, offer, catalog) if offer else np.zeros(len(task.tools)) for offer in offers]
         screening = Screening(scores, np.array(offered), np.array([encoder_due(found.verdicts) for found in evidence]))
-        moments = moments_of(reader, task, conversations, training.vectors, training.assents)
-        dialogue, scores = fit_dialogue(moments, truth, unknown, fold, scored, screening) or (None, scores)
+        by_row = inputs_of_rows(reader, task, conversations, training.vectors, training.assents)
+        dialogue, scores = fit_dialogue(by_row, truth, unknown, fold, scored, screening) or (None, scores)
     unsaved = {"rows", "fitted", *training.terms}  # The terms are worked out again from the tools.
     weights = ScreenWeights(
         embedder=task.screen.embedder,
