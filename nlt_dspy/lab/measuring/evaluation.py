@@ -137,9 +137,7 @@ class Evaluator:
             notes.append(f"{name}: a cap stopped it after {len(outcomes)} of {len(rows)} rows.")
         if any(outcome.is_bare_verdict for outcome in outcomes):
             notes.append(BARE_VERDICTS)
-        # An older program may lack a tool that the rows need, and then misses it.
-        lacking = {tool: 1.0 for row in rows for tool in row.tools if tool not in program.task.by_name}
-        return run_of(name, program, selector.thresholds | lacking, outcomes, notes)
+        return run_of(name, program, selector.thresholds, outcomes, notes)
 
 
 def run_of(name: str, program: Program, thresholds: dict[str, float], outcomes: list[Outcome], notes: list[str]) -> Run:

@@ -161,9 +161,11 @@ class Run(Frozen):
         """Rows that failed, or got the wrong tools or arguments."""
         return [row for row in self.outcomes if not row.exact or (row.arguments and not row.arguments.success)]
 
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+
     def to_text(self) -> str:
-        data = {"format": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
-        return json.dumps(data, ensure_ascii=False) + "\n"
+        return json.dumps(self.to_json(), ensure_ascii=False) + "\n"
 
     def save(self, folder: str | Path) -> None:
         """Write the run into a folder that `nlt report` reads."""
