@@ -181,25 +181,25 @@ class Composer:
 
         if draw < 0.04:
             parts = [(self._pad("openers"), None), *parts]
-        elif draw < 0.05:
-            parts = pad("background", 2) + pad("background", 3)
-            return Example(parts, {}, Line("aside", ""))
-        elif draw < 0.10:
-            before, after = pad("background", 3), pad("background") * (draw < 0.065)
+        elif draw < 0.07:
+            story = pad("background", 4) + pad("background", 4)
+            return Example(story if either > 0 else self._chance.choices(story[:2], k=7), {}, Line("aside", ""))
+        elif draw < 0.11:
+            before, after = pad("background", 5), pad("background") * (draw < 0.085)
             parts = before + parts + after if either > 0 else after + parts + before
-        elif draw < 0.125:
+        elif draw < 0.13:
             parts = parts + (pad("signatures") if either > 0 else [(self._signature(catalog), False)])
-        elif draw < 0.135:
+        elif draw < 0.14:
             parts = [*pad("signatures"), (self._pad("openers"), None), *parts]
-        elif draw < 0.15:
+        elif draw < 0.155:
             parts = parts + pad("threads")
         elif draw < 0.185:
             parts = (parts + pad("notes"))[::either]
-        elif draw < 0.225:
+        elif draw < 0.24:
             beside = self._chance.choice([[], [], pad("notes"), pad("handovers")])
             parts = self._tagged(example).parts
             parts = parts + beside if either > 0 else beside + parts
-        elif draw < 0.235:
+        elif draw < 0.25:
             parts = pad("handovers") + parts
         return example._replace(parts=parts)
 
