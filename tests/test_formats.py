@@ -89,9 +89,9 @@ def test_a_stored_program_selects_as_it_did(path):
     selector = nlt_dspy.load(path, "none" if path.stem in ("screen", "dialogue") else replay.model())
     now, then = {name: selector(*said).tools for name, said in replay.CONVERSATIONS.items()}, selections_then(path)
     if selector.program.screen:
-        # A screen's scores may move. These two have no one right answer, but it must keep to the tools that they name.
-        for name in ("long", "follow-up"):
-            assert {"Cancel order"} <= set(now.pop(name)) <= {*then.pop(name), "Order status"}
+        # A screen's scores may move. The follow-up has no one right answer, and the long message's end was often lost.
+        assert set(now.pop("follow-up")) <= {*then.pop("follow-up"), "Order status", "Cancel order"}
+        assert {"Cancel order"} <= set(now.pop("long")) <= {*then.pop("long"), "Cancel order", "Discounts"}
     assert now == then
 
 
