@@ -12,6 +12,7 @@ from dspy.lm15 import Request, Response
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.transcript import briefing, gist, one_line, transcript
+from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lm.adapter import Fields, NltAdapter, chat
 from nlt_dspy.lm.capabilities import capabilities
@@ -38,6 +39,7 @@ _IS_WANTED = (
     "does, agrees to it, or needs it. Reply No if the user refuses it, takes it back, only mentions it, or wants only "
     "other things. Reply with one word."
 )
+_OFFER = (Turn("assistant", "Shall I go ahead?"),)  # The encoder hears a yes or a no only as a reply.
 _TAXI, _PLANTS = ("Book taxi", "ordering a taxi"), ("Water plants", "watering the plants")
 _DEMOS = [
     ("Don't get me a cab, just water the ferns.", _TAXI, "No"),
@@ -209,5 +211,5 @@ class YesOrNo(NltAdapter):
             return {"chance": chance_of_yes(completion)[0]}
         except ReplyError:
             opening = visible(completion.text or "").partition(".")[0]
-            self.hesitated |= completion.finish_reason == "length" or read(Conversation(opening)).assent < -0.5
+            self.hesitated |= completion.finish_reason == "length" or read(Conversation(opening, _OFFER)).assent < 0
             raise
