@@ -44,7 +44,7 @@ def router(catalog: Catalog, rows: list[Line]) -> Select:
 
 
 def setfit(catalog: Catalog, rows: list[Line]) -> Select:
-    """It learns each tool's description as one more row, and picks its likeliest tool if that has twice its share."""
+    """It learns each tool's description as one more row, and picks its likeliest tool if that has 1.3 times its share."""
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
@@ -58,7 +58,7 @@ def setfit(catalog: Catalog, rows: list[Line]) -> Select:
 
     def select(line: Line) -> list[str]:
         chances = model.predict_proba([line.message], as_numpy=True)[0]
-        return [str(model.model_head.classes_[chances.argmax()])] if chances.max() > 2 / len(chances) else []
+        return [str(model.model_head.classes_[chances.argmax()])] if chances.max() > 1.3 / len(chances) else []
 
     return select
 
