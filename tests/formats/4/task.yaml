@@ -3,7 +3,7 @@ context: a small shop
 instructions: Say which tools apply.
 model: scripted/model
 style: {kind: grid, scale: yes_no, thinking: none, reasons: false, listing: lean, marker: Assessment complete., gate: false, generate: false}
-screen: {use: on, embedder: Xenova/all-MiniLM-L6-v2, shortlist: 3, max_loss: 0.01, fallback: false}
+screen: {use: on, embedder: built-in, shortlist: 3, max_loss: 0.01, fallback: false}
 max_tools: 2
 min_tools: 0
 max_false_calls: 0.5
