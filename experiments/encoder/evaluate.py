@@ -44,7 +44,7 @@ def router(catalog: Catalog, rows: list[Line]) -> Select:
 
 
 def setfit(catalog: Catalog, rows: list[Line]) -> Select:
-    """It learns each tool's description as one more row, and picks its likeliest tool if that has 1.3 times its share."""
+    """It learns each description as one more row, and picks its likeliest tool if that has 1.3 times its share."""
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 

@@ -18,10 +18,9 @@ MODEL = Path(__file__).with_name("model")
 THREADS = min(4, os.cpu_count() or 1)
 WINDOW_TOKENS, CONTEXT_TOKENS, TURN_TOKENS, TOOL_TOKENS = 110, 56, 30, 48  # As in training.
 LIKELY = 0.5
-_FOREIGN = 0.1  # English all but never gets this chance, and a short foreign command may get little more.
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|(?<=[。！？])|\n")
 _SHORTEST_SENTENCE = 12
-_BACKGROUND = 0.4  # A sentence is left out if it is under this share as likely to be the point as the likeliest.
+_SLACK = 0.6  # A sentence is left out if its chance of being the point falls short of the best by this share.
 T = TypeVar("T")
 
 
@@ -70,16 +69,17 @@ class Reader:
         windows = each(lambda parts: self._window(parts, context), list(self._windows(texts)))
         best = max(sentence.point_chance for _, sentences, _ in windows for sentence in sentences)
         foreign, leans, assent = next(cues for _, some, cues in windows if any(s.point_chance == best for s in some))
-        least = 0 if foreign > _FOREIGN else _BACKGROUND * best
+        # The more windows, the more background passes for the point by chance.
+        least = 0 if foreign > LIKELY else best * (1 - _SLACK / len(windows) ** 0.5)
         sentences = [sentence for _, some, _ in windows for sentence in some if sentence.point_chance >= least]
         passes = [read for read, _, _ in windows]
-        return Reading(passes, sentences, foreign > _FOREIGN, leans if context else 0.0, 2 * assent - 1)
+        return Reading(passes, sentences, foreign > LIKELY, leans if context else 0.0, 2 * assent - 1)
 
     def gist(self, text: str) -> tuple[np.ndarray, bool]:
         """Of a text's opening, as one vector, with whether it is foreign."""
         read, (whole,), (foreign, *_) = self._window([(text, self._tokens(text)[:TOOL_TOKENS])], ())
         # The plain mean keeps words that the learned pooling passes over in a catalog unlike those of training.
-        return unit(read.gist[0] + unit(whole.tokens.sum(0))), foreign > _FOREIGN
+        return unit(read.gist[0] + unit(whole.tokens.sum(0))), foreign > LIKELY
 
     def _tokens(self, text: str) -> list[int]:
         return self.tokenizer.encode(text) or self.tokenizer.encode(".")
