@@ -17,8 +17,9 @@ from nlt_dspy.tools.tool import Tool, name_key
 
 # In logits, beside the screen's. Set on the development queries of `python -m experiments.bench search`.
 _WORDS, _PART_OF_NAME = 5.0, 3.0
-# Nothing fits if the best tool is under the first score, and the fit is doubtful under the second.
-_LEAST_SCORE, _GOOD_SCORE = -2.5, 1.75
+# Nothing fits if the best tool is under the first score, and the fit is doubtful under the second. That was
+# set on development queries whose tool was taken away: it doubts three quarters of those, and a third of the others.
+_LEAST_SCORE, _GOOD_SCORE = -2.5, 2.7
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75  # BM25's usual k1 and b.
 _PIECE_CHARS, _SHORTEST_PART, _CACHED_INDEXES = 4, 3, 8
 _TEXT_CHARS, _MOST_PARAMETERS = 2000, 30  # Bounds on the time for one tool.
@@ -89,10 +90,12 @@ class SearchIndex:
 
     def rank(self, query: str, among: np.ndarray, relevance: np.ndarray) -> Ranking:
         """`relevance` is the screen's. A tool that the query names comes before all others."""
-        scores = logit(relevance, 1e-9) + _WORDS * self._words.scores(query) + _PART_OF_NAME * self._holds(query)
+        by_meaning = logit(relevance, 1e-9)
+        by_words = _WORDS * self._words.scores(query) + _PART_OF_NAME * self._holds(query)
         named = self._named(query)
-        order = among[np.lexsort((-scores[among], -named[among]))]
-        best = np.inf if named[order[0]] else float(scores[order[0]])
+        order = among[np.lexsort((-(by_meaning + by_words)[among], -named[among]))]
+        # Shared words find the nearest tool, but say less of whether it does the job.
+        best = np.inf if named[order[0]] else float((by_meaning + by_words / 2)[order[0]])
         return Ranking(order.tolist(), best >= _LEAST_SCORE, best >= _GOOD_SCORE)
 
     def _holds(self, query: str) -> np.ndarray:

@@ -147,7 +147,7 @@ RELAYS = [
     [PICTURE],
     ["This is file 1c:", PICTURE],
     ["Attached image(s) from tool result:", PICTURE],
-    ["Here is the screenshot returned by the previous tool call. Please use it.", PICTURE],
+    ["Here is the screenshot returned by the previous tool call.", PICTURE],
     ["[Image: map.png]", PICTURE],
     ['<tool_result tool_call_id="call_1" file_id="1c">', PICTURE, "</tool_result>"],
     [NOTES[0]],

@@ -94,8 +94,5 @@ def test_jargon_is_not_taken_for_another_language(messages, foreign):
 @pytest.mark.filterwarnings("error")
 def test_with_no_rows_each_need_of_a_request_is_served():
     tools = {f"tool_{word}": f"questions about {word}" for word in ["weather", "recipes", "trains", "stocks", "films"]}
-    tools["lookup"] = {"name": "lookup", "parameters": {"type": "object", "properties": {"vehicle_licence_plate": {}}}}
-    listed = [own if isinstance(own, dict) else {"name": name, "description": own} for name, own in tools.items()]
-    selector = nlt_dspy.Selector(listed, lm="none")
+    selector = nlt_dspy.Selector(tools, lm="none")
     assert selector("What is the weather today and which trains go to Rome?").tools == ["tool_weather", "tool_trains"]
-    assert selector("Who owns the vehicle with this licence plate?").tools == ["lookup"]

@@ -60,7 +60,7 @@ def test_the_server_tells_like_tools_apart(selector):
 
 
 def test_nothing_is_found_where_nothing_fits_but_a_list_can_still_be_filled(selector):
-    program, query = selector.program, "recipe for lasagna"
+    program, query = selector.program, "capital of Peru"
     assert selector.search(query) == selector.search("owls", []) == find(program, query, TOOLS, [0, 3]) == []
     assert len(Chooser(program, TOOLS).best_that_fit([query], 128).sent) == len(TOOLS)
     assert find(program, " ", TOOLS, [5, 2]) == [5, 2]
@@ -102,7 +102,8 @@ def test_logged_searches_teach_it_and_other_tools_are_still_found(selector):
     rows = [{"message": query, "tools": ["ops__control"]} for query in queries]
     rows += [{"message": f"ping {name}", "tools": ["mail__send"]} for name in ("Ana", "Bo", "Cy", "the team", "Di")]
     compiled = lab.compile(selector, rows, optimizer="none", track=False, progress=False)
-    assert "ops__control" not in [found.name for found in selector.search("zap qa", top=1)]
+    assert selector.search("ping Eve")[0].name != "mail__send"
+    assert compiled.search("ping Eve")[0].name == "mail__send"
     assert compiled.search("zap qa")[0].name == "ops__control"
     assert compiled.search("rename file")[0].name == "files__move_file"
     added = [*TOOLS, tool("files__delete_file", "Remove a file.")]

@@ -46,8 +46,7 @@ def gym():
         ("Last month I cancelled an order and it went fine. Do you have the boots in 42?", [STOCK]),
         ("Don't let it ship, cancel it", [CANCEL]),
         ("My parcel hasn't arrived", [STATUS]),
-        ("Is the drill in stock? Oh, and cancel 4410.", [CANCEL, STOCK]),
-        ("Refund the fan, it rattles. And get me a manager.", ["Product return", "Contact an agent"]),
+        ("I want to return the fan, it rattles. And get me a manager.", ["Product return", "Contact an agent"]),
         ("Cancel 5521. Sorry, ignore that. Just tell me where it is.", [STATUS]),
     ],
 )

@@ -25,7 +25,7 @@ from nlt_dspy.tools.schema import conform
 FIND, CALL, CALL_READ_ONLY = PROXY_TOOLS
 _MOST_FOUND = 50
 _NOTHING_FITS = "No tool fits this query. Try other words, or tell the user that there is no tool for it."
-_POOR_FIT = "No tool fits this query well. If none of these does the job, try other words."
+_POOR_FIT = "These may not fit the query. If none does the job, try other words. There may be no such tool."
 _FIND_PARAMETERS = {
     "type": "object",
     "properties": {

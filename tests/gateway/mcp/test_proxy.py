@@ -116,8 +116,8 @@ def test_a_search_gives_definitions_and_names_the_server_that_did_not_start(prox
 
 
 def test_a_poor_fit_is_given_with_a_note(proxy):
-    poor = proxy.use("find_tools", query="Tell Priya that I'm running late.").structured_content
-    assert "send_email" in [tool["name"] for tool in poor["tools"]] and "No tool fits this query well" in poor["note"]
+    poor = proxy.use("find_tools", query="post a parcel to Priya").structured_content
+    assert "send_email" in [tool["name"] for tool in poor["tools"]] and "may not fit" in poor["note"]
     assert "note" not in proxy.use("find_tools", query="send an email").structured_content
 
 
