@@ -18,8 +18,8 @@ from nlt_dspy.tools.tool import Tool, name_key
 # In logits, beside the screen's. Set on the development queries of `python -m experiments.bench search`.
 _WORDS, _PART_OF_NAME = 5.0, 3.0
 # Nothing fits if the best tool is under the first score, and the fit is doubtful under the second. That was
-# set on development queries whose tool was taken away: it doubts 85% of those, and half of the others.
-_LEAST_SCORE, _GOOD_SCORE = -2.5, 3.7
+# set on development queries whose tool was taken away: it doubts three quarters of those, and a third of the others.
+_LEAST_SCORE, _GOOD_SCORE = -2.5, 2.7
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75  # BM25's usual k1 and b.
 _PIECE_CHARS, _SHORTEST_PART, _CACHED_INDEXES = 4, 3, 8
 _TEXT_CHARS, _MOST_PARAMETERS = 2000, 30  # Bounds on the time for one tool.
