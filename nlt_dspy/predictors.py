@@ -88,15 +88,15 @@ class Predictor(dspy.Predict):
         return prediction
 
     async def ademos_for(self, message: str) -> list[Demo]:
-        return self.shown
+        return self.all_demos
 
     @property
-    def shown(self) -> list[Demo]:
+    def all_demos(self) -> list[Demo]:
         return self._as_demos(self.demos)
 
     @property
     def learned(self) -> Learned:
-        return Learned(instructions=self._instructions_of(self.signature), demos=tuple(self.shown))
+        return Learned(instructions=self._instructions_of(self.signature), demos=tuple(self.all_demos))
 
     def restore(self, learned: Learned) -> None:
         if learned.instructions and learned.instructions != self._instructions_of(self.signature):
@@ -158,7 +158,7 @@ def _examples(learned: Learned) -> list[dspy.Example]:
     return [dspy.Example(**d.model_dump(exclude_defaults=True) | {"tools": list(d.tools)}) for d in learned.demos]
 
 
-class Reading(NamedTuple):
+class LmScores(NamedTuple):
     """What the LM said of the tools that it was shown, before calibration."""
 
     scores: dict[str, float]
@@ -182,7 +182,7 @@ class ToolPredictor(Predictor):
 
     async def ask(
         self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage, spent: float = 0
-    ) -> Reading:
+    ) -> LmScores:
         """About these tools, within the task's deadline, of which `spent` seconds are gone."""
         if deadline := self.task.deadline:
             await off_loop(lambda: preload(lm))  # Loading a model is no part of a selection.
@@ -195,19 +195,19 @@ class ToolPredictor(Predictor):
             capabilities(lm).health.failed(error := LateError(f"{late} Check the server, or raise --deadline."))
             raise error from None
 
-    async def _read(self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> Reading:
+    async def _read(self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> LmScores:
         inputs = conversation.inputs | {"demos": await self.ademos_for(conversation.message)}
         if self.gate and not self.task.min_tools and capabilities(lm).writes:
             with self._gate_adapter(tools).bound(usage):
                 first = await self.gate.acall(lm=self.gate.lm or lm, **inputs)
             if not first.use_any_tool_needed.is_yes:
-                return Reading({tool.name: 0.0 for tool in tools}, thinking=first.thinking)
+                return LmScores({tool.name: 0.0 for tool in tools}, thinking=first.thinking)
             inputs["notes"] = first.thinking
         with self.adapter(lm).bound(usage):
             said = await self.acall(signature=self._signature_for(tools), lm=lm, **inputs)
         fields = self._tool_fields()
         verdicts = {tool.name: said[fields[tool.name]] for tool in tools}
-        return Reading(
+        return LmScores(
             scores={name: verdict.score for name, verdict in verdicts.items()},
             # With a request for each tool, some may come without probabilities.
             basis=min((verdict.basis for verdict in verdicts.values()), key=lambda basis: basis == "probabilities"),
@@ -295,14 +295,14 @@ class ToolPredictor(Predictor):
         return self.program.steps["select"]
 
     @property
-    def shown(self) -> list[Demo]:
+    def all_demos(self) -> list[Demo]:
         return list(self.learned.demos)
 
     async def ademos_for(self, message: str) -> list[Demo]:
-        return await off_loop(lambda: self.demos_for(message)) if self.learned.nearest else self.shown
+        return await off_loop(lambda: self.demos_for(message)) if self.learned.nearest else self.all_demos
 
     def demos_for(self, message: str) -> list[Demo]:
-        program, demos, nearest = self.program, self.shown, self.learned.nearest
+        program, demos, nearest = self.program, self.all_demos, self.learned.nearest
         if not nearest or not demos:
             return demos
         encoder = open_encoder(program.task.screen.embedder)

@@ -17,7 +17,7 @@ from nlt_dspy.lm.capabilities import capabilities, preload
 from nlt_dspy.lm.faults import LateError
 from nlt_dspy.lm.models import ModelChoice
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import NltModule, Predictor, Reading, ToolPredictor
+from nlt_dspy.predictors import LmScores, NltModule, Predictor, ToolPredictor
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
@@ -47,10 +47,10 @@ class Selection(dspy.Prediction):
 
     @classmethod
     def of(
-        cls, program: Program, screened: Screened | None, lm: Reading | None = None, usage: Usage | None = None
+        cls, program: Program, screened: Screened | None, lm: LmScores | None = None, usage: Usage | None = None
     ) -> Self:
         """Every route ends here, in `Program.decide`. The tools have their present names."""
-        said, present = lm or Reading({}), program.scored.present
+        said, present = lm or LmScores({}), program.scored.present
         basis = program.trusted_basis(said.model, said.basis)
         tools, scores, source = program.decide(screened.scores if screened else None, lm and lm.scores, basis)
         calls = said.calls and [call._replace(name=present.get(call.name, "")) for call in said.calls]

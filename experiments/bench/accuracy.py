@@ -79,7 +79,7 @@ def beside_router(name: str, domains: Sequence[data.Benchmark], args: Namespace)
             by_screen.append(selection.tools)
             needed.append(row["tools"])
             # As for a model's shortlist, a tool that is only mentioned keeps its place.
-            relevance = screen_of(selector.program).scores(Conversation(row["message"]))
+            relevance = screen_of(selector.program).relevance(Conversation(row["message"]))
             likeliest = [selector.tools[index].name for index in np.argsort(-relevance)[:SHORTLIST]]
             shortlisted += [tool in likeliest for tool in row["tools"]]
     screen_time, router_time = np.median(seconds, axis=0)

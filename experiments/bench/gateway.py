@@ -107,7 +107,7 @@ async def overhead(tools: Sequence[nlt.Tool], program: Path, requests: int) -> N
             for number in numbers:
                 asked = Conversation.of(row(number)["message"], history[-KEPT_TURNS:])
                 began = time.perf_counter()
-                scorer.scores(asked)
+                scorer.relevance(asked)
                 screen.append(time.perf_counter() - began)
             direct += (await traffic.send(upstream, 1, bodies(numbers, history=history), CHAT)).seconds
             through += (await traffic.send(service.port, 1, bodies(numbers, history=history), CHAT)).seconds

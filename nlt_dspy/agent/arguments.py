@@ -69,13 +69,13 @@ class ArgumentPredictor(Predictor):
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
         """For a parent module's `save`. It keeps no more of a demo than a program does."""
         known = by_any_name(self._tools().values())
-        demos = (storable(demo, known) for demo in self.shown)
+        demos = (storable(demo, known) for demo in self.all_demos)
         learned = self.learned.but(demos=tuple(demo for demo in demos if demo.calls))
         return learned.redacted().model_dump(mode="json", exclude_defaults=True)
 
     def without_demos(self, tools: Sequence[Tool]) -> list[Tool]:
         """Of the tools that have parameters."""
-        demos = self.shown
+        demos = self.all_demos
         return [tool for tool in tools if tool.properties and not any(values_in(demo, tool) for demo in demos)]
 
 

@@ -96,7 +96,7 @@ class Narrower:
         with self._lock:
             scores = self._scores.get(key)
         if scores is None:
-            scores = screen.scores(conversation)
+            scores = screen.relevance(conversation)
             with self._lock:
                 self._scores[key] = scores
         return scores

@@ -77,7 +77,7 @@ class Screen:
         self._dialogue = Dialogue(weights.dialogue, weights.tools) if weights.dialogue else None
         self._tuned = TunedEmbedder(weights.embedder, weights.usage, weights.tuned.network) if weights.tuned else None
 
-    def scores(self, conversation: Conversation) -> np.ndarray:
+    def relevance(self, conversation: Conversation) -> np.ndarray:
         """How far each tool is spoken of."""
         return self._judged(conversation).relevance
 

@@ -77,9 +77,9 @@ class MatchedTools:
         # All are weighed against each other. Then the rows have their say on the tools that they know.
         named = [place for place, tool in enumerate(self.tools) if tool.name]
         if self.unknown or not self._program.screen:
-            relevance[named] = self.by_description(named).scores(asked)
+            relevance[named] = self.by_description(named).relevance(asked)
         if self._program.screen and self.known:
-            learned = self.screen.scores(asked)[self.columns]
+            learned = self.screen.relevance(asked)[self.columns]
             relevance[list(self.known)] = np.sqrt(relevance[list(self.known)] * learned) if self.unknown else learned
         return index.rank(query, np.array(among), relevance)
 

@@ -215,7 +215,7 @@ def test_a_logged_call_may_bear_its_servers_name(bare):
 @pytest.mark.model
 def test_a_long_conversation_is_scored_a_bounded_number_of_times(monkeypatch):
     scored = []
-    monkeypatch.setattr(Screen, "scores", lambda _, said: scored.append(said) or np.arange(len(TOOLS), 0, -1))
+    monkeypatch.setattr(Screen, "relevance", lambda _, said: scored.append(said) or np.arange(len(TOOLS), 0, -1))
     messages = asking("feed_seals") + asking("feed_ants") * 200
     found = plan(nlt.Selector(TOOLS, lm="none").program, messages, top=1)
     assert sorted(found.sent) == [0, 1, len(TOOLS) - 1] and 32 <= len(scored) <= 64

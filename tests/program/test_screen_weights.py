@@ -25,7 +25,7 @@ def stored(version, name="screen"):
 
 
 def scores(data):
-    return screen_of(parse_program(data, "shop.json")).scores(PARCEL)
+    return screen_of(parse_program(data, "shop.json")).relevance(PARCEL)
 
 
 @pytest.mark.parametrize(("version", "name"), [(1, "screen"), (2, "dialogue"), (2, "resaved-both")])

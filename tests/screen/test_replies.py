@@ -55,7 +55,7 @@ def test_a_yes_may_bring_a_second_request(reply):
 def test_a_no_leaves_the_tool_for_narrowing():
     conversation = Conversation.of("no, don't renew the loan yet", offering("Hello", "Shall I renew the loan?"))
     program = selector("library").program
-    assert screen_of(program).scores(conversation)[program.task.names.index("renew_loan")] > 0.5
+    assert screen_of(program).relevance(conversation)[program.task.names.index("renew_loan")] > 0.5
 
 
 def test_a_yes_to_what_no_tool_does_selects_nothing():

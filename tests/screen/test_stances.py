@@ -93,7 +93,7 @@ def test_a_request_is_heard_anywhere_in_a_long_message_and_the_rest_adds_no_tool
 def test_narrowing_keeps_a_tool_that_is_only_mentioned(gym):
     message = "If my knee gets worse I might freeze my membership"
     assert gym.narrow(GYM, [{"role": "user", "content": message}], top=1) == [GYM[1]]
-    assert screen_of(gym.program).scores(Conversation(message))[1] > 0.5
+    assert screen_of(gym.program).relevance(Conversation(message))[1] > 0.5
 
 
 def test_a_doubtful_mention_goes_to_the_model(shop, monkeypatch):

@@ -198,7 +198,7 @@ def test_dspys_evaluate_scores_a_selector_with_the_configured_model():
 def test_dspys_bootstrap_keeps_the_right_answers_as_demos_and_they_are_saved(gate):
     selector = nlt.Selector(TOOLS, lm=scripted_lm(misses_the_person), style={"gate": gate})
     tuned = dspy.BootstrapFewShot(metric=exact, max_labeled_demos=0).compile(selector, trainset=EXAMPLES)
-    assert {demo.message: list(demo.tools) for demo in tuned.choice.shown} == dict(list(ROWS.items())[:3])
+    assert {demo.message: list(demo.tools) for demo in tuned.choice.all_demos} == dict(list(ROWS.items())[:3])
     assert not selector.choice.demos
     tuned.save("shop.json")
     assert "logprob" not in Path("shop.json").read_text()

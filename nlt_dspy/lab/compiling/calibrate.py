@@ -90,11 +90,10 @@ def _combined(scored: Scored, screen: FittedScreen, seed: int) -> Calibrated | N
 
 def _if_lm_adds_nothing(with_lm: DecisionTable, alone: DecisionTable) -> list[str]:
     alone = alone.take(with_lm.of_user.rows)
-    gains = f1_gains(with_lm := with_lm.take(alone.rows), alone)
-    if (
-        len(gains) < _FEWEST_ROWS
-        or wins([dict(zip((row.id for row in alone.rows), gains, strict=True))], alone.rows)[0]
-    ):
+    with_lm = with_lm.take(alone.rows)
+    gains = f1_gains(with_lm, alone)
+    by_row = dict(zip((row.id for row in alone.rows), gains, strict=True))
+    if len(gains) < _FEWEST_ROWS or wins([by_row], alone.rows)[0]:
         return []
     return [
         f"The language model adds nothing to the screen that {len(gains)} held-out rows can show: micro-F1 is "

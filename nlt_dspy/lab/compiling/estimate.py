@@ -53,7 +53,8 @@ def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: in
     style, typical = program.task.style, sorted(rows, key=lambda row: len(row.message))[len(rows) // 2]
     choice = ToolPredictor(with_demos(program, rows[:demos]))
     tools = program.task.tools[: None if program.task.screen.use == "off" else program.task.shortlist]
-    read = sum(len(str(turn["content"])) + 15 for turn in choice.messages(typical.conversation, tools, choice.shown))
+    prompt = choice.messages(typical.conversation, tools, choice.all_demos)
+    read = sum(len(str(turn["content"])) + 15 for turn in prompt)
     line = 68 if style.reasons else 8  # Characters after a tool's name.
     written = sum(len(tool.name) + line for tool in tools) + 20 if style.kind == "grid" else 60
     tokens = read / CHARS_A_TOKEN, written / CHARS_A_TOKEN + _THINKING_TOKENS[style.thinking]

@@ -18,7 +18,7 @@ from nlt_dspy.lab.measuring.run import BARE_VERDICTS
 from nlt_dspy.lab.measuring.workers import Attempt, attempt, each
 from nlt_dspy.lab.spending.budget import Spend, one_call, price_of
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import Reading, ToolPredictor
+from nlt_dspy.predictors import LmScores, ToolPredictor
 from nlt_dspy.program.decision import Basis, features
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
@@ -102,13 +102,13 @@ class Scorer:
 
     def __init__(self, lm: Any, threads: int, screen: ScoreTable | None, seed: int) -> None:
         self.lm, self._threads, self._screen, self._seed = lm, threads, screen, seed
-        self._asked: dict[str, dict[str, Attempt[Reading]]] = defaultdict(dict)
+        self._asked: dict[str, dict[str, Attempt[LmScores]]] = defaultdict(dict)
         self._scored: dict[tuple[str, ...], Scored] = {}
 
     def ask(self, program: Program, rows: Sequence[Row]) -> Scored:
         choice, asked = ToolPredictor(program), self._asked[prompt_key(program)]
 
-        def read(row: Row, usage: Usage) -> Reading:
+        def read(row: Row, usage: Usage) -> LmScores:
             tools = program.shown(self._screened(program, row))
             return blocking(choice.ask(self.lm, row.conversation, tools, usage))
 
@@ -144,15 +144,15 @@ class Scorer:
         """Out of fold, so that a row's own label cannot put its tool on the shortlist."""
         if self._screen is None or not (program.screen and program.task.shortlist):
             return None
-        return self._screen.scores_of(row) if row in self._screen else screen_of(program).scores(row.conversation)
+        return self._screen.scores_of(row) if row in self._screen else screen_of(program).relevance(row.conversation)
 
-    def _tabled(self, task: Task, rows: list[Row], readings: dict[str, Reading | ReplyError]) -> Scored:
-        good = {key: reading for key, reading in readings.items() if isinstance(reading, Reading) and reading.basis}
+    def _tabled(self, task: Task, rows: list[Row], answers: dict[str, LmScores | ReplyError]) -> Scored:
+        good = {key: said for key, said in answers.items() if isinstance(said, LmScores) and said.basis}
         said = [good[row.id].scores if row.id in good else {} for row in rows]
         scores = np.array([found.get(name, np.nan) for found in said for name in task.names])
         # If probabilities come only now and then, a program that needs them would fail in production.
-        basis = max((reading.basis for reading in good.values()), key=lambda b: b != "probabilities", default=None)
-        errors = {key: str(reading) for key, reading in readings.items() if isinstance(reading, ReplyError)}
+        basis = max((said.basis for said in good.values()), key=lambda b: b != "probabilities", default=None)
+        errors = {key: str(said) for key, said in answers.items() if isinstance(said, ReplyError)}
         table = ScoreTable(rows, task.names, scores.reshape(-1, len(task.names)))
         return Scored(task, table, basis, errors, self._seed)
 

@@ -58,7 +58,7 @@ def test_argument_demos_favour_messages_with_several_requests():
     lm = scripted_lm(learner)
     agent = nlt.Agent(nlt.Selector([*TOOLS, {"name": "News"}], lm=lm), {"Weather": weather})
     tuned = lab.compile(agent, [*ROWS, *mixed], steps="arguments", **QUIET)
-    shown = nearest(tuned.selector.tools[0], tuned.arguments.shown, Conversation(ROWS[0]["message"]))
+    shown = nearest(tuned.selector.tools[0], tuned.arguments.all_demos, Conversation(ROWS[0]["message"]))
     assert ["And the news." in demo.message for demo in shown] == [True, False, False]
 
 
