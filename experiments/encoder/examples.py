@@ -16,6 +16,12 @@ _UNWANTED = (0, 1, 1, 1)
 _IDLE = {"foreign": 6, "notes": 2, "made note": 3, "smalltalk": 2, "handovers": 3, "captions": 1.5, "background": 7}
 _IDLE |= {"signatures": 1, "made signature": 0.7, "accept": 0.5, "pictures": 0.7}
 _JOINS = (". ", ". ", " and ", " and ", ", and ", ", also ", ". Also, ", ", then ", " ", ", ", " plus ", "; ", " + ")
+_REQUEST = re.compile(
+    r"(?:(?P<question>(?:what|when|where|which|who|why|how) [^.?!]+)"
+    r"|(?:i need|i want|i'd like|can i (?:get|have)|(?:show|give|get) me) (?P<thing>(?:an?|the|my|some) [^.?!]+)"
+    r"|(?P<verb>is|are|can|does|will) (?P<who>i|it|there|we|(?:my|the) \w+) (?P<rest>[^.?!]+)"
+    r"|(?P<wish>please |(?:can|could) you |i (?:want|need|would like) to |i'd like to )?(?P<do>[^.?!]+))[.?!]?"
+)
 _SHORTHAND = {"you": "u", "please": "pls", "to": "2", "are": "r", "thanks": "thx", "your": "ur", "what": "wat"}
 
 
@@ -48,6 +54,8 @@ class Composer:
             return self._mistyped(self._reply(catalog) or example)
         if draw < 0.14:
             example = self._framed(catalog) or example
+        elif draw < 0.8:
+            example = self._reworded(line) or example
         if self._chance.random() < 0.16:
             example = self._joined(example, _as_written(self._chance.choice(catalog.lines)))
         if self._chance.random() < 0.08:
@@ -74,6 +82,18 @@ class Composer:
         if kind == "about" and not line.asked[0].changes:
             return None
         text = frame.format(do=action, request=line.message.rstrip(".?!"))
+        return _as_written(Line(kind, text, line.asked) if kind == "plain" else Line(kind, text, (), line.asked))
+
+    def _reworded(self, line: Line) -> Example | None:
+        """The row's own words, refused or asked for in another way."""
+        if len(line.asked) != 1 or line.mentioned or not (parts := _REQUEST.fullmatch(line.message.lower())):
+            return None
+        if parts["do"] and parts["do"].split()[0] not in self._verbs and not parts["wish"]:
+            return None
+        asked = parts["question"] or f"if {parts['who']} {parts['verb']} {parts['rest']}"
+        form = "" if parts["do"] else " of a thing" if parts["thing"] else " of a question"
+        kind = self._chance.choice(["plain", "refusal", "refusal"])
+        text = self._frame(kind + form).format(do=parts["do"], thing=parts["thing"], asked=asked, request=line.message)
         return _as_written(Line(kind, text, line.asked) if kind == "plain" else Line(kind, text, (), line.asked))
 
     def _reply(self, catalog: Catalog) -> Example | None:

@@ -245,6 +245,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--after", type=Path, help="go on from the weights of an earlier round")
+    parser.add_argument("--rate", type=float, default=1.0, help="a share of the usual learning rate, for a short round")
     given = parser.parse_args()
     checkpoint, chance = given.folder / "checkpoint.pt", random.Random()
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -253,7 +254,7 @@ def main() -> None:
     trainer, done = Trainer(chance).to(DEVICE), 0
     named = [(name, own) for name, own in trainer.named_parameters() if own.requires_grad]
     body, top = ([own for name, own in named if ("transformer" in name) == inside] for inside in (True, False))
-    descent = Descent((body, _RATE), (top, _HEAD_RATE))
+    descent = Descent((body, given.rate * _RATE), (top, given.rate * _HEAD_RATE))
     if checkpoint.exists():
         saved = torch.load(checkpoint, DEVICE)
         trainer.load_state_dict(saved["weights"])
