@@ -27,7 +27,7 @@ from nlt_dspy.tools.tool import Tool
 # All set by hand.
 _TERMS_WITHOUT_ROWS = 6000
 _AT_STAKE, _SETTLED = 0.5, 0.85  # A tool is in doubt if it is spoken of, and neither clearly wanted nor clearly not.
-_TURNED_DOWN = 0.05
+_TURNED_DOWN = 0.1
 _WEIGHED_WORDS, _SHOWN_WORDS, _TELLING = 60, 3, 0.02
 T = TypeVar("T")
 
@@ -43,7 +43,8 @@ class Screened(NamedTuple):
     @property
     def scores(self) -> np.ndarray:
         # A tool that is plainly turned down falls below all others, so that `min_tools` does not bring it back.
-        return self.relevance * self.wanted * ((self.relevance < _AT_STAKE) | (self.wanted > _TURNED_DOWN))
+        at_stake = self.relevance >= min(_AT_STAKE, self.relevance.max() / 2)
+        return np.where(at_stake & (self.wanted <= _TURNED_DOWN), 0, self.relevance * self.wanted)
 
     @property
     def doubtful(self) -> bool:
