@@ -95,6 +95,14 @@ def test_a_stored_program_selects_as_it_did(path):
     assert now == then
 
 
+@pytest.mark.model
+@pytest.mark.parametrize("stored", ["screen.json", "dialogue.json"])
+def test_a_stored_screen_selects_no_refused_tool(stored):
+    selector = nlt_dspy.load(FORMATS / "3/released" / stored, "none")
+    for message in ("Please do not cancel my order.", "I already cancelled the order myself, thanks."):
+        assert "Cancel order" not in selector(message).tools
+
+
 def test_a_format_1_agent_makes_the_calls_that_it_made():
     then = json.loads((FORMATS / "1/pinned/agent.expected.json").read_text("utf-8"))
     agent = nlt_dspy.Agent(nlt_dspy.load(FORMATS / "1/pinned/agent.json", replay.model()), replay.FUNCTIONS)

@@ -23,7 +23,7 @@ _QUOTE_MARK = re.compile(r"^>[> ]*", re.M)
 # Bounds on time. A harness adds a few blocks at either end, and a request stands at an end of its block.
 _MOST_LEVELS, _MOST_BLOCKS, _END_CHARS, _CACHED_CHARS = 3, 12, 300, 4_000_000
 _CLEAR = 0.85  # Text outside the markup that is less likely to be the point may only introduce a block.
-_PHRASE = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}")  # So short a block, in a line of text, is only formatting.
+_PHRASE = re.compile(r"[^\W\d]+(?:[ ,'’]+[^\W\d]+){0,3},?")  # So short a block, in a line, is only formatting.
 
 
 class _Block(NamedTuple):

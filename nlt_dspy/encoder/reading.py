@@ -42,6 +42,7 @@ class Sentence(NamedTuple):
 class Reading(NamedTuple):
     passes: list[Pass]
     sentences: list[Sentence]  # Only those that may be the point.
+    is_whole: bool  # No sentence of the passes was left out.
     foreign: bool  # It is not in English, so nothing else here can be trusted.
     leans: float  # How far it depends on the earlier turns.
     assent: float  # From -1 for a no to 1 for a yes.
@@ -60,7 +61,7 @@ class Reader:
     def read(self, message: str, context: Sequence[int] = ()) -> Reading:
         """`context` has the tokens of the earlier turns. A long message is read in windows."""
         reading = self._read(sentences_in(message), context)
-        if len(reading.passes) > 1 and len(reading.sentences) < len(set(sentences_in(message))):
+        if len(reading.passes) > 1 and not reading.is_whole:
             # Each window of background is another chance of a false tool, so the rest is read again without it.
             return self._read([sentence.text for sentence in reading.sentences], context)
         return reading
@@ -73,7 +74,8 @@ class Reader:
         least = 0 if foreign > LIKELY else best * (1 - _SLACK / len(windows) ** 0.5)
         sentences = [sentence for _, some, _ in windows for sentence in some if sentence.point_chance >= least]
         passes = [read for read, _, _ in windows]
-        return Reading(passes, sentences, foreign > LIKELY, leans if context else 0.0, 2 * assent - 1)
+        is_whole = len(sentences) == sum(len(some) for _, some, _ in windows)
+        return Reading(passes, sentences, is_whole, foreign > LIKELY, leans if context else 0.0, 2 * assent - 1)
 
     def gist(self, text: str) -> tuple[np.ndarray, bool]:
         """Of a text's opening, as one vector, with whether it is foreign."""

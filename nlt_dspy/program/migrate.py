@@ -105,10 +105,10 @@ def _to_format_4(program: Json, where: str) -> Json:
     mentions = screen.pop("mentions", None)
     demanding = [tool["name"] for tool in task["tools"] if tool.get("min_recall")]
     screen["spared"] = demanding if mentions is None else mentions.get("spared", [])
-    # Its thresholds were fitted with questions counted. A bias against the tagger says that mentions count too.
+    # Its thresholds were fitted with questions counted. A bias past 2 logits overruled the tagger, so those count too.
     bias = (mentions or {}).get("bias", {})
     kinds = {"refused": ("refusal", "retracted"), "mentioned": ("done", "condition", "reported")}
-    counted = {stance: min(-min(bias.get(kind, 0) for kind in tags) / 2, 1) for stance, tags in kinds.items()}
+    counted = {stance: min(-min(bias.get(kind, 0) for kind in tags) / 2 - 1, 1) for stance, tags in kinds.items()}
     screen["counted"] = {"questioned": 1.0} | {stance: share for stance, share in counted.items() if share > 0}
     if screen.get("dialogue"):
         due = dict(screen["dialogue"]["due_model"])

@@ -22,6 +22,7 @@ _HALF_TRUST_ROWS = 0.5  # A tool with this many rows gets half of the trust.
 _FOREIGN_COVERAGE = 0.3  # Terms count for nothing where this share of the words is known, and fully from twice that.
 # By likeness alone, a tool must be within scale / tools ** decay logits of the top one. Its logit falls by the slope.
 _MARGIN_SCALE, _MARGIN_DECAY, _MARGIN_SLOPE = 24, 0.8, 3
+_UNSEEN_MARGIN = 2.0  # In logits.
 _LEAST_LOGIT = -12.0  # As a feature. Lower ones say no more.
 
 
@@ -53,6 +54,8 @@ def spoken_of(model: ScreenModel | None, evidence: Evidence, catalog: ToolIndex)
     rows = catalog.by_tool["rows"]
     by_view = weighted(model.rivalry, with_lead(own_logits(model, evidence.features, catalog, evidence.coverage)))
     fitted = _of_best_view(by_view, seen, model.sentence_penalty)
+    if not seen.reading.is_whole:  # The heads read it all, and may have heard a request in what was left out.
+        fitted = np.maximum(fitted, shipped - _UNSEEN_MARGIN)
     # Rows know the message alone, and "yes please" says nothing of its tool.
     trust = rows / (rows + _HALF_TRUST_ROWS) * model.trust * (1 - seen.reading.leans)
     if seen.reading.foreign:  # Likeness alone knows less than the fit does, even of a tool with no rows.

@@ -11,7 +11,7 @@ import numpy as np
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.encoder.heads import Verdicts, weigh, with_examples
 from nlt_dspy.encoder.reading import Reading, each
-from nlt_dspy.program.decision import sigmoid
+from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import MULTILINGUAL_EMBEDDER, Task
 from nlt_dspy.program.weights import ScreenWeights
@@ -27,7 +27,7 @@ from nlt_dspy.tools.tool import Tool
 # All set by hand.
 _TERMS_WITHOUT_ROWS = 6000
 _AT_STAKE, _SETTLED = 0.5, 0.85  # A tool is in doubt if it is spoken of, and neither clearly wanted nor clearly not.
-_TURNED_DOWN = 0.1
+_TURNED_DOWN, _SHARPNESS = 0.1, 3
 _WEIGHED_WORDS, _SHOWN_WORDS, _TELLING = 60, 3, 0.02
 T = TypeVar("T")
 
@@ -44,7 +44,9 @@ class Screened(NamedTuple):
     def scores(self) -> np.ndarray:
         # A tool that is plainly turned down falls below all others, so that `min_tools` does not bring it back.
         at_stake = self.relevance >= min(_AT_STAKE, self.relevance.max() / 2)
-        return np.where(at_stake & (self.wanted <= _TURNED_DOWN), 0, self.relevance * self.wanted)
+        # Sharpened, since a fitted threshold may be low enough to pass a tool that is probably not wanted.
+        sharpened = sigmoid(_SHARPNESS * logit(self.wanted))
+        return np.where(at_stake & (self.wanted <= _TURNED_DOWN), 0, self.relevance * sharpened)
 
     @property
     def doubtful(self) -> bool:

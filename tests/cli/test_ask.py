@@ -19,6 +19,8 @@ def server():
         system = body["messages"][0]["content"]
         if system.startswith("You choose tools"):
             return grid_text(needed)
+        if system.startswith("An assistant is about to use a tool"):
+            return "Yes"
         return '[{"order_id": "55102"}]' if "JSON" in system else ANSWER
 
     with ChatServer(reply) as running:

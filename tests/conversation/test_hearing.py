@@ -114,6 +114,7 @@ def test_a_short_tagged_request_is_heard_before_untagged_notes():
 
 def test_markup_in_a_sentence_and_a_postscript_stay():
     assert heard("Please <b>cancel</b> my order") == "Please cancel my order"
+    assert heard("Please <b>don't</b> cancel my order") == "Please don't cancel my order"
     assert "any vouchers?" in weighed(f"{ASKED}\nThanks,\nAnn\nPS any vouchers?")
 
 

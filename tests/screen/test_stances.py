@@ -41,6 +41,7 @@ def gym():
         ("What happens if I cancel my order?", []),
         ("i wasnt trying to cancel the order", []),
         ("Thanks, that's all.\n\nKind regards,\nAnn\n\nOh and cancel order 77", [CANCEL]),
+        ("Where is my parcel?\n\nThanks,\nAnna\n\nOh and cancel order 77", [STATUS, CANCEL]),
         ("Please cancel order 5. Actually no, leave it.", []),
         ("I don't want a refund, just tell me where my parcel is", [STATUS]),
         ("Last month I cancelled an order and it went fine. Do you have the boots in 42?", [STOCK]),
