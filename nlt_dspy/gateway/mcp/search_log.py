@@ -41,14 +41,14 @@ class SearchLog:
         self._close_old()
 
     def called(self, client: str, name: str, is_core: bool) -> None:
-        """A model may search for several things before it calls, so a call answers the last search that found it."""
+        """A model may search for several things before it calls, so a call answers the one that ranked it best."""
         self._close_old()
         latest = self._latest.pop(client, None)
         finders = [search for search in self._open if search.client == client and name in search.found]
         needed_no_search = is_core or (client, name) in self._in_use
         self._in_use[client, name] = True
         if finders:
-            self._write(finders[-1], name)
+            self._write(min(reversed(finders), key=lambda search: search.found.index(name)), name)
         elif latest and latest in self._open and not needed_no_search:  # The search missed it.
             self._write(latest, name)
 

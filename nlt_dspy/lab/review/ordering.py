@@ -26,6 +26,7 @@ _MOST_SHOWN = 500  # More than a person answers in one sitting.
 _MOST_JUDGED = 3000  # It bounds the wait before the page opens.
 _CHUNK = 64  # Rows between two steps of the progress bar.
 _SUREST = 1e-6
+_UNHEARD = 0.05  # The share of requests that the screen misreads wholly, as when it hears a refusal in one.
 # A label may be any of many tools by mistake, so each is unlikely. Fitted with `experiments.bench review --split dev`.
 _STRAY_POWER = 0.75
 _DOUBTFUL_ODDS = 0.3  # Set by hand, as is the next.
@@ -100,7 +101,7 @@ def _is_contradicted(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def odds_of_mistake(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """For each row, how much better a missing tool, a stray one, or both explain its scores than its labels do."""
-    scores = np.clip(scores.astype(float), _SUREST, 1 - _SUREST)
+    scores = np.clip(scores.astype(float), np.where(labels, _UNHEARD / labels.shape[1], _SUREST), 1 - _SUREST)
     needed = scores / (1 - scores)
     missing = (needed * ~labels).sum(axis=1)
     stray = (labels / needed).sum(axis=1) / labels.shape[1] ** _STRAY_POWER
