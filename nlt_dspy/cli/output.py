@@ -93,6 +93,7 @@ def with_interval(run: "lab.Run", figure: str) -> str:
 def show_run(run: "lab.Run", wrong: bool = False) -> None:
     """Only what bears on this program. The report and --json have the rest."""
     from nlt_dspy.lab.measuring.evaluation import side_by_side
+    from nlt_dspy.lab.measuring.run import HELD_OUT
     from nlt_dspy.lab.report.advice import verdict
 
     figures = run.metrics
@@ -108,8 +109,10 @@ def show_run(run: "lab.Run", wrong: bool = False) -> None:
         title, tools = "Weakest tools", tools[: _TOOLS_SHOWN // 2]
     columns = ("precision", "recall", "f1", "support", "threshold")
     show_table([title, *columns], ([name, *map(run.shown_figures(name).get, columns)] for name in tools))
+    quiet = sum(not row.expected and row.error is None for row in run.outcomes) // len(run.repeats)
+    kind = "held-out training" if run.name == HELD_OUT else "test"
     shares = {
-        "false_call_rate": "False calls where no tool is needed",
+        "false_call_rate": f"False calls on {quiet} {kind} row{'s' * (quiet != 1)} needing no tool",
         "argument_accuracy": "Argument accuracy",
         "full_success": "Full success",
     }

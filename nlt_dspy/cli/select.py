@@ -12,6 +12,7 @@ from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.outputs import Output
 
 _RUNNERS_UP = 2
+_PUNCTUATION = ".,;:!?¿¡…\"'“”‘’«»()[]"
 
 
 def select(
@@ -122,5 +123,6 @@ def _show_selection(row: dict[str, Any]) -> None:
     for name, reason in row.get("reasons", {}).items():
         show(f"  {name}: {reason}")
     for why in row.get("explained", ()):
-        sides = [f"{side}: {', '.join(why[side])}" for side in ("for", "against") if why[side]]
+        words = {side: [word.strip(_PUNCTUATION) for word in why[side]] for side in ("for", "against")}
+        sides = [f"{side}: {', '.join(filter(None, bare))}" for side, bare in words.items() if any(bare)]
         show("; ".join([f"  {why['tool']}: score {why['score']:.2f}, threshold {why['threshold']:.2f}", *sides]))

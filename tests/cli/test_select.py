@@ -49,6 +49,12 @@ def test_the_screen_alone_needs_no_model():
     assert (row["tools"], row["source"]) == (["Order status"], "screen")
 
 
+@pytest.mark.model
+def test_telling_words_are_printed_without_their_punctuation():
+    shown = nlt("select", SHOP, "Refund, please!", "--explain").out
+    assert "for: Refund" in shown and not any(mark in shown for mark in (",,", ",;", ",\n", "!"))
+
+
 def test_each_line_of_stdin_is_a_message_even_if_it_looks_like_a_header(select):
     ran = select(stdin="a parcel, please\n\nHi, question\ntext\r\nNA\n")
     assert picked(ran) == [("a parcel, please", ["Parcel"]), ("Hi, question", []), ("text", []), ("NA", [])]

@@ -101,7 +101,10 @@ def _stages(inputs: Inputs, supervisor: Supervisor) -> Compiled:
         screen = screens.refit() if program.screen else None
         fitted = calibrate(program, search.scored if search else None, screen, inputs.recipe.seed)
         program = stamp(_for_production(fitted, screen, screens, inputs.final_rows), search, inputs)
-        notes.append(f"After the test it was refitted on all rows, with the {len(inputs.test)} that were set aside.")
+        notes.append(
+            f"After the test it was refitted on all rows, with the {len(inputs.test)} that were set aside. "
+            "Its thresholds were fitted again, so they may differ from those in the test."
+        )
 
     if fitted:
         notes += [*fitted.notes, *demand_notes(program.task, fitted.table.of_user)]

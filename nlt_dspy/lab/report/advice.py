@@ -14,7 +14,6 @@ from nlt_dspy.program.row import Row
 _ENOUGH_ROWS = 10  # For a tool to be learned.
 _NAMED = 5  # Tools in one item.
 _PAIRS = 3  # Of confused tools. One row is no pattern.
-_LEADS = {1: "Its lead is more than chance", 0: "The difference could be chance", -1: "The test rows favour the second"}
 
 
 def verdict(run: Run) -> str:
@@ -34,10 +33,13 @@ def rank(run: Run) -> tuple[float, float]:
 def sweep_verdict(runs: Sequence[Run]) -> str:
     """The validation rows chose the winner, so the test rows can tell whether its lead is real."""
     winner, *others = sorted(runs, key=rank)
+    chosen = f"The validation rows chose “{winner.name}” as the winner."
     if not others or not (paired := paired_difference(winner.table, others[0].table)):
-        return f"The winner is “{winner.name}”."
-    judgement = _LEADS[paired["micro_f1"]["lead"]]
-    return f"The winner is “{winner.name}”. {judgement}: {difference_in_words(paired)} against “{others[0].name}”."
+        return chosen
+    gap = paired["micro_f1"]["difference"]
+    side = "ahead of" if gap > 0 else "behind" if gap < 0 else "level with"
+    chance = "is more than chance" if paired["micro_f1"]["lead"] else "could be chance"
+    return f"{chosen} On the test rows it is {side} “{others[0].name}”, which {chance}: {difference_in_words(paired)}."
 
 
 class Fix(NamedTuple):
@@ -82,7 +84,8 @@ def _tool_fixes(run: Run, wrong: list[Outcome], task: str) -> Iterator[Fix]:
             yield Fix(f"{first} and {second} are confused", advice, again, rows)
     if run.undescribed:
         names, rows = about(run.undescribed)
-        yield Fix(f"No description: {names}", "Say in the task when each is needed.", again, rows)
+        advice = "In the task file (task.yaml), give each a `description` that says when it is needed."
+        yield Fix(f"No description: {names}", advice, again, rows)
     if scarce := [name for name, count in run.training_rows.items() if count < _ENOUGH_ROWS]:
         names, rows = about(scarce)
         command = f"nlt teach {task} --teacher MODEL --out written.csv"

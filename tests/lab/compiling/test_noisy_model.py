@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,8 @@ def test_the_command_learns_from_the_rows_that_it_set_aside_but_never_from_a_tes
         )
         again = nlt("eval", "a.json", "--data", "a/train.jsonl", *at(server), "--no-track")
     assert "refitted on all rows" in aside.out and "refitted" not in given.out
+    assert "thresholds were fitted again" in aside.out
+    assert re.search(r"False calls on \d+ test rows? needing no tool: ", given.out)
     assert "fitted on these very rows" in again.out
 
 

@@ -262,12 +262,15 @@ def test_a_row_after_a_result_shows_what_was_done_and_differs_from_the_one_befor
     assert page.select_one(".note code").text == "<b>"
 
 
-@pytest.mark.parametrize(("ahead", "words"), [(2, "could be chance"), (12, "lead is more than chance")])
-def test_a_sweeps_report_names_its_winner_and_says_whether_its_lead_is_real(ahead, words):
-    best = run_of(*(outcome(f"m{n}", ["Refund"], ["Refund"]) for n in range(30)), name="best", validation=0.9)
-    rows = (outcome(f"m{n}", ["Refund"], [] if n < ahead else ["Refund"]) for n in range(30))
-    said = parsed(report_of([run_of(*rows, validation=0.8), best], ranked=True)).select_one(".verdict b").text
-    assert said.startswith("The winner is “best”.") and words in said
+@pytest.mark.parametrize(("ahead", "side"), [(2, "ahead of"), (12, "ahead of"), (0, "level with"), (-2, "behind")])
+def test_a_sweeps_report_names_its_winner_and_says_whether_its_lead_is_real(ahead, side):
+    def missing(count, **known):
+        return run_of(*(outcome(f"m{n}", ["Refund"], [] if n < count else ["Refund"]) for n in range(30)), **known)
+
+    runs = [missing(ahead, name="other", validation=0.8), missing(-ahead, name="best", validation=0.9)]
+    said = parsed(report_of(runs, ranked=True)).select_one(".verdict b").text
+    assert said.startswith(f"The validation rows chose “best” as the winner. On the test rows it is {side} “other”")
+    assert ("is more than chance" if ahead == 12 else "could be chance") in said
 
 
 def test_a_comparison_draws_each_runs_own_learning_curve():
