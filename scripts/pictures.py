@@ -37,7 +37,7 @@ def tutorial(page: Page) -> None:
     take(page, "report.png", page.get_by_role("heading", name="Result", exact=True).bounding_box()["y"] - 10)
     with started("serve", "desk.json", "--port", "0") as address:
         page.goto(address)
-        page.fill("#message", "I am locked out, and the copier is jammed again")
+        page.fill("#message", "I forgot my password, and the printer is out of toner")
         page.keyboard.press("Enter")
         page.wait_for_selector("tr.selected")
         take(page, "service.png", page.get_by_role("heading", name="Routes").bounding_box()["y"] - 10)

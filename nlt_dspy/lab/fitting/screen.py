@@ -89,7 +89,8 @@ def fit_screen(
     fold, follows = folds(rows, 10 if len(rows) < 600 else 5, seed), has_dialogues(rows)
     scored, given = _scored(rows, fold, len(task.tools), seed), len(rows)
     several = np.mean([len(row.tools) > 1 for row in rows]) > _SEVERAL_TOOLS
-    if not (several or follows or task.max_tools == 1) and (joined := _joined(rows, fold, scored, seed)):
+    can_join = reader.encoder.knows_only_english and task.max_tools != 1  # The joining words are English.
+    if can_join and not (several or follows) and (joined := _joined(rows, fold, scored, seed)):
         rows, fold = [*rows, *joined.values()], np.append(fold, fold[list(joined)])
         scored += range(given, len(rows))
     truth, unknown = label_matrix(rows, task.names), unknown_matrix(rows, task.names)
