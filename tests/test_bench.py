@@ -10,7 +10,7 @@ from support.command import ROOT
 from support.scripted import asked, scripted_lm
 
 import nlt_dspy as nlt
-from experiments.bench import data, describe
+from experiments.bench import data, held_back, optimizers
 from experiments.bench.__main__ import COMMANDS, main, parse
 
 DOCUMENTED = re.findall(r"python -m experiments\.bench ([a-z_]+\b[^`\n]*)", (ROOT / "docs/benchmarks.md").read_text())
@@ -73,18 +73,34 @@ def test_a_drawn_trip_desk_reads_as_chat_logs():
     assert [list(row.tools) for row in benchmark.test] == [["GetWeather"]] * 60
 
 
-@pytest.mark.parametrize("flags", [[], ["--one-round", "--train", "16"]])
-def test_the_gain_of_descriptions_is_paired_on_test_rows(monkeypatch, capsys, flags):
+def test_each_optimizer_is_paired_on_test_rows_that_the_teacher_never_sees(monkeypatch, capsys):
     def student(request):
-        needed = next(name for name in describe.INTENTS if name in asked(request))
-        return f"Tools: {needed if 'Now clear' in request.system else describe.INTENTS[0]}"
+        needed = next(name for name in optimizers.INTENTS if name in asked(request))
+        return f"Tools: {needed if 'Now clear' in request.system else optimizers.INTENTS[0]}"
 
     models = {"student": scripted_lm(student), "teacher": scripted_lm(lambda _: "```\nNow clear\n```")}
-    monkeypatch.setattr(describe, "open_lm", lambda name, address: models[name])
+    monkeypatch.setattr(optimizers, "open_lm", lambda name, address: models[name])
     Path("banking77").mkdir()
-    for part in ("train", "test"):
-        lines = [f"{part} {number} {name},{name}\n" for name in describe.INTENTS for number in range(10)]
+    for part, count in {"train": 12, "test": 2}.items():
+        lines = [f"{part} {number} {name},{name}\n" for name in optimizers.INTENTS for number in range(count)]
         Path(f"banking77/{part}.csv").write_text("text,category\n" + "".join(lines))
-    main(["describe", ".", "--model", "student", "--teacher", "teacher", "--test", "16", *flags])
-    assert "| +87.5 (" in capsys.readouterr().out
+    main(["optimizers", ".", "--model", "student", "--teacher", "teacher"])
+    printed = capsys.readouterr().out
+    assert "| `labeled` | untuned | 0.200 (" in printed
+    assert "| `gepa` | gepa | 1.000 (1.00-1.00) | +0.800 (" in printed
     assert not any('"test ' in asked(request) for request in models["teacher"].engine.requests)
+
+
+def test_searches_are_counted_for_each_text(monkeypatch, capsys):
+    def model(request):
+        name = "find_tools" if "fork_repository" in request.tools[-1].description else "get_me"
+        return "I cannot." if "gist" in asked(request) else f'<tool_call>\n{{"name": "{name}", "argu'
+
+    monkeypatch.setattr(held_back, "open_lm", lambda name, address: scripted_lm(model))
+    tools = [{"name": name, "description": "", "inputSchema": {}} for name in [*held_back.LISTED, "fork_repository"]]
+    Path("github-mcp").mkdir()
+    Path("github-mcp/tools.json").write_text(json.dumps({"tools": tools}))
+    main(["held_back", ".", "--model", "model"])
+    before, after = capsys.readouterr().out.splitlines()[-2:]
+    assert before.endswith("| 0 of 20 (0-16%) | 19 | 1 |")
+    assert after.endswith("| 19 of 20 (76-99%) | 0 | 1 |")

@@ -87,14 +87,14 @@ def metatool_pairs(folder: Path, split: str) -> Benchmark:
     return metatool(folder, split)._replace(test=rows)
 
 
-def banking77(folder: Path, split: str) -> Benchmark:
-    """Each intent's first 10 rows are for training. Development takes its next 10."""
+def banking77(folder: Path, split: str, each: int = 10) -> Benchmark:
+    """An intent's first `each` rows are for training. Development takes its next 10."""
     by_tool = _by_tool(folder / "train.csv", "text", "category")
-    train = [row for rows in by_tool.values() for row in rows[:10]]
+    train = [row for rows in by_tool.values() for row in rows[:each]]
     if split == "test":
         test = [row for rows in _by_tool(folder / "test.csv", "text", "category").values() for row in rows]
     else:
-        test = [row for rows in by_tool.values() for row in rows[10:20]]
+        test = [row for rows in by_tool.values() for row in rows[each : each + 10]]
     return Benchmark({"tools": list(by_tool), "min_tools": 1, "max_tools": 1}, _apart(train, test), test)
 
 
