@@ -46,6 +46,16 @@ def each_text_read_once():
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_dspy_settings():
+    """`nlt serve` turns off DSPy's history and trace for its whole process."""
+    from dspy.dsp.utils.settings import main_thread_config
+
+    before = {key: main_thread_config[key] for key in ("disable_history", "trace")}
+    yield
+    main_thread_config.update(before)
+
+
 @pytest.fixture(scope="session")
 def shop_program(tmp_path_factory):
     """The README's first compile, which takes too long to repeat for each test."""

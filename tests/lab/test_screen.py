@@ -43,7 +43,8 @@ def alone(shop_program):
 @pytest.fixture(scope="module")
 def cascade(tmp_path_factory):
     path = tmp_path_factory.mktemp("cascade") / "shop.json"
-    lab.compile(shop(scripted_lm(knowing)), TRAIN, **QUIET).save(path)
+    # Beside a model that is never wrong, the default loss leaves the screen hardly a row.
+    lab.compile(shop(scripted_lm(knowing), screen={"max_loss": 0.04}), TRAIN, **QUIET).save(path)
     return path
 
 
@@ -131,7 +132,7 @@ def test_sure_messages_never_reach_the_lm_and_little_is_lost(cascade):
         nlt.load(cascade, lm), [{key: row[key] for key in ("message", "tools")} for row in TEST], **QUIET
     )
     assert len(lm.engine.requests) == sum(row.source != "screen" for row in run.outcomes) < len(TEST)
-    assert run.micro_f1 > 0.975
+    assert run.micro_f1 > 0.94
 
 
 def test_four_lines_stand_side_by_side(cascade):

@@ -9,7 +9,6 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import dspy
 import pytest
 from support import world
 from support.command import at, nlt
@@ -244,8 +243,7 @@ def test_an_outage_leaves_selects_file_as_it_was(count):
 
 
 def test_a_call_is_priced_in_the_history_of_the_users_lm():
-    # An earlier test's `nlt serve` may have turned the history off for the process.
-    with ChatServer([grid_for(STATUS)]) as server, dspy.context(disable_history=False):
+    with ChatServer([grid_for(STATUS)]) as server:
         lm = server.lm("openai/gpt-4o-mini")
         nlt_dspy.Selector(TOOLS, lm=lm)("Where is it?")
     [entry] = lm.history

@@ -119,7 +119,8 @@ def rows_that_count_refusals(count):
 
 @pytest.mark.parametrize(("count", "selected"), [(1, []), (15, [CANCEL])])
 def test_labels_that_count_refusals_win_once_there_are_enough(count, selected):
-    rows = TRAIN[:100] + rows_that_count_refusals(count)
+    rows = [row for row in TRAIN if len(row["tools"]) == 1 and "n't" not in row["message"]][:60]
+    rows += rows_that_count_refusals(count)
     assert lab.compile(nlt.load(SHOP), rows, **QUIET)("I don't wish to cancel order 12").tools == selected
 
 

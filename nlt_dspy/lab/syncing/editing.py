@@ -158,7 +158,8 @@ def _with_comments_of(before: str, after: str) -> str:
     kept = {line.strip() for line in new}
     lost = {number for number, line in enumerate(old) if line.lstrip().startswith("#") and line.strip() not in kept}
     for token in yaml.scan(before) if lost else ():
-        if isinstance(token, yaml.ScalarToken):  # Inside a long text, # starts no comment.
+        # Inside a long text, # starts no comment.
+        if isinstance(token, yaml.ScalarToken) and token.start_mark and token.end_mark:
             lost -= set(range(token.start_mark.line, token.end_mark.line + bool(token.end_mark.column)))
     if not lost:
         return after
