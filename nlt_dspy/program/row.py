@@ -55,7 +55,7 @@ class Row(Frozen):
         # Not parsed afresh, since the stand-ins keep the lengths and types that were checked.
         if "history" in safe:
             safe["history"] = read_turns(safe["history"])
-        if safe.get("calls"):
+        if self.calls is not None:
             safe["calls"] = tuple(Call(**call) for call in safe["calls"])
         return self.but(**safe)
 

@@ -15,6 +15,7 @@ from nlt_dspy.tools.tool import name_key
 
 TEXT = st.text(st.characters(codec="utf-8"), max_size=12)
 WORDS = TEXT.filter(name_key)
+MESSAGE = WORDS | st.just("00000000")  # Saving gives a phone number a stand-in.
 SHARE = st.floats(0, 1)
 NUMBER = st.floats(allow_nan=False, allow_infinity=False)
 JSON = st.recursive(
@@ -43,7 +44,7 @@ def artifacts(draw):
     name = st.sampled_from(names)
     tools = [draw(some({"name": st.just(n)}, description=TEXT, threshold=SHARE, parameters=SCHEMA)) for n in names]
     demo = some(
-        {"message": WORDS, "tools": st.lists(name, unique=True)},
+        {"message": MESSAGE, "tools": st.lists(name, unique=True)},
         calls=st.lists(some({"name": name, "arguments": OBJECT}), max_size=2),
         history=st.lists(some({"role": st.just("user"), "content": TEXT}), max_size=2),
     )
@@ -60,13 +61,13 @@ def artifacts(draw):
 @given(artifacts())
 def test_any_artifact_comes_back_as_it_was_saved(artifact):
     artifact.save("drawn.json")
-    assert open_program("drawn.json") == artifact
+    assert open_program("drawn.json") == artifact.redacted()
     assert open_program("drawn.json").to_text() == artifact.to_text()
 
 
 @given(artifacts())
 def test_any_selector_comes_back_with_the_same_prompt_and_thresholds(artifact):
-    selector = nlt.Selector(artifact)
+    selector = nlt.Selector(artifact.redacted())
     selector.save("drawn.json")
     loaded = nlt.load("drawn.json")
     assert (loaded.messages("Hello"), loaded.thresholds) == (selector.messages("Hello"), selector.thresholds)
