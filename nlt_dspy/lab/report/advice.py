@@ -25,15 +25,20 @@ def verdict(run: Run) -> str:
     )
 
 
-def rank(run: Run) -> tuple[float, float]:
-    """Best first, by validation and never by test. Of equals, the one with the shorter prompt."""
-    return -(run.validation or 0), run.settings.get("validation_tokens", 0)
+def rank(run: Run) -> tuple[float, float, float]:
+    """Best first, by validation and never by test. Of equals, the one with the shorter prompt.
+
+    A trial with fewer training rows is a point on a learning curve and no rival, so the most rows come first.
+    """
+    return -run.settings.get("train_rows", 0), -(run.validation or 0), run.settings.get("validation_tokens", 0)
 
 
 def sweep_verdict(runs: Sequence[Run]) -> str:
-    """The validation rows chose the winner, so the test rows can tell whether its lead is real."""
+    """The test rows had no part in choosing the winner, so they can tell whether its lead is real."""
     winner, *others = sorted(runs, key=rank)
     chosen = f"The validation rows chose “{winner.name}” as the winner."
+    if others and rank(others[0])[0] != rank(winner)[0]:
+        chosen = f"“{winner.name}” is the winner, as the only trial with that many training rows."
     if not others or not (paired := paired_difference(winner.table, others[0].table)):
         return chosen
     gap = paired["micro_f1"]["difference"]

@@ -248,6 +248,25 @@ def test_the_winner_is_chosen_on_validation_even_when_test_disagrees():
     assert server.requests[-1]["model"] == "validates-well"
 
 
+def test_a_smaller_size_never_wins_however_well_it_validates(server, monkeypatch):
+    figures = {"untuned, 20 rows": 1.0, "untuned, 56 rows": 0.5, "fixed-demos, 56 rows": 0.6}
+    real = Trial.run
+
+    def run(trial, journal):
+        found, program = real(trial, journal)
+        return found.but(validation=figures.get(trial.name, 0.9)), program
+
+    monkeypatch.setattr(Trial, "run", run)
+    write(optimizers=["untuned", "fixed-demos"], sizes=[20, "all"])
+    swept = sweep(*at(server)).json
+    [winner] = [trial for trial in swept["trials"] if trial["trial"] == swept["winners"]["Desk"]["trial"]]
+    assert winner["name"] == "fixed-demos, 56 rows"
+    assert Path("out/best.json").read_text() == Path("out/trials", winner["trial"], "program.json").read_text()
+    write(sizes=[20, "all"])
+    ran = nlt("sweep", "sweep.yaml", "--out", "out", "--no-track", *at(server))
+    assert "“56 rows” is the winner, as the only trial with that many training rows." in ran.out
+
+
 def test_a_compiled_winner_keeps_what_it_learned(server):
     write(optimizers=["untuned", "labeled"], styles=["grid"], validation_rows=10)
     swept = sweep(*at(server)).json
@@ -296,6 +315,7 @@ def test_the_quick_sweep_runs_without_an_lm():
     ran = nlt("sweep", ROOT / "experiments/quick.yaml", "--json", "--no-track")
     assert (ran.code, counts(ran)) == (0, [4, 0, 0])
     assert ran.json["trials"][-1]["micro_f1"] > 0.75
+    assert ran.json["winners"]["Shop Support"]["trial"] == ran.json["trials"][-1]["trial"]
     assert nlt_dspy.load("runs/quick/best.json")("Where is my parcel?").tools == ["Order status"]
     assert len(json.loads(Path("runs/quick/sweep.json").read_text())["trials"]) == 4
 
