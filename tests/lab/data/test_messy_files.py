@@ -103,18 +103,14 @@ def test_one_line_in_a_code_page_is_read_as_typed_however_far_down(message, page
         assert read("a.csv", text.encode(page))[-1] == (message, ["Refund"])
 
 
-@pytest.mark.parametrize(
-    ("message", "page"),
-    [("Perché è così?", "cp1252"), ("naïve", "cp1252"), ("Lunedì è festa", "cp1252"), ("注文はどこですか", "cp932")],
-)
-def test_a_few_letters_that_the_detector_takes_for_another_page_are_refused(message, page):
+def test_a_few_letters_that_fit_no_page_are_refused():
     with pytest.raises(InputError, match=r"a\.csv: its encoding cannot be told.* Save it as UTF-8"):
-        read("a.csv", f"message;tools\n{message};Refund\n".encode(page))
+        read("a.csv", "message;tools\n注文はどこですか;Refund\n".encode("cp932"))
 
 
-@pytest.mark.parametrize("message", ["José is here", "Renée Müller", "perché no"])
-def test_a_few_letters_that_the_likely_pages_share_are_read(message):
-    with pytest.warns(UserWarning, match="read as cp125"):
+@pytest.mark.parametrize("message", ["José is here", "Renée Müller", "Perché è così?", "naïve", "Lunedì è festa"])
+def test_a_few_letters_are_read_as_windows_1252(message):
+    with pytest.warns(UserWarning, match="read as cp1252"):
         assert read("a.csv", f"message;tools\n{message};Refund\n".encode("cp1252"))[0][0] == message
 
 
