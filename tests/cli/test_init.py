@@ -1,3 +1,4 @@
+import csv
 import json
 import shlex
 import subprocess
@@ -109,6 +110,14 @@ def test_rows_beside_a_catalog_keep_its_definitions_and_join_in_one_file():
     assert task.names == ["order_status", "Hours, address", "refund"] and task.tools[0].description == "where it is"
     labels = [row.tools for row in rows_for(task, "desk/train.jsonl")]
     assert labels == [("order_status", "refund"), ("order_status",), ("Hours, address",), ()]
+
+
+@pytest.mark.parametrize("name", ["tickets.csv", "tickets.json"])
+def test_tickets_need_no_flag_for_their_columns(name):
+    Path("tickets.csv").write_text("Ticket ID,Customer message,Category\n1,No toner,Printing\n2,No wifi,Network\n")
+    write_json("tickets.json", list(csv.DictReader(Path("tickets.csv").read_text().splitlines())))
+    assert "messages in 'Customer message', labels in 'Category'" in nlt("init", "desk", "--from", name).err
+    assert open_program("desk").task.names == ["Printing", "Network"]
 
 
 def test_a_command_without_quotes_is_not_run_in_pieces():

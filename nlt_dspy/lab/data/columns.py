@@ -16,6 +16,9 @@ _MESSAGE = (
     "message text query utterance messages queries utterances usermessage question sentence input prompt request body"
 )
 _LABELS = "tools tool labels label intents intent toolnames toolname expected categories category classes class"
+# A longer name is about its last word before these: "Date of request" is a date, and "Text (English)" a text.
+_QUALIFIER = re.compile(r"[(\[]|[ _](?:of|from|by|in|to|for)[ _]", re.I)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 # What numbers a column of a family: "Label 1", "Tool.1", "Label (2)", "Label B" or "Second intent".
 _NUMBER = re.compile(r"[\s_.#(-]{0,4}\d{1,9}\)?$")
 _ORDERED = re.compile(
@@ -64,9 +67,16 @@ class Columns:
         numbered = {name for name, stem in stems.items() if stem != name_key(name)}
         return [name for name, stem in stems.items() if stem == first or (name in numbered and f"{stem}s" == first)]
 
+    def likely_messages(self, header: Iterable[str]) -> list[str]:
+        """For a header with no usual name: those such as "Customer message"."""
+        return [] if self.message else _about([*_MESSAGE.split(), "description"], header)
+
+    def likely_labels(self, header: Iterable[str]) -> list[str]:
+        return [] if self.labels else _about(_LABELS.split(), header)
+
     def fields_in(self, header: list[str], where: str) -> dict[str, str]:
         """A row's field for each column that has one."""
-        message = self.message_in(header)
+        message = self.message_in(header) or only_column(self.likely_messages(header), "message", where)
         labels = self.labels_in(name for name in header if name != message)
         if message is None and {"rasa_nlu_data", "isTemplate", "userSays", "trainingPhrases"}.intersection(header):
             raise InputError(f"{where}: the JSON of Rasa and Dialogflow is not supported. Give nlu.yml, or a table.")
@@ -87,6 +97,18 @@ class Columns:
 def _first(wanted: list[str], header: Iterable[str]) -> str | None:
     present = {name_key(name): name for name in header}
     return next((present[key] for key in map(name_key, wanted) if key in present), None)
+
+
+def _about(words: list[str], header: Iterable[str]) -> list[str]:
+    last_words = {name: _WORD.findall(_QUALIFIER.split(name[:100])[0])[-1:] for name in header}
+    return [name for name, last in last_words.items() if last and last[0].lower() in words]
+
+
+def only_column(names: list[str], kind: str, where: str) -> str | None:
+    if len(names) > 1:
+        listed = " and ".join(map(repr, names[:12]))
+        raise InputError(f"{where}: {listed} could each hold the {kind}s. Name one with --{kind}-column.")
+    return names[0] if names else None
 
 
 def _stem(name: str) -> str:

@@ -26,6 +26,7 @@ from nlt_dspy.lab.data.columns import (
     items_in,
     label_columns,
     mark_in,
+    only_column,
     without_total,
 )
 from nlt_dspy.lab.data.log_lines import conversation_key
@@ -139,12 +140,15 @@ def _from_table(records: list[Record], where: str, columns: Columns, labelled: b
     names = list(dict.fromkeys(name for header in by_header for name in header))
     fields = {name: field for found in by_header.values() for name, field in found.items()}
     others = [name for name in names if name not in fields]
-    records, used = without_total(records, others), f"messages in {columns.message_in(fields)!r}"
+    message = next(name for name in fields if fields[name] == "message")
+    records, used = without_total(records, others), f"messages in {message!r}"
     rows = [_row(record, by_header[tuple(record.cells)]) for record in records]
     if not labelled:
         return [as_example(row, columns_used=used) for row in rows]
     listed, marked = label_columns(records, [name for name in names if fields.get(name) != "message"], columns)
     implying = [name for name in fields if fields[name] in IMPLY_LABELS]
+    if not (listed or marked or implying) and (likely := only_column(columns.likely_labels(others), "label", where)):
+        listed = [likely]
     if not (shown := marked or listed or ([] if columns.labels else implying)):
         raise InputError(
             f"{where}: no column is called {columns.labels or 'tools'!r} (found {names[:12]}). "

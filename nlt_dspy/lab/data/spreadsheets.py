@@ -36,7 +36,15 @@ def header_in(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tuple
     first = [(number, [cell.strip() for cell in cells]) for number, cells in islice(lines, _TITLE_LINES)]
     found = [index for index, (_, cells) in enumerate(first) if columns.message_in(cells)]
     wide = [index for index in found if _filled(first[index][1]) > 1]
-    index = next(iter([i for i in wide if columns.labels_in(first[i][1])] or wide or found), None)
+    labelled = [index for index in wide if columns.labels_in(first[index][1])]
+    # A message may end in "question" too, so a longer name counts only beside labels, and under no line as full.
+    likely = [
+        index
+        for index, (_, cells) in enumerate(first)
+        if columns.likely_messages(cells) and (columns.labels_in(cells) or columns.likely_labels(cells))
+        if all(_filled(above) < _filled(cells) for _, above in first[:index])
+    ]
+    index = next(iter(labelled or likely or wide or found), None)
     if index is None:
         return 0, []
     # Right under a line as full as itself, "question" is a row's value, and the header has names that are not known.
@@ -86,8 +94,8 @@ def from_delimited(text: str, where: str, columns: Columns) -> Iterator[Record]:
     headed = (start == 1 and columns.message_in(header)) or columns.message or columns.labels_in(header)
     if Path(where).suffix.lower() in ("", ".txt") and not headed:
         return (Record(f"{where}, line {n}", {"message": line}) for n, line in enumerate(LINE_END.split(text), 1))
-    if not header:  # So that the error lists the columns.
-        separator = max(",;\t|", key=text.lstrip().partition("\n")[0].count)
+    if not header:  # The first line will be taken for it.
+        separator = max("\0,;\t|", key=text.lstrip().partition("\n")[0].count)
     elif len(header) == 1:
         separator = "\0"  # One column: commas belong to the message.
     return under_header(_checked(text, separator, where), where, columns)
@@ -142,7 +150,7 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
         limits.at_most(size, limits.FILE_BYTES, f"{path}: unpacked size in bytes", "Use a smaller file.")
         sheets = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
         headers = {sheet: header_in(_lines(sheet), columns) for sheet in sheets}
-        usable = [sheet for sheet in sheets if columns.message_in(headers[sheet][1])]
+        usable = [sheet for sheet in sheets if headers[sheet][1]]
         usable = [s for s in usable if name_key(columns.message_in(headers[s][1]) or "") != "body"] or usable
         if len(usable) > 1:
             titles = " and ".join(repr(sheet.title) for sheet in usable)
@@ -154,11 +162,12 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
                 f"{path}, row {int(unsaved[2])}, column {unsaved[1].decode()}: the formula has no saved value. "
                 "Open the workbook in a spreadsheet program, and save it."
             )
-        start, header = headers[sheet]
+        start, rows = headers[sheet][0] or 1, [cells for _, cells in _lines(sheet)]
+        width = max(map(len, rows[:start]), default=0)
         # A workbook does not store a row's last cells if they are empty.
-        rows = [cells + [""] * (len(header) - len(cells)) for _, cells in _lines(sheet)]
+        rows = [cells + [""] * (width - len(cells)) for cells in rows]
         for left, top, _, bottom in (range_boundaries(found.decode()) for found in _MERGED.findall(source)):
-            for cells in filter(any, rows[top:bottom]) if top > start and left <= len(header) else ():
+            for cells in filter(any, rows[top:bottom]) if top > start and left <= width else ():
                 cells[left - 1] = rows[top - 1][left - 1]
     return under_header(enumerate(rows, 1), str(path), columns)
 

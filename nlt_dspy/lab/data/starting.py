@@ -140,6 +140,7 @@ def _holds_rows(source: str, columns: Columns) -> bool:
     with suppress(InputError):  # Tools are JSON too, and one may be called "query".
         for number, record in enumerate(islice(tables.from_path(path, columns), 20)):
             is_row = columns.message_in(record.cells) and (number or columns.labels_in(record.cells))
+            is_row = is_row or (number and "name" not in record.cells and columns.likely_messages(record.cells))
             if is_row or conversation_key(record) or is_message(record.cells) or traces.is_trace(record):
                 return True
     return False

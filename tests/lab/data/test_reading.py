@@ -13,6 +13,7 @@ import nlt_dspy as nlt
 from nlt_dspy import lab, limits
 from nlt_dspy.conversation.turns import write_turns
 from nlt_dspy.lab.data.labels import rows_for
+from nlt_dspy.lab.data.reading import read_messages
 from nlt_dspy.lab.data.tables import data_beside
 from nlt_dspy.program.task import Task
 
@@ -123,6 +124,29 @@ def test_usual_headers_are_known_in_any_case(header):
     assert read(saved(f"{header}\nhi,Refund")) == [("hi", ["Refund"])]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Message ID,Customer message,Category\n1,I have a question,Refund",
+        "Date of request;Message from customer;Assigned intent\nMay;I have a question;Refund",
+        "Customer messages\n\nticketText\tticket_category\nI have a question\tRefund",
+        "Ticket Subject,Ticket Description,Refund\nHi,I have a question,1",
+        "Text (English),Reply,tools\nI have a question,Yes?,Refund",
+        "Agent message,Message,Product category,Intent\nYes?,I have a question,Shoes,Refund",
+    ],
+)
+def test_a_longer_name_is_known_by_the_word_that_it_is_about(text):
+    assert read(saved(text)) == [("I have a question", ["Refund"])]
+
+
+def test_a_longer_name_is_known_in_any_kind_of_file():
+    renamed = [["Customer message", "Ticket category"], *TABLE[1:]]
+    assert read(workbook(Notes=[["Read me"]], Data=[["May"], *renamed])) == ROWS
+    assert read([dict(zip(renamed[0], row, strict=True)) for row in renamed[1:]]) == ROWS
+    alone = read_messages(saved("Customer message\nHi, a question"))
+    assert [row.message for row in alone] == ["Hi, a question"]
+
+
 def test_records_may_name_their_message_differently():
     assert read([{"message": "a", "tools": []}, {"question": "b", "tools": "Refund"}]) == [("a", []), ("b", ["Refund"])]
 
@@ -190,6 +214,9 @@ def test_the_same_message_with_different_labels_gets_a_warning():
     [
         ("a.csv", "May\nmessage,tools\nhi,\nyo,Refnd", "a.csv, row 4: the label 'Refnd' is no tool. .* 'Refund'"),
         ("a.csv", "words,tools\nhi,Refund", "--message-column"),
+        ("a.csv", "Customer message,Agent message,tools\nhi,yo,", "'Customer message' and 'Agent message' could each"),
+        ("a.csv", "text,True intent,Predicted intent\nhi,,", "could each hold the labels. .* --label-column"),
+        ("a.csv", "Words,Route\nhi,Refund\na question,Power tools", r"found \['Words', 'Route'\]"),
         ("a.csv", "message,route\nhi,Refund", "--label-column"),
         ("a.csv", "message,tools,Tools\nhi,,Refund", "two columns"),
         ("a.csv", "message,tools\nhi, there,Refund", "row 2: 'Refund' is in a column with no header"),
