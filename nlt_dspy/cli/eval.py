@@ -29,7 +29,9 @@ def eval(
         bool, Option("--check-demands", help="Exit 1 if a min_recall, min_precision or max_false_calls is missed.")
     ] = False,
     compare: Annotated[bool, Option(help="For a program with a screen, also run its parts.")] = True,
-    cache_price: options.CachePrice = 0.1,
+    cache_price: Annotated[
+        float | None, Option(min=0, max=1, help="Give the gateway's bill, with a cached token at this price: say 0.1.")
+    ] = None,
     *,
     model: options.Model,
     threads: options.Threads = None,
@@ -46,6 +48,7 @@ def eval(
     nlt eval new.json --data test.csv --against models:/shop@champion
     """
     require("lab")
+    from nlt_dspy.gateway.bill import CACHE_PRICE
     from nlt_dspy.lab.data.corrections import corrected_task
     from nlt_dspy.lab.data.tables import data_beside
     from nlt_dspy.lab.measuring.evaluation import asks_for_narrowing, measure
@@ -61,6 +64,7 @@ def eval(
     gate = ReleaseGate(opened.task, rival.task) if rival else None
     task = task or corrected_task(opened.task.name, program, str(source))
     rows = columns.rows(gate.task_for_rows if gate else opened.task, [str(source)], task or program)
+    cache_price = CACHE_PRICE if as_json and cache_price is None else cache_price
     narrowing = as_json or asks_for_narrowing(opened.task)
     scored = measure(selector, rows, compare and opened.screen is not None, threads, True, cache_price, narrowing)
     other, verdict = None, GateResult({}, [], [])

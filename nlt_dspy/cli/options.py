@@ -34,9 +34,6 @@ ApiBase = Annotated[str | None, Option(help="The model's server, such as http://
 Temperature = Annotated[float | None, Option(help="The model's temperature. By default 0, where the model allows it.")]
 Effort = Annotated[str | None, Option(help="For a reasoning model: none, minimal, low, medium, high, xhigh or max.")]
 MaxSteps = Annotated[int, Option(min=1, help="Above 1, the agent selects again after seeing results.")]
-CachePrice = Annotated[
-    float, Option(min=0, max=1, help="What a cached token costs beside a fresh one. 1 means no cache.")
-]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 History = Annotated[
     Path | None, Option(help="A JSON file of the turns before the message, or the output of nlt ask --json.")

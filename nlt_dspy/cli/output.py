@@ -126,7 +126,7 @@ def show_run(run: "lab.Run", wrong: bool = False) -> None:
             f"Top-N narrowing would keep {kept['recall']:.1%} of needed tools. It sends {kept['tools']:.1f} tools on "
             f"average, and saves {kept['saved']:.0%} of their tokens."
         )
-    if run.bill and run.bill.with_gateway != run.bill.without:
+    if run.bill:
         show(run.bill.in_words)
     if figures["cached_tokens"]:
         show(f"Input tokens that were cached: {figures['cached_tokens'] / figures['input_tokens']:.0%}.")

@@ -28,7 +28,9 @@ def serve(
         str | None, Option(metavar="URL", help="Narrow each request's tools, and forward it here.")
     ] = None,
     top: Annotated[int | None, Option(min=1, help="The most tools that one turn adds to the list.")] = None,
-    cache_price: options.CachePrice = 0.1,
+    cache_price: Annotated[
+        float, Option(min=0, max=1, help="What a cached token costs beside a fresh one. 1 means no cache.")
+    ] = 0.1,
     upstream_timeout: Annotated[
         float, Option(min=0.1, metavar="SECONDS", help="How long the upstream may be silent. Then callers get 504.")
     ] = limits.SILENCE_SECONDS,

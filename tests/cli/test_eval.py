@@ -44,6 +44,15 @@ def test_a_person_gets_tables_and_the_wrong_rows(evaluate):
     assert "0.750" in ran.out and "'my dosh': missed Refund" in ran.out and "Report:" not in ran.out
 
 
+def test_only_those_who_ask_get_the_bill(evaluate):
+    assert "bill" not in evaluate("plain").out
+    assert "at a cache price of 0.25" in evaluate("plain", "--cache-price", 0.25).out
+    assert evaluate("plain", "--json").json["bill_cache_price"] == 0.1
+    with ChatServer(reply) as server:
+        compiled = nlt("compile", "plain", *at(server), "--optimizer", "none", "--no-track", "--json")
+    assert compiled.json["rows"] == 12 and "bill_without" not in compiled.json
+
+
 def test_a_task_folder_brings_its_own_test_rows(evaluate):
     assert evaluate("hinted", "--json", data=()).json["rows"] == 12
     ran = evaluate(world.task_folder("bare", test=0), data=())

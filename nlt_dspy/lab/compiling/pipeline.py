@@ -3,7 +3,6 @@
 from itertools import compress
 from typing import NamedTuple
 
-from nlt_dspy.gateway.bill import CACHE_PRICE
 from nlt_dspy.lab.compiling.calibrate import Fitted, calibrate
 from nlt_dspy.lab.compiling.estimate import estimate_compile
 from nlt_dspy.lab.compiling.inputs import Inputs
@@ -144,7 +143,7 @@ def _test(
     arguments = program.task.style.writes_calls or ("arguments" in inputs.recipe.steps and inputs.recipe.unlimited)
     if "arguments" in inputs.recipe.steps and not arguments:
         supervisor.notes.append("Under a cap, the test leaves arguments out. `nlt eval` measures them.")
-    if (run := evaluator.evaluate(program, inputs.test, others, arguments, CACHE_PRICE) or held_out) is None:
+    if (run := evaluator.evaluate(program, inputs.test, others, arguments) or held_out) is None:
         return None
     return run.but(
         settings=evaluator.settings(program, inputs.test) | inputs.settings,

@@ -13,7 +13,6 @@ from nlt_dspy.agent.agent import Agent
 from nlt_dspy.agent.planning import Planner
 from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ReplyError
-from nlt_dspy.gateway.bill import CACHE_PRICE
 from nlt_dspy.lab.measuring.bill import simulated_bill
 from nlt_dspy.lab.measuring.modules import own_module, program_of, select_with, selector_of
 from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, check_calls, kept_scores
@@ -40,7 +39,7 @@ def measure(
     compare: bool,
     threads: int | None,
     shown: bool,
-    cache_price: float = CACHE_PRICE,
+    cache_price: float | None = None,
     narrowing: bool = True,
 ) -> Run:
     """With `compare`, the program's parts answer the same rows too. `narrowing` takes a second pass of the screen."""
