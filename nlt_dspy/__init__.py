@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from nlt_dspy.agent.agent import Agent, Answer
     from nlt_dspy.errors import InputError, InvalidCallError, ModelError, NltError, ReplyError, StaleWarning, ToolError
     from nlt_dspy.responder import Responder
-    from nlt_dspy.selector import Selection, Selector, load
+    from nlt_dspy.selection import Selection
+    from nlt_dspy.selector import Selector, load
     from nlt_dspy.styles.action import parse_actions
     from nlt_dspy.styles.grid_parser import parse_grid
     from nlt_dspy.tools.mcp import mcp_tools
@@ -24,7 +25,8 @@ _HOMES = {
     "errors": "InputError InvalidCallError ModelError NltError ReplyError StaleWarning ToolError",
     "styles.action": "parse_actions",
     "styles.grid_parser": "parse_grid",
-    "selector": "Selection Selector load",
+    "selection": "Selection",
+    "selector": "Selector load",
 }
 
 __all__ = [

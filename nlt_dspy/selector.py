@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, TypeVar
 
 import dspy
 
@@ -16,8 +16,8 @@ from nlt_dspy.errors import InputError, ModelError, ReplyError
 from nlt_dspy.lm.capabilities import capabilities, preload
 from nlt_dspy.lm.faults import LateError
 from nlt_dspy.lm.models import ModelChoice
-from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import LmScores, NltModule, Predictor, ToolPredictor
+from nlt_dspy.lm.sending import Usage, within
+from nlt_dspy.predictors import NltModule, Predictor
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Task
@@ -25,53 +25,13 @@ from nlt_dspy.screen.encoder import open_encoder
 from nlt_dspy.screen.narrowing import narrower_of
 from nlt_dspy.screen.screen import Screened, screen_of
 from nlt_dspy.screen.search import catalogs_of
-from nlt_dspy.tools.grounding import Incomplete
+from nlt_dspy.selection import LmScores, Selection
+from nlt_dspy.signatures import field_names
+from nlt_dspy.tool_predictor import ToolPredictor
 from nlt_dspy.tools.sources import read_tools
-from nlt_dspy.tools.tool import Call, Tool
+from nlt_dspy.tools.tool import Tool
 
 T = TypeVar("T")
-Source = Literal["lm", "screen", "both", "fallback"]
-
-
-class Selection(dspy.Prediction):
-    """The tools that a message needs, and why."""
-
-    tools: list[str]  # In catalog order.
-    scores: dict[str, float]
-    thinking: str
-    reasons: dict[str, str]
-    source: Source  # Who answered. "fallback" is the screen, because the LM was down.
-    basis: str | None  # What the LM's scores rest on: "probabilities", "scale" or "verdict".
-    calls: list[Call | Incomplete] | None  # Only from styles that write arguments.
-    usage: Usage
-
-    @classmethod
-    def of(
-        cls, program: Program, screened: Screened | None, lm: LmScores | None = None, usage: Usage | None = None
-    ) -> Self:
-        """Every route ends here, in `Program.decide`. The tools have their present names."""
-        said, present = lm or LmScores({}), program.scored.present
-        basis = program.trusted_basis(said.model, said.basis)
-        tools, scores, source = program.decide(screened.scores if screened else None, lm and lm.scores, basis)
-        calls = said.calls and [call._replace(name=present.get(call.name, "")) for call in said.calls]
-        return cls(
-            tools=tools,
-            scores=scores,
-            thinking=said.thinking,
-            reasons=program.scored.by_name(said.reasons),
-            source=source,
-            basis=said.basis,
-            calls=calls and [call for call in calls if call.name in tools],
-            usage=usage or Usage(),
-        )
-
-
-def as_row(conversation: Conversation, selection: Selection) -> dict[str, Any]:
-    """A decision as a line of a data file."""
-    message, history = conversation.inputs.values()
-    row = {"message": message, "tools": selection.tools, "scores": selection.scores, "source": selection.source}
-    optional = {"history": history, "thinking": selection.thinking, "reasons": selection.reasons}
-    return row | {key: value for key, value in optional.items() if value}
 
 
 class Selector(NltModule):
@@ -98,14 +58,14 @@ class Selector(NltModule):
         screened, seconds = self._screen(conversation)
         if self._screen_answers(conversation, screened):
             return Selection.of(self.program, screened)
-        return blocking(self._ask_lm(conversation, screened, seconds))
+        return blocking(self._with_lm(conversation, screened, seconds))
 
     async def aforward(self, message: str, history: Any = None) -> Selection:
         conversation = Conversation.of(message, history)
         screened, seconds = await off_loop(lambda: self._screen(conversation))
         if self._screen_answers(conversation, screened):
             return Selection.of(self.program, screened)
-        return await self._ask_lm(conversation, screened, seconds)
+        return await self._with_lm(conversation, screened, seconds)
 
     def _screen(self, conversation: Conversation) -> tuple[Screened | None, float]:
         """With the seconds that it took, loading aside. A program that has a model may have no screen."""
@@ -122,10 +82,10 @@ class Selector(NltModule):
         program = self.program
         return not screened.doubtful and program.may_be_sure(conversation) and program.is_sure(screened.scores)
 
-    async def _ask_lm(self, conversation: Conversation, screened: Screened | None, seconds: float) -> Selection:
+    async def _with_lm(self, conversation: Conversation, screened: Screened | None, seconds: float) -> Selection:
         """With `fallback`, the screen stands in for a model that is down or late."""
         program, lm, usage = self.program, self.get_lm(), Usage()
-        ask = partial(self.choice.ask, lm, conversation, program.shown(screened.relevance if screened else None))
+        ask = partial(self.lm_scores, lm, conversation, program.shown(screened.relevance if screened else None))
         may_fall_back = screened is not None and program.task.screen.fallback
         try:
             if not (may_fall_back and capabilities(lm).health.is_down(lambda: ask(Usage()))):
@@ -137,6 +97,27 @@ class Selector(NltModule):
         selection = Selection.of(program, screened, usage=usage)
         selection.source = "fallback"
         return selection
+
+    async def lm_scores(
+        self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage, spent: float = 0
+    ) -> LmScores:
+        """The LM's scores for these tools, within the task's deadline, of which `spent` seconds are gone."""
+        return await within(self.task.deadline, spent, lm, lambda: self._predict(lm, conversation, tools, usage))
+
+    async def _predict(self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> LmScores:
+        prompt = self.choice.prompt
+        inputs = conversation.inputs | {"demos": await prompt.ademos_for(conversation.message)}
+        if self.gate and not self.task.min_tools and capabilities(lm).writes:
+            with prompt.gate_adapter(tools).bound(usage):
+                first = await self.gate.acall(lm=self.gate.lm or lm, **inputs)
+            if not first.use_any_tool_needed.is_yes:
+                return LmScores({tool.name: 0.0 for tool in tools}, thinking=first.thinking)
+            inputs["notes"] = first.thinking
+        if len(tools) < len(prompt.task.tools):
+            inputs["signature"] = prompt.signature(tools)
+        with prompt.adapter(lm).bound(usage):
+            said = await self.choice.acall(lm=lm, **inputs)
+        return LmScores.of(said, field_names(prompt.task), lm.model)
 
     @property
     def program(self) -> Program:
@@ -163,12 +144,16 @@ class Selector(NltModule):
     def gate(self) -> Predictor | None:
         return self.choice.gate
 
+    def named_parameters(self) -> list[tuple[str, Any]]:
+        # DSPy does not look inside a predictor.
+        return [*super().named_parameters(), *([("gate", self.gate)] if self.gate else [])]
+
     def messages(self, message: str, history: Any = None) -> list[dict[str, Any]]:
         """The prompt as OpenAI-style chat messages, for those who call the model themselves."""
         conversation, program = Conversation.of(message, history), self.program
         screened = self._screen(conversation)[0] if program.scored.task.shortlist else None
         tools = program.shown(screened.relevance if screened else None)
-        return self.choice.messages(conversation, tools, self.choice.demos_for(message), self.choice.chosen_lm())
+        return self.choice.prompt.messages(conversation, tools, self.choice.chosen_lm())
 
     def narrow(self, tools: Sequence[T], messages: Any, top: int | None = None, *, tool_choice: Any = None) -> list[T]:
         """Those of the caller's tool objects that are worth sending with these messages. It calls no model.
@@ -223,7 +208,7 @@ def warm_up(selector: Selector, narrows: bool = False) -> None:
     elif narrows:
         open_encoder(program.task.screen.embedder)
     if lm is not None:
-        selector.choice.demos_for("Hello")
+        selector.choice.prompt.demos_for("Hello")
         preload(lm)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 import dspy
 
+from nlt_dspy.errors import InputError
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.task import SCALES, Style, Task
 from nlt_dspy.tools.grounding import Incomplete
@@ -91,6 +92,18 @@ def selection_signature(task: Task, tools: Sequence[Tool], instructions: str) ->
 def verdict_type(style: Style) -> Any:
     """`Literal["YES", "NO"]`, or the values of another scale."""
     return Literal[SCALES[style.scale][::-1]]
+
+
+def check_tool_fields(signature: Any, task: Task) -> None:
+    """Refuses what a program cannot hold, since a save would lose it."""
+    fields, verdict = signature.output_fields, verdict_type(task.style)
+    for name in field_names(task).values():
+        if name not in fields:
+            fix = "To drop a tool, load the program with tools=."
+            raise InputError(f"signature: the field {name!r} is missing. {fix}")
+        if fields[name].annotation != verdict:
+            fix = "For other verdicts, set the style's scale."
+            raise InputError(f"signature: the field {name!r} must keep its type. {fix}")
 
 
 def default_instructions(task: Task) -> str:

@@ -23,7 +23,8 @@ from nlt_dspy.predictors import NltModule
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.task import Task
 from nlt_dspy.responder import AgentContext, Responder
-from nlt_dspy.selector import Selection, Selector
+from nlt_dspy.selection import Selection
+from nlt_dspy.selector import Selector
 from nlt_dspy.tools.sources import read_tools_and_approve
 from nlt_dspy.tools.tool import NameIndex, Tool
 

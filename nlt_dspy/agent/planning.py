@@ -16,7 +16,7 @@ from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
-from nlt_dspy.selector import Selection
+from nlt_dspy.selection import Selection
 from nlt_dspy.tools.grounding import Incomplete, plain_ids
 from nlt_dspy.tools.repeats import Repeats
 from nlt_dspy.tools.tool import Call, Tool

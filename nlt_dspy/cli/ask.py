@@ -38,7 +38,7 @@ def ask(
     """
     from nlt_dspy.agent.execution import finished
     from nlt_dspy.conversation.conversation import Conversation
-    from nlt_dspy.selector import as_row
+    from nlt_dspy.selection import as_row
     from nlt_dspy.tools.sources import read_tools_and_approve
     from nlt_dspy.tools.tool import written_call
 

@@ -27,7 +27,8 @@ from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.task import Temperature
 from nlt_dspy.responder import AgentContext
-from nlt_dspy.selector import Selection, Selector
+from nlt_dspy.selection import Selection
+from nlt_dspy.selector import Selector
 from nlt_dspy.settings import explain
 from nlt_dspy.signatures import default_instructions
 from nlt_dspy.tools.offered import chosen_names, offered, requires_a_call

@@ -8,7 +8,8 @@ from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.task import Style
-from nlt_dspy.selector import Selection, Selector
+from nlt_dspy.selection import Selection
+from nlt_dspy.selector import Selector
 
 _MANY_TOOLS = 3
 _LIKELIEST = 0.4  # The score with which the screen still backs its top tool. Set on development requests.

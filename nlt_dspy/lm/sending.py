@@ -3,22 +3,24 @@
 import asyncio
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import dspy
+from dspy.clients.model_metadata import apreload
 from dspy.lm15 import Request, Response
 
 from nlt_dspy.concurrency import off_loop
 from nlt_dspy.errors import InputError, NltError
 from nlt_dspy.lm import faults
-from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.capabilities import capabilities, preload
 from nlt_dspy.lm.decisions import is_decision
 from nlt_dspy.lm.history import trim_history
 from nlt_dspy.lm.http import post
 from nlt_dspy.lm.refusals import blamed, with_config, without
 
+T = TypeVar("T")
 Meter = Callable[[float, NltError], None]  # Told of each retry, with its wait and its cause. It may raise.
 _LONGEST_QUEUE_SECONDS = 3600
 _PATIENT_RETRIES = 7  # About half a minute: for a long job, once its server has shown that it works.
@@ -48,6 +50,20 @@ class Usage:
     def add(self, other: "Usage") -> None:
         for field in fields(self):
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
+
+
+async def within(deadline: float | None, spent: float, lm: dspy.BaseLM, work: Callable[[], Awaitable[T]]) -> T:
+    """Work that calls this model, and has `deadline` seconds, of which `spent` are gone."""
+    if deadline:
+        await off_loop(lambda: preload(lm))  # Loading a model does not count.
+    elif capabilities(lm).listed_as:
+        await apreload()  # DSPy's list of models may be fetched, which must not hold up the event loop.
+    try:
+        return await asyncio.wait_for(work(), deadline and deadline - spent)
+    except TimeoutError:
+        late = f"{lm.model} gave no answer within the deadline of {deadline:g} s."
+        capabilities(lm).health.failed(error := faults.LateError(f"{late} Check the server, or raise --deadline."))
+        raise error from None
 
 
 async def send(lm: dspy.BaseLM, request: Request, tokens_after_timeout: int | None = None) -> Response:

@@ -33,7 +33,7 @@ from nlt_dspy.gateway.dialects.base import Dialect
 from nlt_dspy.gateway.proxy import Proxy
 from nlt_dspy.gateway.records import request_id
 from nlt_dspy.gateway.upstream import Upstream
-from nlt_dspy.selector import Selection, as_row
+from nlt_dspy.selection import Selection, as_row
 from nlt_dspy.serve.guard import Guard, json_reply, refusal
 from nlt_dspy.serve.idempotency import Replies
 from nlt_dspy.serve.page import page

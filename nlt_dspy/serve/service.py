@@ -23,7 +23,8 @@ from nlt_dspy.gateway.records import Metrics
 from nlt_dspy.gateway.upstream import Upstream
 from nlt_dspy.lm.addresses import is_loopback
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.selector import Selection, Selector, as_row
+from nlt_dspy.selection import Selection, as_row
+from nlt_dspy.selector import Selector
 from nlt_dspy.tools.offered import offered
 
 OPEN_ROUTES = ("/", "/health", "/docs", "/openapi.json")

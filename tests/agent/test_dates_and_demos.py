@@ -48,8 +48,8 @@ def test_a_style_that_writes_calls_is_told_the_date_and_keeps_its_prompt_hash():
     assert "Today is Friday, 2019-03-01." in prompt_of(prompts("A room", style="action", today="2019-03-01")[0])
     choice = nlt.Selector([BOOK], lm=scripted_lm(lambda _: ""), style="action").choice
     with on_day("2001-01-01"):
-        earlier = choice.prompt_hash
-    assert choice.prompt_hash == earlier
+        earlier = choice.prompt.hash
+    assert choice.prompt.hash == earlier
 
 
 def test_the_date_is_the_machines_unless_it_is_set_or_a_system_prompt_states_it():

@@ -30,7 +30,7 @@ def fitted(lm, **task):
     calibration = {"lm": Calibration(pooled=fits[STATUS], tools=fits)}
     selector.adopt(selector.program.but(descriptions={STATUS: "tracking"}, calibration=calibration))
     wording = {tool.name: tool.wording for tool in selector.tools}
-    stamp = FittedFor(model=lm.model, prompt=selector.choice.prompt_hash, basis="probabilities", tools=wording)
+    stamp = FittedFor(model=lm.model, prompt=selector.choice.prompt.hash, basis="probabilities", tools=wording)
     selector.adopt(selector.program.but(fitted_for=stamp))
     return selector
 

@@ -70,9 +70,9 @@ def test_without_logprobs_auto_tries_a_scale():
 def test_a_shortlist_limits_the_questions_and_a_small_catalog_stays_cached(size, whole):
     tools = [Tool(name=f"Tool {number}", description=f"does job {number}.") for number in range(size)]
     lm = scripted_lm(lambda request: "No")
-    choice = nlt.Selector(tools, lm=lm, style="ask").choice
+    selector = nlt.Selector(tools, lm=lm, style="ask")
     for shortlist in (tools[:2], tools[2:4]):
-        reading = blocking(choice.ask(lm, Conversation("Hi"), shortlist, Usage()))
+        reading = blocking(selector.lm_scores(lm, Conversation("Hi"), shortlist, Usage()))
         assert list(reading.scores) == [tool.name for tool in shortlist]
     [system] = {sent.system for sent in lm.engine.requests}
     assert ("does job 49." in system, "does job 3." in asked(lm.engine.requests[-1])) == (whole, not whole)

@@ -14,10 +14,10 @@ from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Spend, one_call, price_o
 from nlt_dspy.lab.spending.meter import Meter
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.decisions import most_questions
-from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
+from nlt_dspy.prompt import SelectionPrompt
 
 _PROPOSAL_TOKENS = 1500, 300
 _ANSWER_TOKENS = 400, 100
@@ -51,9 +51,8 @@ class Estimate:
 def selection_cost(program: Program, rows: list[Row], lm: dspy.BaseLM, demos: int = 0) -> Spend:
     """From the length of the prompt for a typical row, with this many demos."""
     style, typical = program.task.style, sorted(rows, key=lambda row: len(row.message))[len(rows) // 2]
-    choice = ToolPredictor(with_demos(program, rows[:demos]))
     tools = program.task.tools[: None if program.task.screen.use == "off" else program.task.shortlist]
-    prompt = choice.messages(typical.conversation, tools, choice.all_demos)
+    prompt = SelectionPrompt(with_demos(program, rows[:demos])).messages(typical.conversation, tools)
     read = sum(len(str(turn["content"])) + 15 for turn in prompt)
     line = 68 if style.reasons else 8  # Characters after a tool's name.
     written = sum(len(tool.name) + line for tool in tools) + 20 if style.kind == "grid" else 60

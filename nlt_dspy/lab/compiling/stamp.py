@@ -12,10 +12,10 @@ from nlt_dspy.lab.measuring.outcome import HEADLINES
 from nlt_dspy.lab.measuring.run import HELD_OUT, Run
 from nlt_dspy.lab.optimizers.candidates import PromptSearch
 from nlt_dspy.lm.models import NO_MODEL, has_api_base
-from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.program import FittedFor, Learned, Program
 from nlt_dspy.screen.encoder import open_encoder
 from nlt_dspy.settings import digest
+from nlt_dspy.tool_predictor import ToolPredictor
 
 _DEMOS_LISTED = 40
 
@@ -28,7 +28,7 @@ def stamp(program: Program, search: PromptSearch | None, inputs: Inputs) -> Prog
     finds_demos = program.steps["select"].nearest
     fitted_for = FittedFor(
         model=model,
-        prompt=ToolPredictor(program).prompt_hash,
+        prompt=ToolPredictor(program).prompt.hash,
         basis=search.scored.basis if search else None,
         tools={tool.name: tool.wording for tool in program.task.tools},
         demands={demand.subject: demand.setting for demand in program.task.demands},

@@ -10,7 +10,8 @@ from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lab.measuring.workers import each, threads_for
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.selector import Selector, as_row
+from nlt_dspy.selection import as_row
+from nlt_dspy.selector import Selector
 from nlt_dspy.settings import digest
 
 Asked = tuple[str, list[Any], str]  # A message, its history, and where it is from.

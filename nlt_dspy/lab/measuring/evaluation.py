@@ -26,7 +26,8 @@ from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.screen.narrowing import narrower_of
-from nlt_dspy.selector import Selection, Selector, warm_up
+from nlt_dspy.selection import Selection
+from nlt_dspy.selector import Selector, warm_up
 from nlt_dspy.settings import digest
 from nlt_dspy.signatures import default_instructions
 

@@ -11,7 +11,8 @@ from nlt_dspy.agent.agent import Agent
 from nlt_dspy.errors import InputError, suggest
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
-from nlt_dspy.selector import Selection, Selector
+from nlt_dspy.selection import Selection
+from nlt_dspy.selector import Selector
 from nlt_dspy.tools.tool import NameIndex
 
 

@@ -18,12 +18,13 @@ from nlt_dspy.lab.measuring.run import BARE_VERDICTS
 from nlt_dspy.lab.measuring.workers import Attempt, attempt, each
 from nlt_dspy.lab.spending.budget import Spend, one_call, price_of
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import LmScores, ToolPredictor
 from nlt_dspy.program.decision import Basis, features
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import Task
 from nlt_dspy.screen.screen import screen_of
+from nlt_dspy.selection import LmScores
+from nlt_dspy.selector import Selector
 from nlt_dspy.settings import digest
 
 _BLIND = "The model's scores do not tell messages apart, so its own verdicts are kept. Try another model or style."
@@ -106,11 +107,11 @@ class Scorer:
         self._scored: dict[tuple[str, ...], Scored] = {}
 
     def ask(self, program: Program, rows: Sequence[Row]) -> Scored:
-        choice, asked = ToolPredictor(program), self._asked[prompt_key(program)]
+        selector, asked = Selector(program), self._asked[prompt_key(program)]
 
         def read(row: Row, usage: Usage) -> LmScores:
             tools = program.shown(self._screened(program, row))
-            return blocking(choice.ask(self.lm, row.conversation, tools, usage))
+            return blocking(selector.lm_scores(self.lm, row.conversation, tools, usage))
 
         def ask_about(row: Row) -> None:
             asked[row.id] = attempt(read, row)

@@ -6,11 +6,11 @@ from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lab.data.splits import apart_from, covering
 from nlt_dspy.lab.optimizers.candidates import PromptSearch, restyled
 from nlt_dspy.lm.capabilities import capabilities
-from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.privacy import by_any_name, storable
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.screen.encoder import open_encoder
+from nlt_dspy.tool_predictor import ToolPredictor
 
 _POOL = 2000
 
@@ -18,8 +18,8 @@ _POOL = 2000
 def with_demos(program: Program, rows: Sequence[Row], nearest: int | None = None) -> Program:
     predictor = ToolPredictor(program)
     known = by_any_name(program.task.tools)
-    demos = tuple(storable(demo, known) for row in rows if (demo := predictor.as_demo(as_example(row))))
-    return predictor.program.with_step("select", predictor.learned.but(demos=demos, nearest=nearest))
+    demos = tuple(storable(predictor.as_demo(as_example(row)), known) for row in rows)
+    return predictor.program.with_step("select", predictor.prompt.learned.but(demos=demos, nearest=nearest))
 
 
 def untuned(program: Program) -> Program:

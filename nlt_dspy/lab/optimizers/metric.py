@@ -5,7 +5,7 @@ from typing import Any
 
 import dspy
 
-from nlt_dspy.predictors import ToolPredictor
+from nlt_dspy.tool_predictor import ToolPredictor
 from nlt_dspy.tools.tool import NameIndex
 
 
@@ -23,7 +23,7 @@ def metric(example: Any, prediction: Any, trace: Any = None, pred_name: Any = No
         chosen &= {*needed, *(names.get(name) or name for name in offered)}
     score = credit(needed, chosen, scores)
     if pred_name is not None:
-        tasks = [step[0].task for step in trace or () if isinstance(step[0], ToolPredictor)]
+        tasks = [step[0].prompt.task for step in trace or () if isinstance(step[0], ToolPredictor)]
         descriptions = {tool.name: tool.description for task in tasks for tool in task.tools}
         return dspy.Prediction(score=score, feedback=feedback(needed, chosen, scores, descriptions))
     return score if trace is None else needed == chosen

@@ -11,12 +11,12 @@ from nlt_dspy.concurrency import blocking
 from nlt_dspy.lab.data.reading import as_example
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.decision import Decider
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import TEACHER, Row
 from nlt_dspy.program.task import Style
 from nlt_dspy.screen.screen import screen_of
+from nlt_dspy.selector import Selector
 from nlt_dspy.styles.by_kind import styled_for
 from nlt_dspy.tools.tool import Tool
 
@@ -33,7 +33,7 @@ class Labeller:
     """Its methods raise ReplyError where the teacher gives no usable reply."""
 
     def __init__(self, program: Program, lm: Any) -> None:
-        self._program, self._lm, self._choice = program, lm, ToolPredictor(for_labelling(program, lm))
+        self._program, self._lm, self._selector = program, lm, Selector(for_labelling(program, lm))
 
     def label(self, row: Row) -> dspy.Example:
         """With a `doubt`, if there is cause for one."""
@@ -61,7 +61,7 @@ class Labeller:
         return not _contradicted(self._read(row, tools).scores, row.tools)
 
     def _read(self, row: Row, tools: Sequence[Tool] = ()) -> Any:
-        return blocking(self._choice.ask(self._lm, row.conversation, tools or self._shown(row), Usage()))
+        return blocking(self._selector.lm_scores(self._lm, row.conversation, tools or self._shown(row), Usage()))
 
     def _shown(self, row: Row) -> Sequence[Tool]:
         """In a large catalog, the screen picks the tools."""

@@ -10,10 +10,10 @@ from nlt_dspy.lab.measuring.run import HELD_OUT, Run
 from nlt_dspy.lab.report.page import run_files
 from nlt_dspy.lab.tracking.tracker import Entry, metric_name, track
 from nlt_dspy.lm.models import NO_MODEL
-from nlt_dspy.predictors import ToolPredictor
 from nlt_dspy.program.opening import PROGRAM_FILE
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
+from nlt_dspy.prompt import SelectionPrompt
 from nlt_dspy.redaction import redacted
 
 if TYPE_CHECKING:  # An eval need not wait for scikit-learn.
@@ -81,9 +81,8 @@ def program_files(program: Program) -> dict[str, str]:
 
 
 def _prompt(program: Program) -> str:
-    choice, message = ToolPredictor(program.redacted()), "{{message}}"
     tools = program.scored.tuned.tools[: program.task.shortlist if program.screen else None]
-    return chat_text(choice.messages(Conversation(message), tools, choice.demos_for(message)))
+    return chat_text(SelectionPrompt(program.redacted()).messages(Conversation("{{message}}"), tools))
 
 
 def _summary(run: Run) -> str:
