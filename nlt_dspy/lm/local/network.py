@@ -40,14 +40,16 @@ class Network:
         self._kept: OrderedDict[tuple[int, ...], State] = OrderedDict()
 
     def start(self, chat: Chat, ids: list[int]) -> State:
-        """The prompt `ids`, with all before the chat's last message taken from the cache.
+        """The prompt `ids`, with its tools and all before its last message taken from the cache.
 
         It is always cut at the same places, so rounding never depends on what was asked before.
         """
         self.check_room(len(ids) + 1)
         state, messages = self._empty(), chat.messages
+        # By the number of messages before each. A template writes the tools before the first message's text.
+        cuts = {int(messages[0]["role"] == "system"), len(messages) - 1}
         with self._lock:
-            for count in sorted({int(messages[0]["role"] == "system"), len(messages) - 1} - {0}):
+            for count in sorted(cuts if chat.tools else cuts - {0}):
                 opening = [*messages[:count], {"role": messages[count]["role"], "content": ""}]
                 other = self.template.chat(chat._replace(messages=opening))
                 shared = tuple(os.path.commonprefix([ids[:-1], other[:-1]]))  # noqa: RUF071 (tokens, not paths)
