@@ -28,6 +28,7 @@ from nlt_dspy.screen.search import catalogs_of
 from nlt_dspy.selection import LmScores, Selection
 from nlt_dspy.signatures import field_names
 from nlt_dspy.tool_predictor import ToolPredictor
+from nlt_dspy.tools.choice import ToolChoice
 from nlt_dspy.tools.sources import read_tools
 from nlt_dspy.tools.tool import Tool
 
@@ -164,7 +165,7 @@ class Selector(NltModule):
             raise InputError(f"top must be 1 or more, not {top}.")
         tools = list(tools)
         try:
-            kept = narrower_of(self.program).kept(tools, turns_of_request(messages), top, tool_choice)
+            kept = narrower_of(self.program).kept(tools, turns_of_request(messages), top, ToolChoice.of(tool_choice))
         except Exception as error:
             warnings.warn(f"The tools were not narrowed. {error}", stacklevel=2)
             return tools

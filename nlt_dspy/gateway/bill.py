@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from nlt_dspy.conversation.turns import Turn
 from nlt_dspy.program.plans import Overhead
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 CHARS_A_TOKEN = 4
 CACHE_PRICE = 0.1

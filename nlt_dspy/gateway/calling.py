@@ -31,7 +31,7 @@ from nlt_dspy.selection import Selection
 from nlt_dspy.selector import Selector
 from nlt_dspy.settings import explain
 from nlt_dspy.signatures import default_instructions
-from nlt_dspy.tools.offered import chosen_names, offered, requires_a_call
+from nlt_dspy.tools.definitions import offered
 from nlt_dspy.tools.repeats import Repeats
 from nlt_dspy.tools.sources import tools_from
 from nlt_dspy.tools.tool import Call, Tool
@@ -58,15 +58,13 @@ def _checked(request: Dialect) -> _Options:
     """There is no upstream here to refuse a request that is wrong."""
     if limits.too_deep(request.body):
         raise InputError(f"The body nests deeper than {limits.NESTING} levels. Flatten it.")
-    if not isinstance(choice := request.tool_choice or "auto", dict) and choice not in ("auto", "none", "required"):
-        raise InputError("tool_choice: should name a tool, or be one of auto, none, required.")
     if any(tool.get("type") == "custom" and "input_schema" not in tool for tool in objects_in(request.tools)):
         raise InputError("tools: a custom tool cannot be called here. Give it as a function with one text parameter.")
     try:
-        required, _, _ = requires_a_call(choice), chosen_names(choice), request.answer_format.get("schema")
+        request.answer_format.get("schema")
     except (AttributeError, TypeError):
-        raise InputError("tool_choice or the format: it is not in this route's form. Check its fields.") from None
-    if required and not any(offered(tool).name for tool in request.tools):
+        raise InputError("The answer's format is not in this route's form. Check its fields.") from None
+    if request.choice.requires_a_call and not any(offered(tool).name for tool in request.tools):
         raise InputError("tool_choice: it requires a call, but there are no function tools.")
     given = {key: value for key, value in request.body.items() if value is not None}
     try:
@@ -96,7 +94,7 @@ class Caller:
         check_message(conversation.message)
         usage, calls, notes = Usage(), list[Call](), list[Result]()
         planner = Planner(self._program, self._agent.arguments, self._lm, usage, request.system, screens=True)
-        if request.tools and request.tool_choice not in ("none", {"type": "none"}):
+        if request.tools and request.choice.mode != "none":
             calls, notes = await self._calls(request, conversation, planner)
         completion = Completion(usage, calls if request.parallel else calls[:1])
         if not calls:
@@ -108,7 +106,7 @@ class Caller:
     async def _calls(
         self, request: Dialect, conversation: Conversation, planner: Planner
     ) -> tuple[list[Call], list[Result]]:
-        named, forced = chosen_names(request.tool_choice), requires_a_call(request.tool_choice)
+        named, forced = request.choice.names, request.choice.requires_a_call
         tools = {offered(raw).name: raw for raw in request.tools}
         given = {name: raw for name, raw in tools.items() if name and (not named or name in named)}
         if absent := set(named) - given.keys():

@@ -16,7 +16,7 @@ from nlt_dspy import limits
 from nlt_dspy.conversation.turns import Turn, write_turns
 from nlt_dspy.gateway.bill import compact
 from nlt_dspy.gateway.line_log import LineLog, now
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 FORM_KEY = "nlt_log"
 FORM = 1

@@ -23,6 +23,7 @@ from nlt_dspy.program.plans import PlanRule
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.narrowing import chained, chosen_in, for_output, narrower_of
 from nlt_dspy.screen.search import MatchedTools, catalogs_of
+from nlt_dspy.tools.choice import FREE_CHOICE, ToolChoice
 
 # All set by hand.
 _WORTHWHILE = 0.9  # A plan's cost is an estimate, so it must be under this share of the whole list's.
@@ -55,7 +56,7 @@ class Chooser:
     program: Program
     tools: Sequence[Any]
     turns: Sequence[Turn] = ()  # Empty if the request does not hold its conversation.
-    tool_choice: Any = None
+    tool_choice: ToolChoice = FREE_CHOICE
     instructions: str | None = None  # The system prompt, if it is known.
     limit: float = math.inf  # The most tools that may be sent.
     # The upstream loads what it finds, so the list stays as it was at the conversation's start: a change would lose

@@ -28,7 +28,7 @@ from nlt_dspy.gateway.records import Metrics, request_id
 from nlt_dspy.gateway.searching import Searches
 from nlt_dspy.gateway.upstream import KEY_HEADERS, Upstream, UpstreamReply
 from nlt_dspy.program.program import Program
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 _STREAMS_END = re.compile(rb"^data: ?\[DONE\]\s*", re.MULTILINE)
 
@@ -104,7 +104,7 @@ class _Transit:
             proxy.program,
             request.tools,
             self._turns,
-            request.tool_choice,
+            request.choice,
             request.system,
             limit=math.inf if deferred else request.most_tools,
             deferred=deferred,
@@ -159,7 +159,7 @@ class _Transit:
                 yield replace(base, body=mended[0], headers=mended[1], data=b"")
             if not self._proxy.shadow and len(request.tools) > request.most_tools:
                 queries = [search.query for search in self._searches.made] if self._searches else []
-                chooser = Chooser(self._proxy.program, request.tools, self._turns, request.tool_choice)
+                chooser = Chooser(self._proxy.program, request.tools, self._turns, request.choice)
                 plan = chooser.best_that_fit(queries, request.most_tools)
                 yield _Attempt(plan, request.with_tools(plan.sent))
 

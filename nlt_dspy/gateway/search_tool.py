@@ -11,7 +11,7 @@ from typing import Any
 
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.search import catalogs_of
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 SEARCH_NAME = "find_tools"
 FOUND = 5  # The most tools that one search finds.

@@ -6,7 +6,7 @@ from nlt_dspy.gateway.dialects.rounds import Json
 from nlt_dspy.gateway.plan import Plan
 from nlt_dspy.gateway.search_tool import find, query_in, search_result, search_tool
 from nlt_dspy.program.program import Program
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 _SEARCH_ROUNDS = 2  # A model that searches once more gets the whole list.
 _SEARCHES_A_ROUND = 8

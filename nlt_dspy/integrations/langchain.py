@@ -17,7 +17,7 @@ from nlt_dspy.gateway.plan import Plan
 from nlt_dspy.gateway.search_tool import SEARCH_NAME, search_tool
 from nlt_dspy.integrations.planning import Step, StepPlanner
 from nlt_dspy.selector import Selector
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 require("langchain")
 
@@ -79,7 +79,7 @@ class SelectorMiddleware(ToolSearchMiddleware):
             name,
             found=request.state.get("tool_search_loaded") or (),
             instructions=request.system_prompt or "",
-            tool_choice=_choice(request),
+            tool_choice=request.tool_choice,
             limit=math.inf if address else TOOL_LIMIT - _output_tools(request.response_format),
             deferred=deferred,
         )
@@ -113,12 +113,6 @@ def _output_tools(response_format: Any) -> int:
 def _is_deferred(tool: Any) -> bool:
     settings = tool if isinstance(tool, dict) else getattr(tool, "extras", None) or {}
     return bool(settings.get("defer_loading"))
-
-
-def _choice(request: Any) -> Any:
-    """LangChain also takes a tool's bare name."""
-    choice = "required" if request.tool_choice is True else request.tool_choice
-    return {"name": choice} if isinstance(choice, str) and choice not in ("auto", "none", "any", "required") else choice
 
 
 def _as_deferred(tool: Any) -> Any:

@@ -11,6 +11,7 @@ from nlt_dspy.gateway.dialects.anthropic import needs_whole_list
 from nlt_dspy.gateway.plan import Chooser, Plan
 from nlt_dspy.gateway.search_tool import find
 from nlt_dspy.selector import Selector
+from nlt_dspy.tools.choice import ToolChoice
 
 
 class Step(NamedTuple):
@@ -40,11 +41,12 @@ class StepPlanner:
         if not 0 <= self.cache_price <= 1:
             raise InputError(f"cache_price must be from 0 to 1, not {self.cache_price}.")
 
-    def step(self, tools: list[Any], messages: Any, model: str, **request: Any) -> Step:
+    def step(self, tools: list[Any], messages: Any, model: str, tool_choice: Any, **request: Any) -> Step:
         """`request` has further fields of a `Chooser`. If planning fails, it warns and sends all the tools."""
         if not request["deferred"] and needs_whole_list(model):
             return Step(tools, Plan.whole(tools))
         try:
+            request["tool_choice"] = ToolChoice.of(tool_choice)
             with suppress(InputError):  # A stable core needs no conversation.
                 request["turns"] = turns_of_request(messages)
             chooser = Chooser(self.selector.program, tools, top=self.top, cache_price=self.cache_price, **request)

@@ -97,9 +97,8 @@ def _asked(request: Any) -> dict[str, Any]:
 
 
 def _choice(settings: Any) -> Any:
-    """In OpenAI's form. pydantic-ai's is a word, a list of names of which one must be called, or `ToolOrOutput`."""
+    """`ToolOrOutput` is the one form that only pydantic-ai has."""
     choice = (settings or {}).get("tool_choice")
-    if choice is None or isinstance(choice, str):
+    if not hasattr(choice, "function_tools"):
         return choice
-    mode, names = ("required", choice) if isinstance(choice, list) else ("auto", choice.function_tools)
-    return {"mode": mode, "tools": [{"name": name} for name in names]} if names else "none"
+    return {"mode": "auto", "tools": list(choice.function_tools)} if choice.function_tools else "none"

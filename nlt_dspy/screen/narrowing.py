@@ -19,7 +19,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.screen import Screen, once_per_program
 from nlt_dspy.screen.search import MatchedTools, catalogs_of
-from nlt_dspy.tools.offered import chosen_names, requires_a_call
+from nlt_dspy.tools.choice import FREE_CHOICE, ToolChoice
 
 # Set by hand: how many tools pass where no cut was fitted, and how many unknown tools are all kept.
 _LIKELIEST, _MANY_UNKNOWN = 30, 20
@@ -36,16 +36,18 @@ class Narrower:
         self._scores = LRUCache[Any, np.ndarray](_CACHED_SCORES, lambda scores: len(scores) + 200)
         self._lock, self._catalog_of = threading.Lock(), catalogs_of(program)
 
-    def kept(self, tools: Sequence[Any], turns: Sequence[Turn], top: int | None, tool_choice: Any = None) -> list[int]:
+    def kept(
+        self, tools: Sequence[Any], turns: Sequence[Turn], top: int | None, choice: ToolChoice = FREE_CHOICE
+    ) -> list[int]:
         """Places in `tools`, in the order in which to send them."""
         limits.at_most(len(turns), limits.HISTORY_TURNS, "Turns in the conversation", "Send only the latest.")
         catalog, turns = self._catalog_of(tools), heard_turns(turns)
         if not any(turn.role == "user" and turn.content for turn in turns):
             raise InputError("messages: there is no text from the user to select by.")
         unknown = catalog.unknown if len(catalog.unknown) > _MANY_UNKNOWN else []
-        always = {*catalog.always, *for_output(catalog, tool_choice), *([] if unknown else catalog.unknown)}
+        always = {*catalog.always, *for_output(catalog, choice), *([] if unknown else catalog.unknown)}
         called = catalog.called([call.name for turn in turns for call in turn.calls])
-        kept, forced = dict[int, None](), requires_a_call(tool_choice)
+        kept, forced = dict[int, None](), choice.requires_a_call
         points = list(self._points(turns))
         forgotten = max(0, (sum(bool(conversation) for _, _, conversation in points) - 1) // _BATCH - 1) * _BATCH
         for turn, key, conversation in points:
@@ -60,7 +62,7 @@ class Narrower:
                 wanted = ranked[passed][:top].tolist() or ranked[: int(forced)].tolist()
                 kept |= dict.fromkeys(sorted({*always, *wanted}))
             kept |= dict.fromkeys(called[call.name] for call in turn.calls if call.name in called)
-        return list(kept | dict.fromkeys(chosen_in(catalog, tool_choice)))
+        return list(kept | dict.fromkeys(chosen_in(catalog, choice)))
 
     def known_scores(self, catalog: MatchedTools, key: Any, conversation: Conversation) -> np.ndarray:
         """For the catalog's known tools. `key` stands for the conversation, which comes again with each new turn."""
@@ -110,13 +112,13 @@ def chained(key: int, turn: Turn) -> int:
     return hash((key, turn.role, turn.content, *(call.name for call in turn.calls)))
 
 
-def chosen_in(catalog: MatchedTools, tool_choice: Any) -> list[int]:
-    return [catalog.places[name] for name in chosen_names(tool_choice) if name in catalog.places]
+def chosen_in(catalog: MatchedTools, choice: ToolChoice) -> list[int]:
+    return [catalog.places[name] for name in choice.names if name in catalog.places]
 
 
-def for_output(catalog: MatchedTools, tool_choice: Any) -> list[int]:
+def for_output(catalog: MatchedTools, choice: ToolChoice) -> list[int]:
     """LangChain asks for structured output by requiring a call, with tools at the list's end that are classes."""
-    if not catalog.tools or not requires_a_call(tool_choice) or chosen_names(tool_choice):
+    if not catalog.tools or not choice.requires_a_call or choice.names:
         return []
     from_end = range(len(catalog.tools))[::-1][:_MOST_CLASSES]
     return [from_end[0], *takewhile(lambda place: _CLASS.fullmatch(catalog.tools[place].name), from_end)]

@@ -12,7 +12,7 @@ import numpy as np
 from nlt_dspy import limits
 from nlt_dspy.program.decision import logit
 from nlt_dspy.screen.features import in_words, words_in
-from nlt_dspy.tools.offered import definition_of
+from nlt_dspy.tools.definitions import definition_of
 from nlt_dspy.tools.tool import Tool, name_key
 
 # In logits, beside the screen's. Set on the development queries of `python -m experiments.bench search`.

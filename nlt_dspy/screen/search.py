@@ -14,7 +14,7 @@ from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.ranking import Ranking, entry_of, index_of, with_names_in_words
 from nlt_dspy.screen.screen import Screen, once_per_program, screen_of
-from nlt_dspy.tools.offered import Offered, offered
+from nlt_dspy.tools.definitions import Offered, offered
 from nlt_dspy.tools.tool import Tool, match_names
 
 _CACHED_CATALOGS = 16

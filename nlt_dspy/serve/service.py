@@ -25,7 +25,7 @@ from nlt_dspy.lm.addresses import is_loopback
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.selection import Selection, as_row
 from nlt_dspy.selector import Selector
-from nlt_dspy.tools.offered import offered
+from nlt_dspy.tools.definitions import offered
 
 OPEN_ROUTES = ("/", "/health", "/docs", "/openapi.json")
 _SLOTS = 64  # Requests worked on at once.

@@ -4,8 +4,8 @@ import pytest
 from support.scripted import grid_text
 
 import nlt_dspy as nlt
+from nlt_dspy.tools.definitions import offered
 from nlt_dspy.tools.grounding import Incomplete, ground, plain_ids
-from nlt_dspy.tools.offered import offered
 from nlt_dspy.tools.repeats import Repeats
 
 TEXT, NULL, PLANS = {"type": "string"}, {"type": "null"}, {"enum": ["basic", "pro plus", "none"]}

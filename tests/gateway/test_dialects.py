@@ -7,7 +7,6 @@ import pytest
 from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.dialects import AnthropicDialect, ChatDialect, ResponsesDialect
 from nlt_dspy.gateway.events import read_reply
-from nlt_dspy.tools.offered import chosen_names, requires_a_call
 
 HELLO = [{"role": "user", "content": "Hello"}]
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -68,20 +67,6 @@ def test_responses_defers_inside_a_namespace_and_tells_like_names_apart():
 def test_a_compacted_conversation_is_not_taken_for_the_whole(dialect, item):
     with pytest.raises(InputError, match="compaction"):
         _ = request(dialect, **{dialect.messages_key: [item, *HELLO]}).turns
-
-
-@pytest.mark.parametrize(
-    ("choice", "named", "required"),
-    [
-        ({"type": "auto"}, [], False),
-        ({"type": "none"}, [], False),
-        ({"type": "any"}, [], True),
-        ({"type": "tool", "name": "a"}, ["a"], True),
-    ],
-)
-def test_anthropics_tool_choice(choice, named, required):
-    for given in (choice, request(AnthropicDialect, tool_choice=choice).tool_choice):
-        assert (chosen_names(given), requires_a_call(given)) == (named, required)
 
 
 @pytest.mark.parametrize("fields", [lambda _: {"id": ""}, lambda name: {"id": name, "index": 0}])

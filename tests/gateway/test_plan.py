@@ -16,6 +16,7 @@ from nlt_dspy.lab.report.page import report_of
 from nlt_dspy.program.opening import open_program
 from nlt_dspy.program.plans import Overhead, PlanRule
 from nlt_dspy.screen.screen import Screen
+from nlt_dspy.tools.choice import ToolChoice
 from nlt_dspy.tools.tool import match_names
 
 ANIMALS = ["ants", "bats", "bees", "cats", "cows", "crabs", "deer", "dogs", "ducks"]
@@ -72,7 +73,7 @@ def test_the_core_is_what_the_logs_use_with_or_without_the_conversation(skewed):
 
 def test_called_and_chosen_tools_join_the_end_unless_the_list_cannot_change(skewed):
     choice = {"type": "function", "function": {"name": "count_ants"}}
-    assert plan(skewed, asking("feed_seals"), tool_choice=choice).sent == [2, 3, 4, len(TOOLS) - 1, 0]
+    assert plan(skewed, asking("feed_seals"), tool_choice=ToolChoice.of(choice)).sent == [2, 3, 4, len(TOOLS) - 1, 0]
     assert plan(skewed, asking("feed_seals"), deferred=True).sent == [2, 3, 4]
 
 
@@ -105,7 +106,7 @@ def test_a_conversation_that_keeps_needing_held_tools_goes_whole_for_good(skewed
 def test_a_list_past_the_limit_is_narrowed_with_room_for_the_search(bare, skewed, limit):
     choice = {"type": "function", "name": "feed_seals"}
     for program in (bare, skewed):
-        found = plan(program, None, limit=limit, tool_choice=choice)
+        found = plan(program, None, limit=limit, tool_choice=ToolChoice.of(choice))
         assert len(found.sent) < limit and len(TOOLS) - 1 in found.sent
         assert sorted(found.sent + found.held) == WHOLE.sent
 

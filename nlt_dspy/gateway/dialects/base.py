@@ -17,6 +17,7 @@ from nlt_dspy.gateway.bill import Tokens, compact
 from nlt_dspy.gateway.dialects.rounds import Json, Rounds
 from nlt_dspy.lm import faults
 from nlt_dspy.lm.sending import Usage
+from nlt_dspy.tools.choice import ToolChoice
 from nlt_dspy.tools.tool import Call
 
 # OpenAI's, which servers that copy its API often copy. Source: https://github.com/zed-industries/zed/issues/32946
@@ -94,6 +95,10 @@ class Dialect(ABC):
     def tools(self) -> list[Any]:
         """Every tool of the request, in one flat list. A plan speaks of places in it."""
         return listed_in(self.body, self.tools_key)
+
+    @cached_property
+    def choice(self) -> ToolChoice:
+        return ToolChoice.of(self.tool_choice)
 
     @property
     def defers_itself(self) -> bool:

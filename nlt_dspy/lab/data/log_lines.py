@@ -12,6 +12,7 @@ from nlt_dspy.errors import InputError
 from nlt_dspy.files import parse_json
 from nlt_dspy.lab.data.columns import Columns, Record
 from nlt_dspy.lab.data.log_messages import STOP_KEYS, has_text, lists_tool, possible_calls, read_logged, refusal
+from nlt_dspy.tools.choice import ToolChoice
 from nlt_dspy.tools.definitions import GROUP_KEYS, name_in, ungrouped, unwrapped
 from nlt_dspy.tools.tool import Call, name_key
 
@@ -195,23 +196,19 @@ def _definitions(listed: Any, messages: Messages) -> list[Any] | None:
     return ungrouped(map(decoded, listed))
 
 
-def _offer(tools: list[Any] | None, choice: Any) -> Offer:
+def _offer(tools: list[Any] | None, tool_choice: Any) -> Offer:
     names = None if tools is None else tuple(dict.fromkeys(filter(None, map(name_in, tools))))
     if tools and not names and not all(isinstance(tool, Mapping) and "type" in tool for tool in tools):
         names = None  # A list in a form that is not known says nothing.
-    mode, forced = choice, ""
-    if isinstance(choice, Mapping):
-        choice = choice["allowed_tools"] if isinstance(choice.get("allowed_tools"), Mapping) else choice
-        mode = first_of(choice, ("mode", "type")) or next(iter(choice), "auto")
-        forced = name_in(choice) or str(choice.get("toolName") or "")
-        if isinstance(allowed := first_of(choice, ("tools", "allowedFunctionNames", "allowed_function_names")), list):
-            names = tuple(map(name_in, allowed))
-    plain = str(mode or "auto").lower()
-    if plain == "none":
+    try:
+        choice = ToolChoice.of(tool_choice)
+    except InputError:  # It may have forced a tool.
+        return Offer(names, str(tool_choice))
+    if choice.mode == "none":
         return Offer(())
-    if plain in ("required", "any"):
-        return Offer(names, names[0] if names and len(names) == 1 else forced)
-    return Offer(names, forced or ("" if plain in ("auto", "validated", "mode_unspecified") else str(mode)))
+    names = choice.allowed or names
+    only = names[0] if choice.requires_a_call and names and len(names) == 1 else ""
+    return Offer(names, choice.forced or only)
 
 
 def _reply(fields: Fields, last: Any) -> Messages:
