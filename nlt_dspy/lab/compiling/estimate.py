@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import dspy
 
 from nlt_dspy.lab.compiling.inputs import Inputs
-from nlt_dspy.lab.optimizers import OPTIMIZERS, USERS_OWN, Tier
+from nlt_dspy.lab.optimizers import OPTIMIZERS, REWRITTEN_TOGETHER, USERS_OWN, Tier
 from nlt_dspy.lab.optimizers.candidates import can_reflect
 from nlt_dspy.lab.optimizers.demos import with_demos
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Spend, one_call, price_of
@@ -102,7 +102,7 @@ def estimate_compile(inputs: Inputs) -> Estimate:
             proposals += tier.scaled(optimizer.proposals)
             if optimizer.reflects and (reflects or optimizer is not OPTIMIZERS["auto"]):
                 selections += min(tier.read, teach) + tier.gepa_calls(min(checks, teach // 2))
-                proposals += tier.gepa_rounds
+                proposals += tier.gepa_rounds * REWRITTEN_TOGETHER
         total += untuned * sizes.validation + selection_cost(program, rows, lm, demos) * selections
         total += one_call(price_of(inputs.teacher or lm), *_PROPOSAL_TOKENS) * proposals
     else:

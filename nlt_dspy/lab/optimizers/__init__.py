@@ -6,7 +6,8 @@
 import math
 from typing import NamedTuple
 
-BATCH_ROWS = 8  # What a teacher is shown at once.
+BATCH_ROWS = 8  # The rows of one round of GEPA.
+REWRITTEN_TOGETHER = 4  # The most descriptions in one round, each with a request of its own.
 
 
 class Tier(NamedTuple):

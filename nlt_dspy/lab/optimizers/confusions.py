@@ -1,18 +1,18 @@
 """Which tools a prompt gets wrong, and the rows that show it. A teacher is shown these, not random rows."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from nlt_dspy.lab.measuring.scorer import Scored
+from nlt_dspy.lab.optimizers import REWRITTEN_TOGETHER
 from nlt_dspy.program.decision import Calibration, Decider, features
 from nlt_dspy.program.row import Row
 
 T = TypeVar("T")
-_MOST_NEIGHBOURS = 3
 
 
 class Answer(NamedTuple):
@@ -51,6 +51,16 @@ class Confusion(NamedTuple):
     wrongly_chosen: list[Answer]
     right: list[Answer]
 
+    @classmethod
+    def of(cls, tool: str, answers: Sequence[Answer]) -> Self:
+        needing = [answer for answer in answers if tool in answer.row.tools]
+        return cls(
+            tool,
+            missed=[answer for answer in needing if tool not in answer.chosen],
+            wrongly_chosen=[answer for answer in answers if tool in answer.chosen and tool not in answer.row.tools],
+            right=[answer for answer in needing if tool in answer.chosen],
+        )
+
     @property
     def mistakes(self) -> list[Row]:
         """The two kinds alternate, so that the first few show both."""
@@ -61,20 +71,13 @@ class Confusion(NamedTuple):
         """The tools that were most often chosen in its place, or in whose place it was chosen."""
         counts = Counter(name for answer in self.missed for name in answer.chosen if name not in answer.row.tools)
         counts.update(name for answer in self.wrongly_chosen for name in answer.row.tools)
-        return [name for name, _ in counts.most_common(_MOST_NEIGHBOURS)]
+        return [name for name, _ in counts.most_common(REWRITTEN_TOGETHER - 1)]
 
 
-def confusions_in(answers: Sequence[Answer]) -> list[Confusion]:
-    """For the tools with a mistake, worst first."""
-    missed, wrong, right = (defaultdict[str, list[Answer]](list) for _ in range(3))
-    for answer in answers:
-        for name in answer.row.tools:
-            (right if name in answer.chosen else missed)[name].append(answer)
-        for name in answer.chosen:
-            if name not in answer.row.tools:
-                wrong[name].append(answer)
-    found = [Confusion(name, missed[name], wrong[name], right[name]) for name in [*{**missed, **wrong}]]
-    return sorted(found, key=lambda confusion: -len(confusion.mistakes))
+def confusions_in(answers: Sequence[Answer], count: int) -> list[Confusion]:
+    """For the tools with the most mistakes, worst first."""
+    mistakes = Counter(name for answer in answers for name in sorted({*answer.row.tools} ^ {*answer.chosen}))
+    return [Confusion.of(name, answers) for name, _ in mistakes.most_common(count)]
 
 
 def batches_for(confusion: Confusion, rows: Sequence[Row], size: int) -> list[list[Row]]:

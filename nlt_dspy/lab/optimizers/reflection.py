@@ -9,10 +9,9 @@ import gepa as gepa_library
 
 from nlt_dspy.errors import InputError
 from nlt_dspy.lab.data.splits import apart_from, sample
-from nlt_dspy.lab.measuring.scorer import Scored
 from nlt_dspy.lab.optimizers import BATCH_ROWS
 from nlt_dspy.lab.optimizers.candidates import PromptSearch, reworded
-from nlt_dspy.lab.optimizers.confusions import Answer, answers_in, batches_for, confusions_in, in_turn
+from nlt_dspy.lab.optimizers.confusions import Answer, Confusion, answers_in, batches_for, confusions_in, in_turn
 from nlt_dspy.lab.optimizers.metric import credit
 from nlt_dspy.lab.optimizers.teacher import Teacher
 from nlt_dspy.lm.capabilities import capabilities
@@ -43,23 +42,26 @@ class _Reflection:
 
     def __init__(self, search: PromptSearch, instructions: bool) -> None:
         self._search, self._start, self._teacher = search, search.leader.program, Teacher(search.supervisor.proposer)
-        read = _read_for_mistakes(search)
-        self._calibration = read.answered.decided.calibration if read.answered.table.rows else None
-        answers = answers_in(read, self._calibration)
+        learnable = _learnable(search)
+        search.supervisor.progress.stage("Looking for mistakes")
+        # Under a cap, most of the room is left for the rest.
+        read = search.scorer.ask(self._start, learnable[: search.affordable(search.sizes.tier.read, 3)]).answered
+        answers = answers_in(read, read.decided.calibration) if read.table.rows else []
         size = search.affordable(search.sizes.tier.checks, 4)
         self._checks, self._weights = _checks(answers, size, search.recipe.seed)
         answers = [answer for answer in answers if answer.row.id not in self._weights]
         self._rows = [answer.row for answer in answers]
-        confusions = confusions_in(answers)[: 2 * search.sizes.tier.candidates]
+        self._examples = apart_from(learnable, self._checks)  # Showing the teacher a labelled row costs no selection.
+        confusions = confusions_in(answers, 2 * search.sizes.tier.candidates)
         self._tools = [confusion.tool for confusion in confusions]
         self.rounds: list[tuple[list[Row], list[str]]] = []  # Rows to reflect on, and the texts to rewrite.
         batches = ([(tool, rows) for rows in batches_for(tool, self._rows, BATCH_ROWS)] for tool in confusions)
         for confusion, rows in in_turn(batches):
-            if instructions:
-                self.rounds.append((rows, [_INSTRUCTIONS]))
             # Confused tools are rewritten together, since a message that one gives up must go to another.
             neighbours = [name for name in confusion.neighbours if name in self._tools]
             self.rounds.append((rows, [confusion.tool, *neighbours]))
+            if instructions:
+                self.rounds.append((rows, [_INSTRUCTIONS]))
         self._upcoming = cycle(self.rounds)
 
     def run(self) -> Program:
@@ -94,13 +96,18 @@ class _Reflection:
         return [places[row.id] for row in rows]
 
     def evaluate(self, batch: list[Row], candidate: Texts, capture_traces: bool = False) -> Any:
+        """New wording moves every score, so the calibration of one prompt must never judge another.
+
+        The checks measure as the paired test will. A round's rows are too few to calibrate on, and count as they are.
+        """
         scored = self._search.scorer.ask(self._program(candidate), batch)
-        by_row = {answer.row.id: answer for answer in answers_in(scored, self._calibration)}
+        by_row = {answer.row.id: answer for answer in answers_in(scored, None)}
         answers = [by_row.get(row.id) for row in batch]
-        scores = [
-            credit(set(row.tools), set(answer.chosen), answer.scores) * self._weights.get(row.id, 1) if answer else 0.0
-            for row, answer in zip(batch, answers, strict=True)
-        ]
+        if batch[0].id in self._weights:
+            gains = scored.gains_over(self._search.scorer.known(self._start, batch))
+            scores = [gains[row.id] * self._weights[row.id] for row in batch]
+        else:
+            scores = [credit(set(a.row.tools), set(a.chosen), a.scores) if a else 0.0 for a in answers]
         return gepa_library.EvaluationBatch(answers, scores, answers)
 
     def make_reflective_dataset(self, candidate: Texts, eval_batch: Any, components_to_update: list[str]) -> Any:
@@ -111,10 +118,10 @@ class _Reflection:
         answers = [record["answer"] for record in reflective_dataset[components_to_update[0]]]
         if components_to_update == [_INSTRUCTIONS]:
             return {_INSTRUCTIONS: self._teacher.selection_instructions(program, answers, words)}
-        confused = [confusion for confusion in confusions_in(answers) if confusion.tool in components_to_update]
+        fared = {name: Confusion.of(name, answers) for name in components_to_update}
         return {
-            confusion.tool: self._teacher.description(program, confusion, self._rows) or candidate[confusion.tool]
-            for confusion in confused
+            name: self._teacher.description(program, confusion, components_to_update, self._examples) or candidate[name]
+            for name, confusion in fared.items()
         }
 
     def _program(self, texts: Texts) -> Program:
@@ -122,13 +129,11 @@ class _Reflection:
         return reworded(self._start, {name: texts[name] for name in self._tools}).with_step("select", learned)
 
 
-def _read_for_mistakes(search: PromptSearch) -> Scored:
-    """The leader's scores for rows that may be learned from. Under a cap, most of the room is left for the rest."""
+def _learnable(search: PromptSearch) -> list[Row]:
+    """The rows that may be learned from, that reach the model, and whose answer no demo gives away."""
     learned = search.leader.program.steps["select"]
     rows = apart_from(search.splits.teach, () if learned.nearest else learned.demos) or search.splits.teach
-    rows = [row for row in rows if row.id not in search.left_to_screen][: search.affordable(search.sizes.tier.read, 3)]
-    search.supervisor.progress.stage("Looking for mistakes")
-    return search.scorer.ask(search.leader.program, rows)
+    return [row for row in rows if row.id not in search.left_to_screen]
 
 
 def _checks(answers: Sequence[Answer], size: int, seed: int) -> tuple[list[Row], dict[str, float]]:

@@ -13,8 +13,13 @@ from nlt_dspy.lab.optimizers.metric import feedback, with_score
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 
-_LISTED_TOOLS, _ROWS_OF_A_KIND, _ROWS_OF_A_NEIGHBOUR, _DRAFTS_SHOWN = 40, 5, 2, 2
-_MESSAGE_CHARS, _DESCRIPTION_CHARS = 1000, 600
+_LISTED_TOOLS = 40
+_OWN_ROWS = 24
+_ROWS_OF_A_NEIGHBOUR = 8
+_DRAFTS_SHOWN = 2
+_MESSAGE_CHARS = 1000
+_EXAMPLE_CHARS = 300
+_DESCRIPTION_CHARS = 600
 _FORM = "Give only the new text, within ``` marks."
 
 
@@ -43,13 +48,13 @@ class Teacher:
         )
         return self.instructions(program.steps["select"].instructions or "", setting, evidence, words)
 
-    def description(self, program: Program, confusion: Confusion, rows: Sequence[Row]) -> str:
-        """`rows` are those that further examples may come from."""
-        name, right = confusion.tool, [answer.row for answer in confusion.right]
-        seen = {row.id for row in [*confusion.mistakes, *right]}
+    def description(self, program: Program, confusion: Confusion, group: Sequence[str], rows: Sequence[Row]) -> str:
+        """`group` are the tools that are confused with each other, and `rows` those that examples may come from."""
+        name, mistaken = confusion.tool, {row.id for row in confusion.mistakes}
 
-        def further_rows(tool: str) -> list[Row]:
-            return [row for row in rows if tool in row.tools and row.id not in seen]
+        def examples(tool: str, count: int) -> list[str]:
+            needing = [row for row in rows if tool in row.tools and row.id not in mistaken]
+            return [_quoted(row, _EXAMPLE_CHARS) for row in needing[:count]]
 
         sections = {
             "It was missed for these messages, which need it": [
@@ -60,19 +65,20 @@ class Teacher:
                 with_score(f"{_quoted(row)} (needed: {_listed(row.tools)})", scores.get(name))
                 for row, _, scores in confusion.wrongly_chosen
             ],
-            "These need it too": [_quoted(row) for row in [*right, *further_rows(name)][:_ROWS_OF_A_KIND]],
+            "These need it too": examples(name, _OWN_ROWS),
             "It is confused with these tools, each shown with messages of its own": [
-                "\n  ".join([_tool(program, other), *map(_quoted, further_rows(other)[:_ROWS_OF_A_NEIGHBOUR])])
-                for other in confusion.neighbours
+                "\n  ".join([_tool(program, other), *examples(other, _ROWS_OF_A_NEIGHBOUR)])
+                for other in group
+                if other != name
             ],
         }
         return self._ask(
             "An assistant decides from a tool's description whether a message needs that tool.",
             f"The tool is {_tool(program, name)}",
-            *("\n- ".join([f"{title}:", *lines[:_ROWS_OF_A_KIND]]) for title, lines in sections.items() if lines),
-            f"Write a better description of when to use {name}, in at most 30 words. Say what its messages have in "
-            "common, in words that set it apart from the other tools. Name no other tool, and claim nothing that it "
-            "cannot do.",
+            *("\n- ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines),
+            f"Write a better description of when to use {name}, in at most 50 words. Say what its messages have in "
+            "common, in words that set it apart from the other tools. Then quote two or three short, typical "
+            "phrasings, with nobody's name or number. Name no other tool, and claim nothing that it cannot do.",
         )
 
     def _ask(self, *paragraphs: str) -> str:
@@ -89,10 +95,10 @@ def _tool(program: Program, name: str) -> str:
     return f"{name}: {textwrap.shorten(description, _DESCRIPTION_CHARS) or '(no description)'}"
 
 
-def _quoted(row: Row) -> str:
+def _quoted(row: Row, chars: int = _MESSAGE_CHARS) -> str:
     """With the turn before it, without which a reply such as "yes" says nothing."""
     texts = [row.message, *(turn.content for turn in row.history[-1:] if turn.content)]
-    return ", after ".join(json.dumps(text[:_MESSAGE_CHARS], ensure_ascii=False) for text in texts)
+    return ", after ".join(json.dumps(text[:chars], ensure_ascii=False) for text in texts)
 
 
 def _listed(names: Sequence[str]) -> str:

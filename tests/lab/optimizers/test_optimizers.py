@@ -196,11 +196,22 @@ def test_the_teacher_of_a_description_sees_its_mistakes_its_right_rows_and_its_n
 
 
 def test_the_teacher_of_instructions_sees_only_rows_about_the_confused_tools():
-    teacher = world.model("scripted/teacher")
+    teacher = scripted_lm(lambda _: "```\nSomething else.\n```")
     compiled(world.selector(scripted_lm(mixes_up_refund_and_human)), optimizer="gepa", teacher=teacher)
-    shown = prompt_of(teacher.engine.requests[0]).split("Here is how it did")[1]
+    prompts = [prompt_of(request) for request in teacher.engine.requests]
+    shown = next(text for text in prompts if "better instructions" in text).split("Here is how it did")[1]
     assert "Missed: Refund" in shown and "Wrongly chosen: Human" in shown and "The selection is right" in shown
     assert not any(f"about {words}" in shown for words in ("a parcel", "the weather", "lunch", "football"))
+
+
+def test_a_draft_is_not_judged_by_the_thresholds_of_the_prompt_before():
+    def leans_to_yes_until_told(request):
+        scores = world.chances(request.system, asked(request))
+        return grid_reply(scores if "dosh" in request.system else {name: p**0.02 for name, p in scores.items()})
+
+    selector, teacher = world.selector(scripted_lm(leans_to_yes_until_told)), world.model("scripted/teacher")
+    tuned = lab.compile(selector, world.rows(120), optimizer="describe", teacher=teacher, track=False, progress=False)
+    assert tuned(world.SLANG).tools == ["Refund"]
 
 
 def test_descriptions_that_mend_nothing_cost_no_validation(capsys):
