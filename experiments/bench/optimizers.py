@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--api-base")
     parser.add_argument("--teacher", required=True)
     parser.add_argument("--teacher-api-base")
-    parser.add_argument("--train", type=int, default=24, help="training rows for each intent")
+    parser.add_argument("--train", type=int, default=100, help="training rows for each intent")
     parser.add_argument("--split", choices=["dev", "test"], default="test", help="tune on dev only")
     parser.add_argument("--style", default="names")
     parser.add_argument("--budget", choices=["light", "medium", "heavy"], default="light")
