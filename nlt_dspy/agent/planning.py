@@ -123,7 +123,7 @@ class AgentTurn:
         self._pending: list[str] = []
         self._written: Any = None
         self._asked: set[str] = set()  # A call that waits is not checked a second time.
-        self._made = Repeats(conversation.message, tools, (turn.calls for turn in conversation.steps))
+        self.made = Repeats(conversation.message, tools, (turn.calls for turn in conversation.steps))
         self._is_id: dict[tuple[str, str], bool] = {}
 
     @property
@@ -158,7 +158,7 @@ class AgentTurn:
         ready = [item for item in planned if item not in waiting]
         if any(isinstance(item, Call) for item in ready):
             planned, self._pending = ready, list(dict.fromkeys(item.name for item in waiting))
-        self._made.rounds.append([item for item in planned if isinstance(item, Call)])
+        self.made.rounds.append([item for item in planned if isinstance(item, Call)])
         return [*planned, *absent]
 
     def record(self, results: list[Result]) -> None:
@@ -174,7 +174,7 @@ class AgentTurn:
         reported = {result.name for _, result in self._results}
         for item in planned:
             if isinstance(item, Call):
-                is_new = self._made.allows(item, (call for call in fresh if isinstance(call, Call)))
+                is_new = self.made.allows(item, (call for call in fresh if isinstance(call, Call)))
             else:  # "Not done" beside an earlier step's result would deny what was done.
                 is_new = item.status != "declined" or item.name not in reported
             if is_new:
@@ -185,7 +185,7 @@ class AgentTurn:
         """A repeat waits too, since it is there to see what the other calls change."""
         if isinstance(item, Result):
             return item.status == "missing"
-        return bool(self._doubts(item)) or self._made.was_made(item)
+        return bool(self._doubts(item)) or self.made.was_made(item)
 
     def _doubts(self, item: Call | Result) -> dict[str, str]:
         typed = "\n".join(turn.content for turn in self.turns if turn.role == "user")

@@ -25,6 +25,7 @@ from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import with_options
 from nlt_dspy.lm.sending import Usage
 from nlt_dspy.program.program import Program
+from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import Temperature
 from nlt_dspy.responder import AgentContext
 from nlt_dspy.selection import Selection
@@ -32,7 +33,6 @@ from nlt_dspy.selector import Selector
 from nlt_dspy.settings import explain
 from nlt_dspy.signatures import default_instructions
 from nlt_dspy.tools.definitions import offered
-from nlt_dspy.tools.repeats import Repeats
 from nlt_dspy.tools.sources import tools_from
 from nlt_dspy.tools.tool import Call, Tool
 
@@ -194,11 +194,9 @@ async def _planned(
     selector: Selector, selection: Selection, conversation: Conversation, planner: Planner
 ) -> list[Call | Result]:
     """The client runs the calls. One that must wait for their results is selected again when those come back."""
-    conversation = selector.task.with_present_names(conversation)
-    made = Repeats(conversation.message, selector.task.by_name, (turn.calls for turn in conversation.steps))
-    selection.tools = [name for name in selection.tools if made.unasked_rounds(name) < _CALLS_OF_A_TOOL]
     tools = {tool.name: tool.but(function=_run_by_the_client) for tool in selector.tools}
-    work = AgentTurn(conversation, replace(planner, program=selector.program), tools, 1)
+    work = AgentTurn(named_as_in(selector.task, conversation), replace(planner, program=selector.program), tools, 1)
+    selection.tools = [name for name in selection.tools if work.made.unasked_rounds(name) < _CALLS_OF_A_TOOL]
     work.selected(selection)
     return await work.next_calls()
 

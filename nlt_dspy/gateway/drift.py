@@ -18,7 +18,7 @@ from nlt_dspy.program.baseline import is_doubtful
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.screen.views import LONG_CHARS, look_at
-from nlt_dspy.tools.tool import match_names
+from nlt_dspy.tools.tool import tools_meant
 
 _A_MINUTE = 300  # The most messages that are looked at in a minute, and that may wait for it.
 _NAMED_TOOLS = 50  # Callers choose these names, and each is a series.
@@ -87,9 +87,7 @@ class Drift:
     def _count(self, program: Program, seen: SeenMessage) -> None:
         doubtful, unlike = _judged(program, seen)
         names = list(dict.fromkeys([*seen.used, *seen.named]))
-        task = program.task
-        matched = match_names(names, [*task.names, *task.aliases])
-        known = {name: task.aliases.get(tool, tool) for name, tool in matched.items()}
+        known = tools_meant(names, program.task.tools)
         self._messages.labels(seen.via).inc()
         self._doubtful.labels(seen.via).inc(doubtful)
         self._unlike.labels(seen.via).inc(unlike)

@@ -98,7 +98,7 @@ def _asked(request: Any) -> dict[str, Any]:
 
 def _choice(settings: Any) -> Any:
     """`ToolOrOutput` is the one form that only pydantic-ai has."""
-    choice = (settings or {}).get("tool_choice")
+    choice: Any = (settings or {}).get("tool_choice")
     if not hasattr(choice, "function_tools"):
         return choice
     return {"mode": "auto", "tools": list(choice.function_tools)} if choice.function_tools else "none"

@@ -34,17 +34,20 @@ def api_address(given: str, provider: str = "") -> str:
     return parts._replace(path=path).geturl()
 
 
+def key_variables(provider: str) -> list[str]:
+    """Those that are set, and may hold this provider's key. The names are loose: together_ai reads TOGETHER_API_KEY."""
+    stem = provider.partition("_")[0].upper()
+    stems = (stem, "GOOGLE") if stem == "GEMINI" else stem
+    return [name for name, key in os.environ.items() if key and name.startswith(stems) and name.endswith("_KEY")]
+
+
 def warn_if_exposed(address: str, provider: str) -> None:
     parts = urlsplit(address)
     if parts.scheme != "http" or is_loopback(parts.hostname or ""):
         return
-    # A variable is named only roughly after its provider: together_ai reads TOGETHER_API_KEY.
-    stem = provider.partition("_")[0].upper()
-    stems = (stem, "GOOGLE") if stem == "GEMINI" else stem
-    for variable in (name for name, key in os.environ.items() if key and name.startswith(stems)):
-        if variable.endswith("_API_KEY"):
-            warnings.warn(
-                f"The key in {variable} will go to {parts.hostname} over plain HTTP, where others can read it. "
-                f"Use https, or unset {variable} if that server needs no key.",
-                stacklevel=2,
-            )
+    for variable in (name for name in key_variables(provider) if name.endswith("_API_KEY")):
+        warnings.warn(
+            f"The key in {variable} will go to {parts.hostname} over plain HTTP, where others can read it. "
+            f"Use https, or unset {variable} if that server needs no key.",
+            stacklevel=2,
+        )

@@ -1,7 +1,8 @@
 """Tools' names, resolved once.
 
 Thresholds belong to the prompt that they were fitted on. So a program that is given other tools still scores the fitted
-ones, under their fitted names. Whatever scores works on `task` or `tuned`, and its results leave through `by_name`.
+ones, under their fitted names. Whatever scores works on `task` or `tuned`. A conversation comes in through
+`named_as_in`, and results leave through `by_name`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.program.task import Task
-from nlt_dspy.tools.tool import Tool, match_tools
+from nlt_dspy.tools.tool import Tool, match_names, match_tools
 
 
 class ScoredTools:
@@ -36,3 +38,12 @@ class ScoredTools:
         if isinstance(values, np.ndarray):
             return dict(zip(self.names, values[self.places].tolist(), strict=True))
         return {name: values[scored] for name, scored in self.names.items() if scored in values}
+
+
+def named_as_in(task: Task, conversation: Conversation) -> Conversation:
+    """Calls that were made under a tool's alias get the name that it has in this task."""
+    if not task.aliases:
+        return conversation
+    called = dict.fromkeys(call.name for turn in conversation.history for call in turn.calls)
+    matched = match_names(called, [*task.names, *task.aliases])
+    return conversation.renamed({name: task.aliases[old] for name, old in matched.items() if old in task.aliases})

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.errors import InputError
 from nlt_dspy.settings import Frozen, Texts
 from nlt_dspy.tools.listing import Listing
@@ -155,14 +154,6 @@ class Task(Frozen):
             return self
         tools = (tool.but(description=texts[tool.name]) if tool.name in texts else tool for tool in self.tools)
         return self.but(tools=tuple(tools))
-
-    def with_present_names(self, conversation: Conversation) -> Conversation:
-        """Calls that were made under a former name get the tool's present one."""
-        if not self.aliases:
-            return conversation
-        called = dict.fromkeys(call.name for turn in conversation.history for call in turn.calls)
-        matched = match_names(called, [*self.names, *self.aliases])
-        return conversation.renamed({name: self.aliases[old] for name, old in matched.items() if old in self.aliases})
 
     @cached_property
     def demands(self) -> list[Demand]:

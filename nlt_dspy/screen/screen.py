@@ -13,6 +13,7 @@ from nlt_dspy.encoder.heads import Verdicts, weigh, with_examples
 from nlt_dspy.encoder.reading import Reading, each
 from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.program import Program
+from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import MULTILINGUAL_EMBEDDER, Task
 from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.screen import features
@@ -104,7 +105,7 @@ class Screen:
         return {name: {"for": strongest(gain), "against": strongest(-gain)} for name, gain in pairs}
 
     def _judged(self, conversation: Conversation) -> Screened:
-        conversation = self._task.with_present_names(conversation.heard)
+        conversation = named_as_in(self._task, conversation.heard)
         if not conversation.message.strip():
             return Screened(np.zeros(len(self._spared)), np.ones(len(self._spared)))
         reading = read(conversation)

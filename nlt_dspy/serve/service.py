@@ -21,8 +21,9 @@ from nlt_dspy.gateway.drift import Drift, SeenMessage
 from nlt_dspy.gateway.line_log import now
 from nlt_dspy.gateway.records import Metrics
 from nlt_dspy.gateway.upstream import Upstream
-from nlt_dspy.lm.addresses import is_loopback
+from nlt_dspy.lm.addresses import is_loopback, key_variables
 from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.models import provider_of
 from nlt_dspy.selection import Selection, as_row
 from nlt_dspy.selector import Selector
 from nlt_dspy.tools.definitions import offered
@@ -128,8 +129,6 @@ def _may_have_key(lm: dspy.BaseLM | None) -> bool:
     """True unless the model is known to need none: it runs in this process, or on loopback with no key set."""
     if lm is None or not isinstance(lm.engine, str):
         return False
-    address, provider = urlsplit(lm.kwargs.get("api_base") or ""), lm.model.rpartition("/")[0] or "openai"
-    stem = provider.partition("/")[0].partition("_")[0].upper()
-    is_set = any(key and name.startswith(stem) and name.endswith("_KEY") for name, key in os.environ.items())
+    address = urlsplit(lm.kwargs.get("api_base") or "")
     is_given = lm.kwargs.get("api_key", "none") != "none" or bool(address.username or address.query)
-    return is_set or is_given or not is_loopback(address.hostname or "")
+    return bool(key_variables(provider_of(lm.model))) or is_given or not is_loopback(address.hostname or "")

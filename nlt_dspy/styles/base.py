@@ -20,6 +20,7 @@ from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.refusals import with_config
 from nlt_dspy.program.decision import Basis
 from nlt_dspy.program.row import Demo
+from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import SCALES, Task
 from nlt_dspy.signatures import Verdict, edited_descriptions, field_names
 from nlt_dspy.styles.logprobs import TOP_LOGPROBS
@@ -60,7 +61,7 @@ class StyleAdapter(NltAdapter):
 
     def format(self, signature: Any, demos: Sequence[Demo], inputs: Fields) -> Prompt:
         self.task, self.demos = self.task.with_descriptions(edited_descriptions(signature, self.task)), demos
-        self.conversation = self.task.with_present_names(Conversation.of(inputs.get("message"), inputs.get("history")))
+        self.conversation = named_as_in(self.task, Conversation.of(inputs.get("message"), inputs.get("history")))
         self.names = self.part or self.names_in(signature)
         self.tools = self.listed_tools(signature)
         self.shortlisted = len(self.tools) < len(self.task.tools)

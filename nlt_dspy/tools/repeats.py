@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nlt_dspy.tools.tool import Call, Tool
+from nlt_dspy.tools.tool import Call, Tool, tools_meant
 
 _COUNTS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "nine": 9, "ten": 10}
 _TIMES = re.compile(rf"\btwice\b|\b([2-9]|10|{'|'.join(_COUNTS)}) times\b")
@@ -44,7 +44,10 @@ class Repeats:
     """The calls that were made for a message, in rounds. Those of one round ran at the same time."""
 
     def __init__(self, message: str, tools: Mapping[str, Tool], rounds: Iterable[Sequence[Call]]) -> None:
-        self.rounds, self._tools = list(rounds), tools
+        rounds = list(rounds)
+        meant = tools_meant((call.name for calls in rounds for call in calls), tools.values())
+        self.rounds = [[call._replace(name=meant.get(call.name, call.name)) for call in calls] for calls in rounds]
+        self._tools = tools
         self._orders = _repeats_ordered(message[:_READ_CHARS].casefold(), tools)
 
     def was_made(self, call: Call) -> bool:
@@ -64,7 +67,7 @@ class Repeats:
         made = sum(any(call.name == name for call in calls) for calls in self._counted(name))
         return made and made - sum(ordered == name for ordered, _ in self._orders)
 
-    def _counted(self, name: str) -> list[Sequence[Call]]:
+    def _counted(self, name: str) -> list[list[Call]]:
         """What a read-only tool found before or during a change is out of date."""
         reading = {tool.name for tool in self._tools.values() if tool.read_only}
         changes = [place for place, calls in enumerate(self.rounds, 1) if {call.name for call in calls} - reading]

@@ -155,6 +155,12 @@ def match_names(given: Iterable[str], known: Sequence[str], aliases: Mapping[str
     return found
 
 
+def tools_meant(names: Iterable[str], tools: Iterable[Tool]) -> dict[str, str]:
+    """As `match_names`, for the calls of a conversation, which may know one tool under its old and its new name."""
+    present = {name: tool.name for tool in tools for name in tool.all_names}
+    return {name: present[known] for name, known in _match(list(dict.fromkeys(names)), list(present)).items()}
+
+
 def match_tools(given: Sequence[Tool], known: Sequence[Tool]) -> dict[str, str]:
     """As `match_names`, where either side may be the one that was renamed."""
     aliases = aliases_of(known)

@@ -173,3 +173,10 @@ def test_an_agent_repeats_a_call_only_with_a_reason(desk, ask, message, steps, r
     functions = [TOOLS[name].but(function=function) for name, function in functions.items()]
     ask(desk.agent(functions, catalog=list(TOOLS.values()), max_steps=9), message)
     assert calls == ran.split()
+
+
+@pytest.mark.parametrize("called_as", ["Charge card", "charge_card", "Bill", "mcp__pay__charge_card"])
+def test_a_call_that_the_history_has_under_another_name_is_not_made_again(called_as):
+    tools = {"Charge card": nlt.Tool(name="Charge card", aliases="Bill")}
+    made = Repeats("Charge me", tools, [[nlt.Call(called_as, {"sum": 5})]])
+    assert [made.allows(nlt.Call("Charge card", {"sum": amount})) for amount in (5, 6)] == [False, True]

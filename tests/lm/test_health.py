@@ -198,11 +198,11 @@ def test_a_time_cap_does_not_wait_for_the_proposer():
 def test_two_jobs_at_once_keep_their_own_work():
     path = Path("same.sqlite")
     with Journal(path) as first, Journal(path) as second:
-        first.keep([("a", "1")])
+        first.put("a", "1")
         first.discard()
-        second.keep([("b", "2")])
+        second.put("b", "2")
     with Journal(path) as resumed:
-        assert resumed.recall("b") == ("2", 0)
+        assert resumed.get("b") == ("2", 0)
         resumed.discard()
     assert not list(Path().iterdir())
 

@@ -87,6 +87,13 @@ def test_tool_calling_needs_the_token_once_a_program_has_a_model_with_a_key(opti
     assert in_process(service).get("/v1/models").status_code == status  # This route calls no model.
 
 
+@pytest.mark.parametrize(("model", "variable"), [("gemini/m", "GOOGLE_API_KEY"), ("typesafe:m", "TYPESAFE_API_KEY")])
+def test_a_key_counts_under_each_name_that_its_provider_reads(model, variable, monkeypatch):
+    monkeypatch.setenv(variable, "secret")
+    service = Service(Served(world.selector(dspy.LM(model, api_base="http://127.0.0.1:9/v1"))))
+    assert in_process(service).get("/v1/models").status_code == 401
+
+
 def test_another_sites_page_or_name_is_refused():
     client = in_process(Service(Served(world.selector())))
     origins = {"http://localhost:3000": 200, "https://shop.example": 403, "http://[": 403}

@@ -128,7 +128,11 @@ def _with_cascade(fitted: Fitted, alone: Calibrated, doubtful: frozenset[str], n
 
 
 def _lead(task: Task, table: DecisionTable, rival: DecisionTable) -> float:
-    """A demand comes before F1."""
+    """A demand comes before F1.
+
+    This is no paired test, which guards a default against the luckiest of many challengers. Here two fixed ways of
+    answering meet once, out of fold, and neither is the default: on few rows a test would keep the worse one.
+    """
     return shortfall(task, rival) - shortfall(task, table) or table.micro_f1 - rival.micro_f1
 
 

@@ -16,7 +16,7 @@ from nlt_dspy.lab.fitting.demands import demand_notes
 from nlt_dspy.lab.fitting.plans import fit_plans
 from nlt_dspy.lab.fitting.screen import FittedScreen
 from nlt_dspy.lab.measuring.evaluation import SCREEN, Evaluator, other_lines, rows_by_tool, run_of
-from nlt_dspy.lab.measuring.outcome import Outcome, kept_scores, suspects
+from nlt_dspy.lab.measuring.outcome import Outcome, suspects
 from nlt_dspy.lab.measuring.run import HELD_OUT, Run, origin_notes
 from nlt_dspy.lab.optimizers.candidates import Candidate, PromptSearch, Supervisor, Tried
 from nlt_dspy.lab.optimizers.demos import untuned
@@ -160,11 +160,7 @@ def _out_of_fold(fitted: Fitted, search: PromptSearch | None) -> Run | None:
     if not (rows := [*failed, *table.rows]):
         return None
     answers = [{"error": errors[row.id]} for row in failed] + [
-        {
-            "tools": tuple(compress(names, chosen)),
-            "scores": kept_scores(zip(names, scores.tolist(), strict=True)),
-            "unknown": len(row.unknown_among(names)),
-        }
+        Outcome.answer(row, compress(names, chosen), dict(zip(names, scores.tolist(), strict=True)))
         for row, scores, chosen in zip(table.rows, table.judged, table.chosen, strict=True)
     ]
     outcomes = [Outcome(**known, **said) for known, said in zip(Outcome.unanswered(rows), answers, strict=True)]

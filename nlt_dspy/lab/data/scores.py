@@ -1,14 +1,47 @@
-"""Scores by row and tool."""
+"""Scores by row and tool, as fitting needs them, and the counts behind every figure.
+
+These tables are dense, and hold whole rows. A run's `Table` is sparse, and holds only what may be stored.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from nlt_dspy.lab.data.splits import clusters, label_matrix, unknown_matrix
 from nlt_dspy.program.row import BUILT_IN, Row
+
+
+class Counts(NamedTuple):
+    """By tool, along the last axis. A share of no cases is zero."""
+
+    hits: np.ndarray
+    calls: np.ndarray
+    support: np.ndarray
+
+    @classmethod
+    def of(cls, chosen: Any, truth: Any, weights: np.ndarray | None = None) -> Self:
+        """From dense or sparse marks. Each row of `weights` weighs their rows in another way."""
+        matrices = (chosen * truth, chosen, truth)
+        return cls(*(marks.sum(axis=0) if weights is None else weights @ marks for marks in matrices))
+
+    @property
+    def pooled(self) -> "Counts":
+        return Counts(*(count.sum(axis=-1) for count in self))
+
+    @property
+    def precision(self) -> np.ndarray:
+        return self.hits / np.maximum(self.calls, 1)
+
+    @property
+    def recall(self) -> np.ndarray:
+        return self.hits / np.maximum(self.support, 1)
+
+    @property
+    def f1(self) -> np.ndarray:
+        return 2 * self.hits / np.maximum(self.calls + self.support, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,5 +124,4 @@ class DecisionTable(ScoreTable):
 
 
 def micro_f1(chosen: np.ndarray, truth: np.ndarray) -> float:
-    total = chosen.sum() + truth.sum()
-    return float(2 * (chosen & truth).sum() / total) if total else 1.0
+    return float(Counts.of(chosen, truth).pooled.f1) if chosen.any() or truth.any() else 1.0

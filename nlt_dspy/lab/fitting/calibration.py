@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import binom
 
-from nlt_dspy.lab.data.scores import DecisionTable, ScoreTable
+from nlt_dspy.lab.data.scores import Counts, DecisionTable, ScoreTable
 from nlt_dspy.lab.data.splits import folds, label_matrix, unknown_matrix
 from nlt_dspy.lab.fitting.demands import demanded_cuts
 from nlt_dspy.lab.fitting.linear import Logistic, fit_pooled, where_known
@@ -115,29 +115,19 @@ def _out_of_fold(
 def _thresholds(scores: np.ndarray, truth: np.ndarray, fold: np.ndarray) -> np.ndarray:
     """A cut for each tool, then the pooled one. Own cuts are kept only if they win across folds."""
     parts = [(scores[fold == part], truth[fold == part]) for part in np.unique(fold)]
-    tallies = np.array([[_tally(*part, cut) for cut in _CUTS] for part in parts])
+    tallies = np.array([[Counts.of(given >= cut, needed) for cut in _CUTS] for given, needed in parts])
     pooled = own = np.zeros((3, truth.shape[1]))
-    for part, tally in zip(parts, tallies, strict=True):
+    for (given, needed), tally in zip(parts, tallies, strict=True):
         cuts = _best_cuts(tallies.sum(axis=0) - tally)
-        pooled, own = pooled + _tally(*part, cuts[-1]), own + _tally(*part, cuts[:-1])
+        pooled, own = pooled + Counts.of(given >= cuts[-1], needed), own + Counts.of(given >= cuts[:-1], needed)
     cuts = _best_cuts(tallies.sum(axis=0))
-    return cuts if _f1(*own.sum(axis=1)) > _f1(*pooled.sum(axis=1)) else np.full_like(cuts, cuts[-1])
-
-
-def _tally(scores: np.ndarray, truth: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
-    """For each tool: its right calls, all its calls, and the rows that need it."""
-    called = scores >= cut
-    return np.array([marks.sum(axis=0) for marks in (called & truth, called, truth)])
-
-
-def _f1(hits: np.ndarray, calls: np.ndarray, support: np.ndarray) -> np.ndarray:
-    return 2 * hits / np.maximum(calls + support, 1)
+    return cuts if Counts(*own).pooled.f1 > Counts(*pooled).pooled.f1 else np.full_like(cuts, cuts[-1])
 
 
 def _best_cuts(tallies: np.ndarray) -> np.ndarray:
-    """From a tally at each cut."""
-    counts, support = tallies.transpose(1, 2, 0), tallies[0, 2]
-    pooled, own = _peak(_f1(*counts.sum(axis=1))), _peak(_f1(*counts))
+    """From the `Counts` at each cut."""
+    counts, support = Counts(*tallies.transpose(1, 0, 2)), tallies[0, 2]
+    pooled, own = _peak(counts.pooled.f1), _peak(counts.f1.T)
     return np.append(pooled + support / (support + _HALF_TRUST_ROWS) * (own - pooled), pooled)
 
 

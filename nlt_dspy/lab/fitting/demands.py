@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import betaincinv  # scipy.stats takes half a second to import.
 
-from nlt_dspy.lab.data.scores import DecisionTable, ScoreTable
+from nlt_dspy.lab.data.scores import Counts, DecisionTable, ScoreTable
 from nlt_dspy.program.task import Demand, Task
 from nlt_dspy.settings import Frozen
 
@@ -134,7 +134,8 @@ def _cost(demand: Demand, table: DecisionTable) -> str:
     columns = [table.names.index(demand.tool)] if demand.tool else slice(None)
     truth, chosen, free = (values[:, columns] for values in (table.truth, table.chosen, table.undemanded))
     lowered = demand.key == "min_recall"
-    before, after = ((calls & truth).sum() / max((calls if lowered else truth).sum(), 1) for calls in (free, chosen))
+    measure = "precision" if lowered else "recall"
+    before, after = (getattr(Counts.of(calls, truth).pooled, measure) for calls in (free, chosen))
     mended = (chosen != free) & (chosen == truth) & (True if demand.tool else ~truth.any(axis=1, keepdims=True))
     if not mended.any():
         return ""
@@ -143,7 +144,7 @@ def _cost(demand: Demand, table: DecisionTable) -> str:
     rows = {table.rows[place].key: (table.rows[place], scores[place]) for place in places}
     named = [f"{row.message[:60]!r} ({row.place}, score {score:.2f})" for row, score in rows.values()][:_ROWS_NAMED]
     return (
-        f"Meeting it takes {'precision' if lowered else 'recall'} from {before:.2f} to {after:.2f}. "
+        f"Meeting it takes {measure} from {before:.2f} to {after:.2f}. "
         f"These rows force that, so check their labels: {'; '.join(named)}."
     )
 
@@ -156,9 +157,7 @@ def _fewer_false_calls(task: Task, table: DecisionTable) -> list[str]:
     demand = Demand(key="max_false_calls", wanted=max(round(rate / 2, 2), 0.01))
     offered = np.where(table.chosen, table.scores, np.nan)
     floor = _floor(task, demand, ScoreTable(table.rows, table.names, offered), np.zeros(len(table.names)))
-    before, after = (
-        (calls & table.truth).sum() / max(table.truth.sum(), 1) for calls in (table.chosen, offered >= floor)
-    )
+    before, after = (Counts.of(calls, table.truth).pooled.recall for calls in (table.chosen, offered >= floor))
     if (offered[quiet] >= floor).any(axis=1).mean() > demand.wanted:
         return [note]  # No threshold tells them apart.
     return [f"{note} With `max_false_calls: {demand.wanted:g}`, recall would go from {before:.2f} to {after:.2f}."]

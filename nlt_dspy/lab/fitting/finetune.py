@@ -12,6 +12,7 @@ from nlt_dspy.lab.fitting.linear import fit_named
 from nlt_dspy.lab.fitting.screen import FittedScreen, with_stances
 from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.row import Row
+from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import TunedNetwork, TunedWeights
 from nlt_dspy.screen.model import weighted
@@ -64,7 +65,7 @@ def finetune(
     def for_training(row_seconds: float) -> float:
         return seconds() - _SCORING_COST * row_seconds * len(held)
 
-    conversations = [task.with_present_names(row.conversation.heard) for row in taught]
+    conversations = [named_as_in(task, row.conversation.heard) for row in taught]
     truth, unknown = label_matrix(taught, task.names), unknown_matrix(taught, task.names)
     network, done = Trainer(task.screen.embedder).train(conversations, truth, seed, for_training, tick, unknown)
     if not done:
@@ -84,7 +85,7 @@ def with_tuned(screen: FittedScreen, tuned: Finetuned, seed: int) -> FittedScree
     """Its table has only the rows that the embedder was not tuned on, so that thresholds come from those."""
     weights, table = screen.weights, screen.relevance.take(apart_from(screen.table.rows, tuned.taught))
     embedder = TunedEmbedder(weights.embedder, weights.usage, tuned.network)
-    logits = embedder.logits([tuned.task.with_present_names(row.conversation.heard) for row in table.rows])
+    logits = embedder.logits([named_as_in(tuned.task, row.conversation.heard) for row in table.rows])
     known = np.where(np.array(tuned.network.rows) > 0, 1, np.nan)
     features = {name: values * known for name, values in tuned_features(logits, table.scores).items()}
 

@@ -25,6 +25,7 @@ from nlt_dspy.lab.fitting.linear import (
 )
 from nlt_dspy.lab.fitting.reader import CachingReader
 from nlt_dspy.program.row import BUILT_IN, Row
+from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, Packed, ScreenModel, ScreenWeights
 from nlt_dspy.screen import features
@@ -94,7 +95,7 @@ def fit_screen(
         rows, fold = [*rows, *joined.values()], np.append(fold, fold[list(joined)])
         scored += range(given, len(rows))
     truth, unknown = label_matrix(rows, task.names), unknown_matrix(rows, task.names)
-    conversations = [task.with_present_names(row.conversation.heard) for row in rows]
+    conversations = [named_as_in(task, row.conversation.heard) for row in rows]
     training = _Training(task, conversations, truth, unknown, reader, set(scored), tick)
     # Alone, "yes please" says nothing of its tool, so it teaches only where there is little else.
     singles = np.array([not item.history for item in conversations])

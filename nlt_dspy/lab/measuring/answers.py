@@ -10,6 +10,7 @@ from nlt_dspy.errors import ModelError, ReplyError
 from nlt_dspy.lab.measuring.workers import each, threads_for
 from nlt_dspy.lab.spending.journal import Journal
 from nlt_dspy.lm.capabilities import capabilities
+from nlt_dspy.lm.models import api_base_of
 from nlt_dspy.selection import as_row
 from nlt_dspy.selector import Selector
 from nlt_dspy.settings import digest
@@ -20,7 +21,7 @@ _A_THREAD = 32  # Messages in a chunk, for each thread.
 
 def answers_key(selector: Selector, asked: list[Asked]) -> str:
     lm = selector.get_lm()
-    return digest([selector.program.to_json(), lm and (lm.model, lm.kwargs.get("api_base")), asked[0]])
+    return digest([selector.program.to_json(), lm and (lm.model, api_base_of(lm)), asked[0]])
 
 
 def answers(
@@ -31,7 +32,7 @@ def answers(
 
     def one(item: Asked) -> dict[str, Any] | None:
         message, history, where = item
-        if journal is not None and (found := journal.recall(digest(item[:2]))):
+        if journal is not None and (found := journal.get(digest(item[:2]))):
             return json.loads(found[0])
         try:
             row = as_row(Conversation.of(message, history), selector(message=message, history=history))
@@ -41,7 +42,7 @@ def answers(
             failures.append(f"{where}{error}")
             return None
         if journal is not None and row["source"] != "fallback":
-            journal.keep([(digest(item[:2]), json.dumps(row))])
+            journal.put(digest(item[:2]), json.dumps(row))
         return row
 
     threads = threads_for(lm, threads) if lm else threads or THREADS

@@ -15,7 +15,7 @@ from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.lab.measuring.bill import simulated_bill
 from nlt_dspy.lab.measuring.modules import own_module, program_of, select_with, selector_of
-from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, check_calls, kept_scores
+from nlt_dspy.lab.measuring.outcome import Arguments, Outcome, check_calls
 from nlt_dspy.lab.measuring.run import BARE_VERDICTS, Run, origin_notes
 from nlt_dspy.lab.measuring.workers import attempt, each, threads_for
 from nlt_dspy.lab.progress import Progress
@@ -189,12 +189,9 @@ def _outcome(select: Callable[..., Selection], agent: Agent | None, row: Row, kn
     if isinstance(selection, ReplyError):
         return Outcome(**known, error=str(selection))
     reasons = [f"{name}: {reason}" for name, reason in selection.reasons.items()]
-    unknown = set(row.unknown_among([*selection.tools, *selection.scores]))
     return Outcome(
         **known,
-        tools=tuple(name for name in selection.tools if name not in unknown),
-        scores=kept_scores(pair for pair in selection.scores.items() if pair[0] not in unknown),
-        unknown=len(unknown),
+        **Outcome.answer(row, selection.tools, selection.scores),
         source=selection.source,
         basis=selection.basis,
         thinking="\n".join(filter(None, [selection.thinking, *reasons])),

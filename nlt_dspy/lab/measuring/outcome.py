@@ -1,7 +1,7 @@
 """A run's table of outcomes, and the figures computed from it. A failed row is wrong, with all its tools missed."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from scipy import sparse
 
 from nlt_dspy.agent.execution import Result
+from nlt_dspy.lab.data.scores import Counts
 from nlt_dspy.lab.data.splits import clusters
 from nlt_dspy.lab.fitting.comparison import beyond_chance, parts_in_f1
 from nlt_dspy.lm.sending import Usage
@@ -23,17 +24,13 @@ HEADLINES = ("micro_f1", "macro_f1", "exact_match")
 CONTESTED = 0.05  # Lower scores are sure NOs. They are nearly all scores, and would hide the others.
 _RESAMPLES, _AT_ONCE = 1000, 50
 _BINS = 10
+_LEAST_KEPT = 0.001  # Of scores. In a large catalog, nearly all are lower.
 _TURNS_KEPT = 8  # Or a run on chat logs would grow with the square of their length.
 _SURPRISING = 0.85  # From this `surprise` on, a label is doubted.
 _SUSPECTS = 20
 _FALSE_LEADS = 0.025  # As for one end of a 95% interval.
 _TEXTS = ("message", "history", "arguments", "thinking", "error")
 _ASKED_FOR = "missing"
-
-
-def kept_scores(scores: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Without those near zero, which in a large catalog are nearly all."""
-    return {name: round(score, 6) for name, score in scores if score >= 0.001}
 
 
 class Arguments(Frozen):
@@ -80,6 +77,16 @@ class Outcome(Frozen):
             | {"next_tools": needed_next.get(row.id, ())}
             for row, cluster in zip(rows, clusters(rows).tolist(), strict=True)
         ]
+
+    @staticmethod
+    def answer(row: Row, tools: Iterable[str], scores: Mapping[str, float]) -> dict[str, Any]:
+        """The fields that a selection for this row fills."""
+        unknown = set(row.unknown_among(scores))
+        return {
+            "tools": tuple(name for name in tools if name not in unknown),
+            "scores": {name: round(s, 6) for name, s in scores.items() if s >= _LEAST_KEPT and name not in unknown},
+            "unknown": len(unknown),
+        }
 
     @model_validator(mode="before")
     @classmethod
@@ -157,10 +164,7 @@ def _form(tool: Tool, call: Call | Result) -> tuple[str, str]:
     given = {name: value for name, value in call.arguments.items() if value is not None}
     if not given.keys() >= set(tool.required):
         return tool.name, _ASKED_FOR
-    defaults = {
-        name: rule["default"] for name, rule in tool.properties.items() if rule is not True and "default" in rule
-    }
-    return tool.name, digest(_plain(defaults | given))
+    return tool.name, digest(_plain(tool.defaults | given))
 
 
 def _plain(value: Any) -> Any:
@@ -192,12 +196,10 @@ class Table:
     def headlines(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Micro F1, macro F1 and exact match, for each row of weights over the outcomes."""
         weights = np.ones((1, len(self.exact))) if weights is None else weights
-        hits, total = weights @ self.truth.multiply(self.chosen), weights @ (self.truth + self.chosen)
-        seen = total > 0  # A tool that is neither needed nor called has no F1.
-        micro = 2 * hits.sum(axis=1) / np.maximum(total.sum(axis=1), 1)
-        macro = (2 * hits / np.maximum(total, 1)).sum(axis=1) / np.maximum(seen.sum(axis=1), 1)
+        counts = Counts.of(self.chosen, self.truth, weights)
+        seen = (counts.calls + counts.support > 0).sum(axis=1)  # A tool that is neither needed nor called has no F1.
         exact = weights @ self.exact / weights.sum(axis=1)
-        return np.where(seen.any(axis=1), [micro, macro, exact], exact).T
+        return np.where(seen, [counts.pooled.f1, counts.f1.sum(axis=1) / np.maximum(seen, 1), exact], exact).T
 
     def intervals(self) -> dict[str, list[float]]:
         tied = np.array([outcome.cluster for outcome in self.outcomes])
@@ -205,17 +207,10 @@ class Table:
 
     def per_tool(self) -> dict[str, dict[str, Any]]:
         """`calls` and `support` tell a precision or a recall of zero from one that does not exist."""
-        counts = (matrix.sum(axis=0).tolist() for matrix in (self.truth * self.chosen, self.chosen, self.truth))
-        return {
-            name: {
-                "precision": hits / max(calls, 1),
-                "recall": hits / max(needed, 1),
-                "f1": 2 * hits / max(calls + needed, 1),
-                "support": int(needed),
-                "calls": int(calls),
-            }
-            for name, hits, calls, needed in zip(self.names, *counts, strict=True)
-        }
+        counts = Counts.of(self.chosen, self.truth)
+        figures = {"precision": counts.precision, "recall": counts.recall, "f1": counts.f1}
+        figures |= {"support": counts.support.astype(int), "calls": counts.calls.astype(int)}
+        return {name: {key: each[at].item() for key, each in figures.items()} for name, at in self._column.items()}
 
     def reliability(self, least: float = 0) -> np.ndarray:
         """For each tenth of the score range that is in use: cells, mean score, and the share that were needed."""

@@ -97,8 +97,8 @@ class Run(Frozen):
         return [
             f"Missed: {demand.subject}: {demand.setting}, but the {MEASURES[demand.key]} on these rows is "
             f"{found['observed']:.2f} ({found['cases']} cases)."
-            for demand, found in zip(self.demands, map(self._checked, self.demands), strict=True)
-            if found["met"] is False
+            for demand in self.demands
+            if (found := self._checked(demand))["met"] is False
         ]
 
     @property

@@ -4,19 +4,15 @@ import glob
 import sqlite3
 import threading
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from dspy.lm15 import Response
-
 from nlt_dspy.errors import InputError
 from nlt_dspy.files import OWNER_ONLY, make_folder
-from nlt_dspy.lm.cache import dump_response, load_response
 
 
 class Journal:
-    """Holds replies under hashes of their requests, both in the form of DSPy's cache.
+    """Holds answers under hashes of their questions, each with the seconds that it took.
 
     Without a path it lasts as long as the object. A file serves one job at a time, since the first to end deletes it.
     A second job gets a file beside it.
@@ -42,20 +38,13 @@ class Journal:
         with self._lock:
             return self._store.execute("SELECT count(*) FROM calls").fetchone()[0]
 
-    def get(self, key: str) -> tuple[Response, float] | None:
-        found = self.recall(key)
-        return (load_response(found[0]), found[1]) if found else None
-
-    def put(self, key: str, response: Response, seconds: float) -> None:
-        self.keep([(key, dump_response(response))], seconds)
-
-    def recall(self, key: str) -> tuple[str, float] | None:
+    def get(self, key: str) -> tuple[str, float] | None:
         with self._lock:
             return self._store.execute("SELECT reply, seconds FROM calls WHERE key = ?", (key,)).fetchone()
 
-    def keep(self, texts: Iterable[tuple[str, str]], seconds: float = 0) -> None:
+    def put(self, key: str, text: str, seconds: float = 0) -> None:
         with self._lock, self._store:
-            self._store.executemany("INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", ((*p, seconds) for p in texts))
+            self._store.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", (key, text, seconds))
 
     def clear(self) -> None:
         with self._lock, self._store:

@@ -19,9 +19,10 @@ from nlt_dspy.concurrency import blocking
 from nlt_dspy.errors import InputError, ModelError, NltError, ReplyError
 from nlt_dspy.lab.spending.budget import CHARS_A_TOKEN, Budget, Spend, one_call, price_of
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.lm.cache import request_key
+from nlt_dspy.lm.cache import dump_response, load_response, request_key
 from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.faults import LateError, PassingError
+from nlt_dspy.lm.models import api_base_of
 from nlt_dspy.lm.replies import without_thinking
 from nlt_dspy.lm.sending import deliver
 
@@ -122,7 +123,7 @@ class _Engine:
         self.metered_lm = copy.copy(lm)  # So that each job finds out afresh whether the server is up.
         self._health = capabilities(self.metered_lm).health
         self._usual_temperature = 0 if proposes else lm.kwargs.get("temperature")
-        self._endpoint = str([lm.model, lm.kwargs.get("api_base"), lm.kwargs.get("base_url")])
+        self._endpoint = str([lm.model, api_base_of(lm), lm.kwargs.get("base_url")])
         self._tokens_a_char = 1 / CHARS_A_TOKEN
         self._longest_reply = self._slowest_seconds = 0.0
 
@@ -138,7 +139,7 @@ class _Engine:
         if request.config.temperature != self._usual_temperature:  # An optimizer is drawing samples.
             key = f"{key}.{meter.times_asked(key)}"
         if found := meter.journal.get(key):
-            response, seconds = found
+            response, seconds = load_response(found[0]), found[1]
             if meter.times_asked(f"paid {key}") == 1:  # Paid for before an interruption, so it still counts.
                 self._health.answered()
                 meter.resume(self._settled(request, response), seconds)
@@ -147,7 +148,7 @@ class _Engine:
             started = time.perf_counter()
             response = await self._paid(request, tokens)
             meter.times_asked(f"paid {key}")
-            meter.journal.put(key, response, time.perf_counter() - started)
+            meter.journal.put(key, dump_response(response), time.perf_counter() - started)
             meter.after_call()
         return without_thinking(response) if self._proposes else response
 

@@ -6,6 +6,7 @@ import threading
 from itertools import count
 from pathlib import Path
 
+import dspy
 import pytest
 from dspy.lm15 import Message, Request
 from support import world
@@ -15,7 +16,8 @@ from support.server import HANG, ChatServer, Fault
 
 import nlt_dspy
 from nlt_dspy.lab.spending.journal import Journal
-from nlt_dspy.lm.cache import request_key
+from nlt_dspy.lab.spending.meter import Meter
+from nlt_dspy.lm.cache import load_response, request_key
 
 NOW = {"Retry-After": "0"}
 QUOTA = Fault(429, {"error": {"message": "You exceeded your current quota", "code": "insufficient_quota"}})
@@ -195,4 +197,13 @@ def test_a_stored_journal_gives_back_its_reply(tmp_path):
     stored = shutil.copy(Path(__file__).parents[2] / "formats/2/journal.sqlite", tmp_path)
     request = Request(model="scripted/model", messages=(Message.user("Where is my parcel?"),))
     with Journal(Path(stored)) as journal:
-        assert journal.get(request_key("desk", request)) == (grid_reply({"Parcel": 0.9}), 1.5)
+        text, seconds = journal.get(request_key("desk", request))
+    assert (load_response(text), seconds) == (grid_reply({"Parcel": 0.9}), 1.5)
+
+
+def test_a_journal_does_not_answer_for_another_server_that_a_variable_names(monkeypatch):
+    journal = Journal()
+    for said in ("From one.", "From another."):
+        with ChatServer([said]) as server:
+            monkeypatch.setenv("HOSTED_VLLM_API_BASE", server.url)
+            assert Meter(journal=journal).wrap(dspy.LM("hosted_vllm/served", api_key="none"))("Hi") == [said]
