@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from nlt_dspy.encoder.reading import reader
+from nlt_dspy.encoder.heads import gist_of
 from nlt_dspy.errors import ModelError
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.task import DEFAULT_EMBEDDER, MULTILINGUAL_EMBEDDER
 from nlt_dspy.screen.encoder import Encoder, open_encoder
 
-_SAMPLE_ROWS, _SAMPLE_CHARS = 60, 400
+_SAMPLE_ROWS = 60
 # The built-in embedder needs no download and no second pass, so a few foreign rows do not outweigh it.
 _FOREIGN_SHARE = 0.25
 
@@ -18,7 +18,7 @@ def unreadable_share(encoder: Encoder, rows: Sequence[Row]) -> float:
     if not encoder.knows_only_english:
         return 0.0
     messages = [row.conversation.heard.message for row in rows[:: 1 + len(rows) // _SAMPLE_ROWS]]
-    return sum(reader().gist(message[:_SAMPLE_CHARS])[1] for message in messages) / len(messages)
+    return sum(gist_of(message)[1] for message in messages) / len(messages)
 
 
 def with_fitting_embedder(program: Program, rows: Sequence[Row], note: Callable[[str], None]) -> Program:

@@ -45,7 +45,7 @@ class ScreenFitter:
             self._notes.append(f"The screen is left out. {error}")
             return None
         encoder = open_encoder(self._task.screen.embedder)
-        if unreadable_share(encoder, [*self._inputs.train, *self._inputs.test]) > 0.1:
+        if unreadable_share(encoder, self._inputs.train) > 0.1:
             self._notes.append(unreadable("Many rows are", encoder))
         return self._with_tuned_embedder(screen, rows)
 

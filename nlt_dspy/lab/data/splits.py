@@ -16,6 +16,7 @@ AnyRow = TypeVar("AnyRow", bound=Row)
 _FEWEST_OWN = 10  # With fewer rows of the user's, the test takes a model's too.
 _FEW_ROWS = 30  # A smaller test says little.
 _COMMON_OPENER = 5  # A first message of this many conversations is a greeting, and does not tie them together.
+_ROUNDING = 10  # A split may fall short by this many rows, so that a small file keeps them for training.
 _NO_TOOL = ""  # The label by which rows that need no tool are stratified.
 
 
@@ -114,6 +115,11 @@ def split(rows: Sequence[Row], size: int, seed: int) -> tuple[list[Row], list[Ro
     if not 0 < size < len(rows):
         return (list(rows), []) if size > 0 else ([], list(rows))
     parts = assign(rows, [size / len(rows), 1 - size / len(rows)], seed)
+    # Each label's share is rounded, which leaves the first part nearly empty where most labels are rare.
+    if (missing := size - np.sum(parts == 0)) > max(size / 2, _ROUNDING):
+        cluster = clusters(rows)
+        sizes, free = np.bincount(cluster), np.random.default_rng(seed).permutation(np.unique(cluster[parts == 1]))
+        parts[np.isin(cluster, free[np.cumsum(sizes[free]) <= missing])] = 0
     first, second = ([row for row, part in zip(rows, parts, strict=True) if part == side] for side in (0, 1))
     return first, second
 
@@ -121,7 +127,8 @@ def split(rows: Sequence[Row], size: int, seed: int) -> tuple[list[Row], list[Ro
 def sample(rows: Sequence[Row], size: int, seed: int) -> list[Row]:
     """At most `size` rows, stratified, in random order so that any first few are a fair sample too."""
     chosen, rest = split(rows, size, seed)
-    random.Random(seed).shuffle(chosen)
+    for part in (chosen, rest):
+        random.Random(seed).shuffle(part)
     return (chosen + rest)[: max(size, 0)]
 
 

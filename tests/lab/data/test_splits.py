@@ -1,9 +1,10 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nlt_dspy.lab.data.splits import covering, folds, split
+from nlt_dspy.lab.data.splits import covering, folds, hold_out_test, sample, split
 from nlt_dspy.program.row import Row
 
 ROWS = st.lists(
@@ -44,6 +45,19 @@ def test_each_fold_gets_its_share_of_every_label():
 def test_the_seed_decides_the_split():
     rows = labelled(A=20, B=20)
     assert split(rows, 10, 1) == split(rows, 10, 1) != split(rows, 10, 2)
+
+
+def test_many_tools_with_few_rows_each_still_give_a_whole_test():
+    rows = [Row(message=f"{tool} {number}", tools=[f"T{tool}"]) for tool in range(500) for number in range(2)]
+    train, test = hold_out_test(rows, 0)
+    assert (len(train), len(test)) == (800, 200)
+
+
+@pytest.mark.parametrize("size", [8, 24])
+def test_a_sample_smaller_than_the_catalog_is_not_the_top_of_the_file(size):
+    rows = [Row(message=f"{tool} {number}", tools=[f"T{tool}"]) for tool in range(77) for number in range(30)]
+    chosen = sample(rows, size, 0)
+    assert len(chosen) == size and len({row.tools for row in chosen}) > size / 2
 
 
 def test_demos_reach_a_rare_tool_and_no_tool():
