@@ -16,7 +16,6 @@ import numpy as np
 from nlt_dspy.encoder.heads import gist_of
 from nlt_dspy.encoder.reading import each, unit
 from nlt_dspy.program.weights import PEAKS
-from nlt_dspy.screen.encoder import Encoder
 from nlt_dspy.tools.tool import Tool
 
 Arrays = dict[str, np.ndarray]
@@ -166,9 +165,9 @@ def texts_about(tool: Tool) -> list[str]:
     return [f"{name}: {tool.description}" if tool.description else name, name, *tool.examples]
 
 
-def vectors_about(encoder: Encoder, tools: Sequence[Tool]) -> Arrays:
+def vectors_about(embed: Callable[[list[str]], np.ndarray], tools: Sequence[Tool]) -> Arrays:
     texts = [texts_about(tool) for tool in tools]
-    vectors = np.split(encoder.embed([text for some in texts for text in some]), np.cumsum(list(map(len, texts)))[:-1])
+    vectors = np.split(embed([text for some in texts for text in some]), np.cumsum(list(map(len, texts)))[:-1])
     described = [unit(_DESCRIPTION_WEIGHT * of_tool[0] + of_tool[2:].sum(axis=0)) for of_tool in vectors]
     return {"description": np.array(described), "name": np.array([of_tool[1] for of_tool in vectors])}
 

@@ -157,7 +157,7 @@ class Screen:
         """With no rows it is needed only in other languages, and so is made late."""
         tools = self._task.tools
         vocabulary = Vocabulary.of((text for tool in tools for text in features.texts_about(tool)), _TERMS_WITHOUT_ROWS)
-        by_tool = features.vectors_about(self.encoder, tools) | features.terms_about(vocabulary, tools)
+        by_tool = features.vectors_about(self.encoder.embed, tools) | features.terms_about(vocabulary, tools)
         return ToolIndex(vocabulary, by_tool, {}, self.encoder.baseline)
 
     def _fitted_catalog(self, weights: ScreenWeights, changed: Collection[str]) -> ToolIndex:
@@ -171,7 +171,7 @@ class Screen:
         by_tool["vector"] = np.ascontiguousarray(by_tool["vector"])
         if fresh := [index for index, tool in enumerate(tools) if self._places[index] < 0 or tool.name in changed]:
             some = [tools[index] for index in fresh]
-            for name, vectors in (features.vectors_about(self.encoder, some) | _for_heads(some)).items():
+            for name, vectors in (features.vectors_about(self.encoder.embed, some) | _for_heads(some)).items():
                 by_tool[name][fresh] = vectors
         vocabulary = Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
         shared = {name: packed.array for name, packed in weights.shared.items()}

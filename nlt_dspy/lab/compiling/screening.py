@@ -44,9 +44,8 @@ class ScreenFitter:
                 raise
             self._notes.append(f"The screen is left out. {error}")
             return None
-        encoder = open_encoder(self._task.screen.embedder)
-        if unreadable_share(encoder, self._inputs.train) > 0.1:
-            self._notes.append(unreadable("Many rows are", encoder))
+        if unreadable_share(self.reader.encoder, self._inputs.train) > 0.1:
+            self._notes.append(unreadable("Many rows are", self.reader.encoder))
         return self._with_tuned_embedder(screen, rows)
 
     def refit(self) -> FittedScreen:
@@ -69,7 +68,7 @@ class ScreenFitter:
 
     def _fitted(self, rows: list[Row]) -> tuple[FittedScreen, list[Row]]:
         self._progress.stage("Fitting the screen")
-        if extra := apart_from(small_talk_for(self._task, rows), [*rows, *self._inputs.test]):
+        if extra := apart_from(small_talk_for(self._task, rows, self.reader), [*rows, *self._inputs.test]):
             self._notes.append(
                 'Almost no row needs no tool, so built-in "no tool" rows were added. No figure counts them.'
             )

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.screen.encoder import Encoder
 from nlt_dspy.screen.views import Seen, look_at
@@ -16,6 +18,13 @@ class CachingReader:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self._room = encoder, _MOST_BYTES
         self._kept: dict[object, Seen] = {}
+        self._vectors: dict[str, np.ndarray] = {}
+
+    def embed(self, texts: list[str]) -> np.ndarray:
+        """For the tools' own texts, which each fit needs again."""
+        if missing := [text for text in dict.fromkeys(texts) if text not in self._vectors]:
+            self._vectors.update(zip(missing, self.encoder.embed(missing), strict=True))
+        return np.array([self._vectors[text] for text in texts])
 
     def look_at(self, conversations: Sequence[Conversation]) -> list[Seen]:
         keys = list(map(_key, conversations))

@@ -42,7 +42,7 @@ Tick = Callable[[float], None]
 # Bounds on time, memory and the program's size.
 _SCORED_ROWS, _SCORED_CELLS, _SCORED_CHARS = 3000, 600_000, 600_000  # Enough out-of-fold scores.
 _MOST_ANCHORS, _ANCHOR_CELLS, _TERM_CELLS, _CHUNK = 1500, 2_000_000, 6_000_000, 64
-_CURVE_ROWS = range(40, 600)  # Past this, fitting twice more would be felt.
+_CURVE_ROWS, _CURVE_TOOLS = range(40, 600), 300  # Past these, fitting twice more would be felt.
 
 # Set by hand on development rows.
 _HEAD_RIDGE, _KERNEL_RIDGE, _FEWEST_POSITIVES = 1.0, 0.1, 8
@@ -67,14 +67,14 @@ class FittedScreen(NamedTuple):
     doubtful: frozenset[str]  # The ids of the rows whose mention is left to the language model.
 
 
-def small_talk_for(task: Task, rows: Sequence[Row]) -> list[Row]:
+def small_talk_for(task: Task, rows: Sequence[Row], reader: CachingReader) -> list[Row]:
     """Rows that need no tool, for data that has almost none. Lines that resemble a tool or its rows are left out."""
     if task.min_tools or sum(not row.tools for row in rows) >= min(_QUIET_SHARE * len(rows), _QUIET_ROWS):
         return []
-    encoder, lines = open_encoder(task.screen.embedder), [*CLOSERS, *OFF_TOPIC]
+    lines = [*CLOSERS, *OFF_TOPIC]
     known = [text for tool in task.tools for text in features.texts_about(tool)]
     known += [heard(row.message) for row in rows[:: max(1, len(rows) // 500)] if row.tools]
-    nearest = encoder.likeness(encoder.embed(lines) @ encoder.embed(known).T).max(axis=1)
+    nearest = reader.encoder.likeness(reader.embed(lines) @ reader.embed(known).T).max(axis=1)
     return [
         Row(message=line, origin=BUILT_IN, place="built-in small talk")
         for line, near in zip(lines, nearest, strict=True)
@@ -187,7 +187,7 @@ def with_stances(weights: ScreenWeights, relevance: ScoreTable, stances: dict[st
 def learning_curve(task: Task, screen: FittedScreen, seed: int, reader: CachingReader) -> tuple[tuple[int, float], ...]:
     """Out-of-fold micro F1 with a quarter, half and all of the rows."""
     rows = screen.table.of_user.rows
-    if len(rows) not in _CURVE_ROWS:
+    if len(rows) not in _CURVE_ROWS or len(task.tools) > _CURVE_TOOLS:
         return ()
     built_in = [row for row in screen.table.rows if row.origin == BUILT_IN and not row.tools]
     samples = [sample(rows, len(rows) // part, seed) + built_in for part in (4, 2)]
@@ -235,7 +235,7 @@ class _Training:
         texts = [item.message for item in everything]
         sampled = texts[: len(asked) : 1 + sum(map(len, texts)) // 2_000_000]
         self._vocabulary = Vocabulary.of([*texts[len(asked) :], *sampled], size)
-        self._about = features.vectors_about(encoder, task.tools)
+        self._about = features.vectors_about(reader.embed, task.tools)
         self.terms = features.terms_about(self._vocabulary, task.tools)
         self._ridge = FoldRidge(dense, term_matrix(self._vocabulary, texts), self._truth, _HEAD_RIDGE, self._unknown)
         self._anchors = _anchors(self._truth, min(_MOST_ANCHORS, _ANCHOR_CELLS // len(task.tools)))

@@ -66,7 +66,7 @@ def review_order(
     found = list(_judged_by(program, task, unseen, seed, tick)) if program and unseen else []
     if len(unseen) < len(rows):
         # No row is scored by a screen that learned from it, since that would only repeat its label.
-        table = fit_screen(task, [*known, *small_talk_for(task, known)], seed, tick, reader).table.of_user
+        table = fit_screen(task, [*known, *small_talk_for(task, known, reader)], seed, tick, reader).table.of_user
         judged = {row.id for row, _ in found}
         found += [(row, scores) for row, scores in zip(table.rows, table.scores, strict=True) if row.id not in judged]
     asked = {(row.id, row.tools) for row in rows}

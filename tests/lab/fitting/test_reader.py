@@ -31,3 +31,9 @@ def test_a_conversation_is_read_again_only_if_there_was_no_room_for_it(room, rea
     own.look_at(CONVERSATIONS)
     assert [seen.whole.text for seen in own.look_at(CONVERSATIONS)] == [item.message for item in CONVERSATIONS]
     assert len(own.encoder.read) == readings
+
+
+def test_a_tools_text_is_embedded_once():
+    own = reader.CachingReader(Letters())
+    first = own.embed(["refund", "parcel", "refund"])
+    assert np.array_equal(own.embed(["parcel", "fax"])[0], first[1]) and own.encoder.read == ["refund", "parcel", "fax"]
