@@ -43,6 +43,7 @@ def test_tools_come_from_python_functions():
     assert (tool.description, tool.required) == ("Stop an order.", ["order_id"])
 
 
+@pytest.mark.slow
 def test_tools_come_from_an_mcp_server():
     command = shlex.join([sys.executable, str(ROOT / "tests" / "support" / "paged_server.py")])
     subprocess.run([NLT, "init", "desk", "--from", command], check=True)

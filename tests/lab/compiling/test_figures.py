@@ -37,6 +37,7 @@ def provenance(program):
     return json.loads(Path("desk.json").read_text())["provenance"]
 
 
+@pytest.mark.slow
 def test_min_precision_holds_on_new_rows_when_only_some_rows_are_calibrated_on():
     rows = [row for number, row in enumerate(world.rows(3000)) if number % 10 not in (4, 5)]
     selector = world.selector(scripted_lm(noisy), tools=demanding(min_precision=0.85))

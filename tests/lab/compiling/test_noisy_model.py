@@ -24,6 +24,7 @@ def keeps_a_candidate(noisy):
 
 
 @pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.slow
 def test_a_true_gain_is_kept_and_a_loss_is_not(probabilities):
     assert [keeps_a_candidate(NoisyWorld(4, 0, probabilities, gain)) for gain in (0.2, -0.05)] == [True, False]
 

@@ -10,6 +10,10 @@ from nlt_dspy import lab
 from nlt_dspy.lab.optimizers import tier_for
 
 
+def long_search(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
 def compiled(selector, **settings):
     lab.compile(selector, world.rows(), track=False, progress=False, **settings).save("desk.json")
     return nlt.load("desk.json", world.model())
@@ -23,7 +27,7 @@ def test_the_gain_reaches_the_reloaded_artifact(name):
     assert selector(world.SLANG).tools == []
 
 
-@pytest.mark.parametrize("name", ["copro", "mipro", "simba", "gepa", "describe"])
+@pytest.mark.parametrize("name", ["copro", long_search("mipro"), long_search("simba"), "gepa", "describe"])
 def test_a_teachers_wording_reaches_the_reloaded_artifact(name):
     teacher = world.model("scripted/teacher")
     tuned = compiled(world.selector(), optimizer=name, teacher=teacher)
@@ -115,7 +119,7 @@ def test_optimizers_in_a_list_build_on_each_other():
     assert tuned("my dosh and a parcel").tools == ["Refund", "Parcel"]
 
 
-@pytest.mark.parametrize("name", ["labeled", "bootstrap", "random-search"])
+@pytest.mark.parametrize("name", ["labeled", "bootstrap", long_search("random-search")])
 def test_demos_cover_each_tool_and_no_tool(name):
     rare = [row for row in world.rows(120) if "Parcel" not in row["tools"]] + world.rows(2)[1:]
     any_demo_helps = scripted_lm(lambda r: grid_reply(world.chances("dosh" * (len(r.messages) > 1), asked(r))))
@@ -238,6 +242,7 @@ def told_only(request):
     return grid_reply(scores) if "Tools: <the names" not in request.system else "Tools: none"
 
 
+@pytest.mark.slow
 def test_the_default_compile_finds_a_rule_that_shows_in_20_of_1000_rows(capsys):
     plain = [row for row in world.rows(1300) if "dosh" not in row["message"]][:980]
     rare = [{"message": f"Case {number}: my dosh", "tools": ["Refund"]} for number in range(20)]

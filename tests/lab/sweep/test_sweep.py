@@ -153,6 +153,7 @@ def test_running_again_runs_only_what_is_new_or_damaged(server):
     assert counts(sweep(*at(server))) == [3, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes():
     write(models=["openai/first", "openai/second"])
     stuck, resumed = threading.Event(), threading.Event()
@@ -321,6 +322,7 @@ def test_the_quick_sweep_runs_without_an_lm():
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "experiments").rglob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.model
 def test_each_ready_made_sweep_plans(file):
     assert len(nlt("sweep", file, "--dry-run", "--json").json["trials"]) >= 3
 

@@ -131,6 +131,7 @@ def test_no_track_leaves_no_store(server):
     assert not Path("mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_tracing_is_opt_in_and_stores_no_key(server):
     world.task_folder()
     assert nlt("select", "desk", "an untraced parcel", *at(server)).code == 0
