@@ -4,14 +4,12 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nlt_dspy import lab
-from nlt_dspy.errors import ModelError
 
 _TOOLS_SHOWN, _WRONG_SHOWN = 50, 5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -64,21 +62,6 @@ def rows_text(path: Path, rows: list[dict[str, Any]], header: list[str]) -> str:
     return csv_text(header, ([row.get(name, "") for name in header] for row in rows))
 
 
-@contextmanager
-def resumable(key: str | None, what: str = "calls") -> Iterator[Any]:
-    """A journal of finished work, kept until the command's result is saved. Without a key nothing is kept."""
-    from nlt_dspy.lab.spending.journal import Journal
-
-    with Journal(Path(".nlt", f"{key}.sqlite") if key else None) as journal:
-        try:
-            yield journal
-        except (ModelError, KeyboardInterrupt):
-            if key and (kept := len(journal)):
-                tell(f"Stopped. The same command resumes, and does not pay again for {kept} finished {what}.")
-            raise
-        journal.discard()
-
-
 def as_json(run: "lab.Run") -> dict[str, Any]:
     lines = {other.name: {k: v for k, v in other.metrics.items() if k != "per_tool"} for other in run.others}
     wrong = [row.model_dump(include={"message", "expected", "tools", "error"}) for row in run.wrong]
@@ -93,7 +76,7 @@ def with_interval(run: "lab.Run", figure: str) -> str:
 def show_run(run: "lab.Run", wrong: bool = False) -> None:
     """Only what bears on this program. The report and --json have the rest."""
     from nlt_dspy.lab.measuring.evaluation import side_by_side
-    from nlt_dspy.lab.measuring.run import HELD_OUT
+    from nlt_dspy.lab.measuring.run import HELD_OUT, first_few
     from nlt_dspy.lab.report.advice import verdict
 
     figures = run.metrics
@@ -103,8 +86,7 @@ def show_run(run: "lab.Run", wrong: bool = False) -> None:
     show_table(header, ([r.name, with_interval(r, "micro_f1"), r.macro_f1, r.exact_match, *costs(r)] for r in lines))
     title, tools = "Tool", run.worst_first
     if untested := sorted(run.per_tool.keys() - set(tools)):
-        more = f" and {len(untested) - 10} more" if len(untested) > 10 else ""
-        show(f"No test row needs {', '.join(untested[:10])}{more}.")
+        show(f"No test row needs {first_few(untested, 10)}.")
     if len(tools) > _TOOLS_SHOWN:
         title, tools = "Weakest tools", tools[: _TOOLS_SHOWN // 2]
     columns = ("precision", "recall", "f1", "support", "threshold")

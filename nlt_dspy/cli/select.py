@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import nlt_dspy as nlt
 from nlt_dspy.cli import options
-from nlt_dspy.cli.output import resumable, rows_text, show, show_json, tell
+from nlt_dspy.cli.output import rows_text, show, show_json, tell
 from nlt_dspy.errors import InputError, ReplyError
 from nlt_dspy.outputs import Output
 
@@ -41,6 +41,7 @@ def select(
     """
     options.limit_numpy_threads()
     from nlt_dspy.lab.measuring.answers import answers, answers_key
+    from nlt_dspy.lab.spending.journal import resumable
 
     if message is not None and input:
         raise InputError("Give a message or --input, not both.")
@@ -61,7 +62,8 @@ def select(
         return _show_prompts(selector, asked, as_json)
     if trace:
         options.trace_to_mlflow(selector)
-    with resumable(answers_key(selector, asked) if out else None, "messages") as journal:
+    kept = Path(".nlt", f"{answers_key(selector, asked)}.sqlite") if out else None
+    with resumable(kept, tell, "messages") as journal:
         failures: list[str] = []
         rows = answers(selector, asked, threads, journal if out else None, failures)
         if uncertain_first:

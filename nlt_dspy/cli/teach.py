@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from nlt_dspy.cli import options
 from nlt_dspy.cli.hints import compile_hint
-from nlt_dspy.cli.output import resumable, rows_text, show, show_estimate, show_json
+from nlt_dspy.cli.output import rows_text, show, show_estimate, show_json, tell
 from nlt_dspy.errors import InputError
 from nlt_dspy.extras import require
 from nlt_dspy.files import read_text
@@ -43,6 +43,7 @@ def teach(
     require("lab")
     from nlt_dspy.lab.data.labels import rows_of
     from nlt_dspy.lab.progress import Progress
+    from nlt_dspy.lab.spending.journal import resumable
     from nlt_dspy.lab.teaching.job import TeachJob, TeachSettings, teacher_for
     from nlt_dspy.lm.models import is_same_model
     from nlt_dspy.program.opening import open_program
@@ -55,7 +56,7 @@ def teach(
     if dry_run:
         return show_estimate(job.estimate(), as_json)
     file = _checked(out, force)
-    with resumable(job.key) as journal, Progress(True) as progress:
+    with resumable(Path(".nlt", f"{job.key}.sqlite"), tell) as journal, Progress(True) as progress:
         taught = job.run(progress, journal)
         rows = [example.toDict() for example in taught.examples]
         optional = [name for name in ("doubt", "history", "group") if any(name in row for row in rows)]

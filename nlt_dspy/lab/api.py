@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import dspy
 
 from nlt_dspy.agent.agent import Agent
-from nlt_dspy.errors import InputError, ModelError
+from nlt_dspy.errors import InputError
 from nlt_dspy.gateway.bill import CACHE_PRICE
 from nlt_dspy.lab.compiling.estimate import Estimate, estimate_compile
 from nlt_dspy.lab.compiling.inputs import Inputs, Metric
@@ -23,7 +23,7 @@ from nlt_dspy.lab.measuring.run import Run
 from nlt_dspy.lab.optimizers.candidates import Supervisor
 from nlt_dspy.lab.optimizers.recipe import Recipe
 from nlt_dspy.lab.progress import Progress
-from nlt_dspy.lab.spending.journal import Journal
+from nlt_dspy.lab.spending.journal import resumable
 from nlt_dspy.lab.spending.meter import Meter, outages_as_errors
 from nlt_dspy.lab.teaching.job import TeachJob, TeachSettings, teacher_for
 from nlt_dspy.lm.models import LOCAL_MODEL, check_api_base, open_lm, teacher_beside
@@ -67,22 +67,15 @@ def compile(
     estimate_compile(inputs)  # Refuses a cap that is too small.
     check_api_base(inputs.teacher, inputs.program.task)
     kept = Path(resume, f"{inputs.key}.sqlite") if resume and inputs.lm else None
-    with Journal(kept) as journal:
-        with Progress(progress) as shown:
-            who = inputs.lm.model if inputs.lm else "the screen alone"
-            rows = f"{len(inputs.train)} rows, {len(inputs.test)} to test"
-            shown.say(f"Compiling {inputs.program.task.name} for {who}: {rows}.")
-            try:
-                compiled = compile_program(inputs, shown, journal)
-            except (ModelError, KeyboardInterrupt):
-                if kept and (calls := len(journal)):
-                    shown.say(f"Stopped. The same command resumes, and does not pay again for {calls} finished calls.")
-                raise
+    shown, who = Progress(progress), inputs.lm.model if inputs.lm else "the screen alone"
+    shown.say(f"Compiling {inputs.program.task.name} for {who}: {len(inputs.train)} rows, {len(inputs.test)} to test.")
+    with resumable(kept, shown.say) as journal:
+        with shown:
+            compiled = compile_program(inputs, shown, journal)
         if on_result:
             on_result(compiled)
         else:
             shown.say("\n".join([compiled.summary, *compiled.notes]))
-        journal.discard()
     if compiled.capped and not progress:
         warnings.warn("The compile reached its cap, and gives the best that it had found.", stacklevel=2)
     if track:
@@ -185,12 +178,12 @@ def teach(
     asked = None if messages is None else rows_of(read_messages(messages))
     chosen = teacher_beside(open_lm(teacher), lm) if teacher else usable
     job = TeachJob(program, teacher_for(program.task, chosen), teaching, asked)
-    with Journal(Path(resume, f"{job.key}.sqlite") if resume else None) as journal, Progress(progress) as shown:
+    kept = Path(resume, f"{job.key}.sqlite") if resume else None
+    with Progress(progress) as shown, resumable(kept, shown.say) as journal:
         taught = job.run(shown, journal)
         shown.say("\n".join(taught.notes))
     if journal.wanted:
         warnings.warn("Teaching reached its cap, and gives the rows that it had finished.", stacklevel=2)
-    journal.discard()
     return taught.examples
 
 

@@ -4,10 +4,12 @@ import glob
 import sqlite3
 import threading
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from nlt_dspy.errors import InputError
+from nlt_dspy.errors import InputError, ModelError
 from nlt_dspy.files import OWNER_ONLY, make_folder
 
 
@@ -55,6 +57,19 @@ class Journal:
         self.__exit__()
         if self._path and not self.wanted:
             self._path.unlink(missing_ok=True)
+
+
+@contextmanager
+def resumable(file: Path | None, say: Callable[[str], None], what: str = "calls") -> Iterator[Journal]:
+    """A journal that is kept until the block has saved its result."""
+    with Journal(file) as journal:
+        try:
+            yield journal
+        except (ModelError, KeyboardInterrupt):
+            if file and (kept := len(journal)):
+                say(f"Stopped. The same command resumes, and does not pay again for {kept} finished {what}.")
+            raise
+        journal.discard()
 
 
 def _claimed(path: Path) -> tuple[Path, sqlite3.Connection]:
