@@ -50,7 +50,8 @@ def header_in(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tuple
     # Right under a line as full as itself, "question" is a row's value, and the header has names that are not known.
     cells = first[index][1]
     is_row = index and _filled(first[index - 1][1]) >= _filled(cells) > 1
-    is_row = is_row and name_key(columns.message_in(cells) or "") in _ALSO_VALUES
+    is_value = name_key(columns.message_in(cells) or "") in _ALSO_VALUES or columns.likely_messages(first[0][1])
+    is_row = is_row and is_value
     return first[0] if is_row and not (columns.message or columns.labels_in(cells)) else first[index]
 
 

@@ -145,6 +145,8 @@ def test_a_longer_name_is_known_in_any_kind_of_file():
     assert read([dict(zip(renamed[0], row, strict=True)) for row in renamed[1:]]) == ROWS
     alone = read_messages(saved("Customer message\nHi, a question"))
     assert [row.message for row in alone] == ["Hi, a question"]
+    by_channel = read_messages(saved("Customer message,Channel\nHi,Email\nBye,Text\nYo,Email"))
+    assert [row.message for row in by_channel] == ["Hi", "Bye", "Yo"]
 
 
 def test_records_may_name_their_message_differently():
