@@ -1,4 +1,5 @@
 import os
+import re
 from functools import lru_cache
 
 # Before any import: these libraries read their settings once, and would otherwise call outside hosts.
@@ -26,6 +27,13 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=50, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The fast tier would spend seconds importing files whose tests it then leaves out."""
+    if config.option.markexpr == "not model and not slow" and collection_path.match("test_*.py"):
+        return bool(re.search(r"^pytestmark = .*mark\.(model|slow)", collection_path.read_text("utf-8"), re.M)) or None
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

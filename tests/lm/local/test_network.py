@@ -8,6 +8,7 @@ import transformers
 from nlt_dspy.lm.local.network import Network
 from nlt_dspy.lm.local.template import Chat
 
+pytestmark = pytest.mark.slow
 TEMPLATE = "{{ tools | tojson }}{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
 TOOLS = [{"type": "function", "function": {"name": "track", "description": "Finds a parcel. " * 20}}]
 

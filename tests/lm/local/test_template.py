@@ -6,6 +6,7 @@ import transformers
 
 from nlt_dspy.lm.local.template import Chat, ChatTemplate
 
+pytestmark = pytest.mark.slow
 TURNS = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 SYSTEM, USER, ASSISTANT = ({"role": role, "content": f"from {role}"} for role in ("system", "user", "assistant"))
 
