@@ -23,6 +23,8 @@ class Predictor(dspy.Predict):
     DSPy's own state would hold the LM's settings, and demos with their secrets.
     """
 
+    demo_keys: tuple[str, ...] = ()  # What a demo keeps beside the message and the history. The first is the output.
+
     def __init__(self, signature: Any, lm: Callable[[], Any] | None = None) -> None:
         super().__init__(signature)
         self._declared: Any = self.signature
@@ -37,7 +39,10 @@ class Predictor(dspy.Predict):
 
     def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
         """A labelled or bootstrapped example in the one form that is saved; None if it does not serve this step."""
-        return None
+        if not self.demo_keys or not example.get(self.demo_keys[0]):
+            return None
+        kept = {key: example.get(key) for key in ("history", *self.demo_keys)}
+        return Demo.parse(kept | {"message": message_of(example)}, "demo")
 
     def forward(self, **arguments: Any) -> dspy.Prediction:
         return blocking(self.aforward(**arguments))

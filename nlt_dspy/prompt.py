@@ -9,21 +9,44 @@ import dspy
 import numpy as np
 from dspy.adapters.base import prompt_to_openai_messages
 
-from nlt_dspy.concurrency import off_loop
 from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.conversation.dates import on_day
 from nlt_dspy.lm.adapter import NltAdapter
+from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import NO_MODEL
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo
+from nlt_dspy.program.task import Style, Task
 from nlt_dspy.screen.encoder import Encoder, open_encoder
 from nlt_dspy.settings import digest
 from nlt_dspy.signatures import default_instructions, selection_signature
-from nlt_dspy.styles.by_kind import ADAPTERS, styled_for
-from nlt_dspy.styles.grid import Gate
+from nlt_dspy.styles.action import Action
+from nlt_dspy.styles.ask import Ask
+from nlt_dspy.styles.base import StyleAdapter
+from nlt_dspy.styles.decide import Decide
+from nlt_dspy.styles.grid import Gate, Grid
+from nlt_dspy.styles.json import Json
+from nlt_dspy.styles.names import Names
+from nlt_dspy.styles.native import Native
 from nlt_dspy.tools.tool import Tool
 
+ADAPTERS: dict[str, type[StyleAdapter]] = {
+    "grid": Grid,
+    "ask": Ask,
+    "names": Names,
+    "decide": Decide,
+    "action": Action,
+    "json": Json,
+    "native": Native,
+}
 _SEARCHED_CHARS = 10_000
+
+
+def styled_for(task: Task, lm: dspy.BaseLM | None) -> Task:
+    """A model that can only decide gets that style, whatever the task's."""
+    if lm is None or capabilities(lm).writes or task.style.kind == "decide":
+        return task
+    return task.but(style=Style(kind="decide", listing=task.style.listing))
 
 
 class SelectionPrompt:
@@ -57,9 +80,6 @@ class SelectionPrompt:
         # A message is never its own demo, so scores on training rows stay unbiased.
         found, key = [demos[index] for index in order[: nearest + 2]], Demo(message=message).key
         return [demo for demo in found if demo.but(history=()).key != key][:nearest][::-1]
-
-    async def ademos_for(self, message: str) -> list[Demo]:
-        return await off_loop(lambda: self.demos_for(message)) if self.learned.nearest else list(self.learned.demos)
 
     def messages(
         self, conversation: Conversation, tools: Sequence[Tool], lm: dspy.BaseLM | None = None

@@ -18,7 +18,7 @@ from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.models import ModelChoice, has_api_base, lacks_api_base, open_lm
 from nlt_dspy.lm.replies import visible
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import NltModule, Predictor, message_of
+from nlt_dspy.predictors import NltModule, Predictor
 from nlt_dspy.program.program import Learned
 from nlt_dspy.program.row import Demo
 from nlt_dspy.signatures import Respond
@@ -35,6 +35,8 @@ class AgentContext(NamedTuple):
 
 
 class AnswerPredictor(Predictor):
+    demo_keys = ("text", "results")
+
     def __init__(self, model: ModelChoice, name: str, context: str) -> None:
         super().__init__(Respond)
         self.model, self._name, self._context = model, name, context
@@ -77,12 +79,6 @@ class AnswerPredictor(Predictor):
     def restore(self, learned: Learned) -> None:
         super().restore(learned)
         self._saved_model, self._needs_api_base = learned.model, learned.needs_api_base
-
-    def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
-        if not example.get("text"):
-            return None
-        kept = {key: example.get(key) for key in ("history", "results", "text")}
-        return Demo.parse(kept | {"message": message_of(example)}, "demo")
 
 
 class Responder(NltModule):

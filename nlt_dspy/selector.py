@@ -107,7 +107,7 @@ class Selector(NltModule):
 
     async def _predict(self, lm: Any, conversation: Conversation, tools: Sequence[Tool], usage: Usage) -> LmScores:
         prompt = self.choice.prompt
-        inputs = conversation.inputs | {"demos": await prompt.ademos_for(conversation.message)}
+        inputs = conversation.inputs | {"demos": await self.choice.ademos_for(conversation.message)}
         if self.gate and not self.task.min_tools and capabilities(lm).writes:
             with prompt.gate_adapter(tools).bound(usage):
                 first = await self.gate.acall(lm=self.gate.lm or lm, **inputs)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import dspy
 
+from nlt_dspy.concurrency import off_loop
 from nlt_dspy.errors import InputError, StaleWarning, suggest
 from nlt_dspy.lm.adapter import NltAdapter
 from nlt_dspy.lm.models import NO_MODEL, ModelChoice, check_api_base
@@ -14,7 +15,6 @@ from nlt_dspy.predictors import Predictor, as_examples, message_of
 from nlt_dspy.program.opening import parse_program
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Demo
-from nlt_dspy.program.task import Task
 from nlt_dspy.prompt import SelectionPrompt
 from nlt_dspy.signatures import AFFIRMATIVE, check_tool_fields, edited_descriptions, field_names
 from nlt_dspy.styles.grid import gate_signature
@@ -87,10 +87,27 @@ class ToolPredictor(Predictor):
         return self.prompt.adapter(lm)
 
     def as_demo(self, example: Mapping[str, Any]) -> Demo:
-        return _selection_demo(example, self._program.scored.task)
+        """From a labelled example, or from a bootstrapped one, which may have only the verdicts."""
+        message, task = message_of(example), self._program.scored.task
+        fields = field_names(task)
+        if "tools" in example:
+            labels = set(task.match(_labels(example)).values())
+        elif any(field in example for field in fields.values()):
+            labels = {name for name, field in fields.items() if example.get(field) in AFFIRMATIVE}
+        else:
+            raise InputError(f"The demo {message!r:.60} has no label. Give it `tools`, a list of names.")
+        kept = {key: example[key] for key in ("history", "calls", "today", "thinking", "reasons") if key in example}
+        if example.get("augmented") and task.style.thinking == "none":  # A bootstrapped reply's stray words.
+            kept.pop("thinking", None)
+        if example.get("offered") is not None:
+            offered = set(task.match(example["offered"]).values())
+            if offered != set(task.names):
+                kept["offered"] = [name for name in task.names if name in offered]
+        return Demo.parse(kept | {"message": message, "tools": [name for name in task.names if name in labels]}, "demo")
 
     async def ademos_for(self, message: str) -> list[Demo]:
-        return await self.prompt.ademos_for(message)
+        prompt = self.prompt
+        return await off_loop(lambda: prompt.demos_for(message)) if prompt.learned.nearest else [*prompt.learned.demos]
 
     def default_lm(self) -> dspy.BaseLM | None:
         if not self.lm:
@@ -152,25 +169,6 @@ class GatePredictor(Predictor):
 
     def adapter(self, lm: dspy.BaseLM | None, inputs: Mapping[str, Any]) -> NltAdapter:
         return self._adapter()
-
-
-def _selection_demo(example: Mapping[str, Any], task: Task) -> Demo:
-    """From a labelled example, or from a bootstrapped one, which may have only the verdicts."""
-    message, fields = message_of(example), field_names(task)
-    if "tools" in example:
-        labels = set(task.match(_labels(example)).values())
-    elif any(field in example for field in fields.values()):
-        labels = {name for name, field in fields.items() if example.get(field) in AFFIRMATIVE}
-    else:
-        raise InputError(f"The demo {message!r:.60} has no label. Give it `tools`, a list of names.")
-    kept = {key: example[key] for key in ("history", "calls", "today", "thinking", "reasons") if key in example}
-    if example.get("augmented") and task.style.thinking == "none":  # A bootstrapped reply's stray words.
-        kept.pop("thinking", None)
-    if example.get("offered") is not None:
-        offered = set(task.match(example["offered"]).values())
-        if offered != set(task.names):
-            kept["offered"] = [name for name in task.names if name in offered]
-    return Demo.parse(kept | {"message": message, "tools": [name for name in task.names if name in labels]}, "demo")
 
 
 def _labels(example: Mapping[str, Any]) -> list[str]:

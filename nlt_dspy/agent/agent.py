@@ -70,7 +70,7 @@ class Agent(NltModule):
         self._functions = [tool for tool in selector.tools if tool.function] + functions
         self._executor = Executor(approve or own_approve, timeout, max_result_chars)
         self._tools()  # A function that serves no tool is refused now.
-        tuned = self.responder.respond.learned
+        tuned = self.responder.respond.learned  # A tuned responder's prompt wins over the program's.
         self.restore_steps()
         if tuned.but(model=None, needs_api_base=False) != Responder().respond.learned:
             saved = self.responder.respond.learned

@@ -21,8 +21,8 @@ from nlt_dspy.lm.adapter import Fields, NltAdapter, asking_instead, whole_text
 from nlt_dspy.lm.local.plan import ReplyPlan
 from nlt_dspy.lm.replies import json_values, visible
 from nlt_dspy.lm.sending import Usage
-from nlt_dspy.predictors import Predictor, message_of
-from nlt_dspy.program.privacy import borrowed, by_any_name, grounded, storable
+from nlt_dspy.predictors import Predictor
+from nlt_dspy.program.privacy import borrowed, grounded
 from nlt_dspy.program.row import Demo
 from nlt_dspy.signatures import Calls, FindValues
 from nlt_dspy.styles.action import read_actions
@@ -39,6 +39,8 @@ _NO_CALL = re.compile(r"(?:^|:)[ \t`]*+\[\s*+\](?![\s,]*+[})])", re.M)  # Not an
 class ArgumentPredictor(Predictor):
     """Called on its own, it finds the tool of that name, and its model, through the agent's `tools` and `lm`."""
 
+    demo_keys = ("calls", "today")
+
     def __init__(self, tools: Callable[[], Mapping[str, Tool]] = dict, lm: Callable[[], Any] | None = None) -> None:
         super().__init__(FindValues, lm)
         self._tools = tools
@@ -48,12 +50,6 @@ class ArgumentPredictor(Predictor):
         if (name := NameIndex(tools).get(given)) is None:
             raise InputError(f"tool: there is no tool called {given!r}. {suggest(given, list(tools))}")
         return Values(tools[name], asked=False)
-
-    def as_demo(self, example: Mapping[str, Any]) -> Demo | None:
-        if not example.get("calls"):
-            return None
-        kept = {key: example.get(key) for key in ("history", "calls", "today")}
-        return Demo.parse(kept | {"message": message_of(example)}, "demo")
 
     async def fill(
         self, adapter: "_Filling", conversation: Conversation, lm: Any, usage: Usage
@@ -68,10 +64,8 @@ class ArgumentPredictor(Predictor):
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
         """For a parent module's `save`. It keeps no more of a demo than a program does."""
-        known = by_any_name(self._tools().values())
-        demos = (storable(demo, known) for demo in self.all_demos)
-        learned = self.learned.but(demos=tuple(demo for demo in demos if demo.calls))
-        return learned.redacted().model_dump(mode="json", exclude_defaults=True)
+        learned = self.learned.redacted_for(self._tools().values(), needs_calls=True)
+        return learned.model_dump(mode="json", exclude_defaults=True)
 
     def without_demos(self, tools: Sequence[Tool]) -> list[Tool]:
         """Of the tools that have parameters."""

@@ -15,9 +15,8 @@ from dspy.lm15 import Request, Response
 from nlt_dspy.lm.models import api_base_of
 from nlt_dspy.settings import digest
 
-_ANY_LM = dspy.LM(
-    "any", model_type="chat"
-)  # DSPy makes a key for an LM, but the key's `request` does not depend on it.
+# DSPy makes a key for an LM, but the key's `request` does not depend on it.
+_ANY_LM = dspy.LM("any", model_type="chat")
 
 
 def request_key(endpoint: str, request: Request) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -41,6 +41,12 @@ class Learned(Frozen):
 
     def redacted(self) -> Self:
         return self.but(instructions=redacted(self.instructions), demos=tuple(d.redacted() for d in self.demos))
+
+    def redacted_for(self, tools: Iterable[Tool], needs_calls: bool) -> Self:
+        """Also with no value that a demo's own turns do not hold."""
+        known = by_any_name(tools)
+        demos = (storable(demo, known) for demo in self.demos)
+        return self.but(demos=tuple(demo for demo in demos if demo.calls or not needs_calls)).redacted()
 
 
 class FittedFor(Frozen):
@@ -135,10 +141,8 @@ class Program(Frozen):
 
     def redacted(self) -> Self:
         """With stand-ins for the secrets in what it learned, and no value that a demo's own turns do not hold."""
-        steps, tools = {}, by_any_name([*self.fitted_tools, *self.task.tools])
-        for name, learned in self.steps.items():
-            demos = [storable(demo, tools) for demo in learned.demos]
-            steps[name] = learned.but(demos=tuple(d for d in demos if d.calls or name != "arguments")).redacted()
+        tools = [*self.fitted_tools, *self.task.tools]
+        steps = {name: step.redacted_for(tools, needs_calls=name == "arguments") for name, step in self.steps.items()}
         return self.but(steps=steps, descriptions={name: redacted(text) for name, text in self.descriptions.items()})
 
     def with_step(self, name: StepName, learned: Learned) -> Self:

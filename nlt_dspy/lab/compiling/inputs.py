@@ -18,9 +18,9 @@ from nlt_dspy.lm.capabilities import capabilities
 from nlt_dspy.lm.models import teacher_beside
 from nlt_dspy.program.program import Learned, Program
 from nlt_dspy.program.row import Row
+from nlt_dspy.prompt import styled_for
 from nlt_dspy.responder import Responder
 from nlt_dspy.settings import digest
-from nlt_dspy.styles.by_kind import styled_for
 
 Metric = Callable[[dspy.Example, dspy.Prediction], Any]
 _FOR_THE_SCREEN = {"auto", "none", "finetune", "select"}  # The optimizers and the step that need no language model.

@@ -15,9 +15,9 @@ from nlt_dspy.program.decision import Decider
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import TEACHER, Row
 from nlt_dspy.program.task import Style
+from nlt_dspy.prompt import styled_for
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.selector import Selector
-from nlt_dspy.styles.by_kind import styled_for
 from nlt_dspy.tools.tool import Tool
 
 _SURE = 0.8
