@@ -19,12 +19,14 @@ from nlt_dspy import limits
 from nlt_dspy.errors import InputError
 
 OWNER_ONLY = 0o600
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16"),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
-    *("gb18030", "big5hkscs"),
-)
-_LEAST_CONFIDENCE = 0.1  # Under it there are too few letters to tell, and "è" would pass for Cyrillic.
+# Unicode and the code pages of Windows, each with the least confidence at which the detector is believed. Set by hand:
+# a few accents fit several pages, and three lines of Italian passed for Cyrillic at 0.17.
+_ENCODINGS = {
+    **dict.fromkeys(("utf-8", "utf-8-sig", "utf-16", "cp1252"), 0.0),
+    **dict.fromkeys(("cp1250", "cp1254", "cp1257", "cp1258"), 0.1),
+    **dict.fromkeys(("cp874", "cp932", "gb18030", "cp949", "big5hkscs", "cp1251", "cp1253", "cp1255", "cp1256"), 0.2),
+}
+_TIE = 0.95  # A page with this share of the best confidence is as likely.
 _COMMENTED_CHARS = 200_000  # The parser for JSON with comments is slow.
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _NOT_PLAIN_JSON = re.compile(r"/[/*]|,\s*+[\]}]")
@@ -43,19 +45,24 @@ def read_bytes(path: Path, limit: int = limits.FILE_BYTES) -> bytes:
 
 
 def decode(data: bytes, where: str) -> str:
-    """From Unicode or a code page of Windows, by default the commonest."""
     import chardet
 
     # Lines of plain ASCII say nothing of an encoding, and would outweigh those that do.
     lines = {number: line for number, line in enumerate(data.splitlines(), 1) if not line.isascii()}
     sample = b"\n".join(lines.values())
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
-    # It names none for text that holds control characters.
-    encoding = (found["encoding"] or "utf-8") if found["confidence"] >= _LEAST_CONFIDENCE else "cp1252"
+    found, *others = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )
+    encoding = found["encoding"] or "utf-8"  # It names none for text that holds control characters.
+    # A doubt does no harm where the rival page reads the same, as they do "José".
+    rivals = [other["encoding"] for other in others if other["confidence"] >= _TIE * found["confidence"]]
+    if found["confidence"] < _ENCODINGS[encoding]:
+        rivals.append("cp1252")
     if is_code_page := not encoding.startswith("utf"):
         _refuse_mixed(lines, where)
     with suppress(UnicodeDecodeError):
-        if "\0" not in (text := data.decode(encoding)):
+        text = data.decode(encoding)
+        if "\0" not in text and all(text == data.decode(rival) for rival in rivals if rival):
             if is_code_page:
                 warnings.warn(f"{where}: read as {encoding}. If letters come out wrong, save as UTF-8.", stacklevel=2)
             return text

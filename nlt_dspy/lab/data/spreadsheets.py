@@ -51,7 +51,7 @@ def header_in(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tuple
     cells = first[index][1]
     is_row = index and _filled(first[index - 1][1]) >= _filled(cells) > 1
     is_value = name_key(columns.message_in(cells) or "") in _ALSO_VALUES or columns.likely_messages(first[0][1])
-    is_row = is_row and is_value
+    is_row = is_row and bool(is_value)
     return first[0] if is_row and not (columns.message or columns.labels_in(cells)) else first[index]
 
 

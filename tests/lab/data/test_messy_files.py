@@ -103,14 +103,42 @@ def test_one_line_in_a_code_page_is_read_as_typed_however_far_down(message, page
         assert read("a.csv", text.encode(page))[-1] == (message, ["Refund"])
 
 
-def test_a_few_letters_that_fit_no_page_are_refused():
+@pytest.mark.parametrize(
+    ("message", "page"),
+    [("Perché è così?", "cp1252"), ("naïve", "cp1252"), ("Lunedì è festa", "cp1252"), ("注文はどこですか", "cp932")],
+)
+def test_a_few_letters_that_the_detector_takes_for_another_page_are_refused(message, page):
     with pytest.raises(InputError, match=r"a\.csv: its encoding cannot be told.* Save it as UTF-8"):
-        read("a.csv", "message;tools\n注文はどこですか;Refund\n".encode("cp932"))
+        read("a.csv", f"message;tools\n{message};Refund\n".encode(page))
 
 
-@pytest.mark.parametrize("message", ["José is here", "Renée Müller", "Perché è così?", "naïve", "Lunedì è festa"])
-def test_a_few_letters_are_read_as_windows_1252(message):
-    with pytest.warns(UserWarning, match="read as cp1252"):
+@pytest.mark.filterwarnings("ignore:.*read as")
+@pytest.mark.parametrize(
+    ("page", "messages"),
+    list(
+        {
+            "cp1250": ["Chcę zwrócić", "Děkuji", "Gdzie jest moja przesyłka?", "Köszönöm, erős"],
+            "cp1251": ["да", "Отмена", "Где мой заказ?"],
+            "cp1252": ["Lunedì è festa", "È già lunedì?", "Größe ändern", "¿Dónde está?", "Não sei"],
+            "cp1253": ["Πού είναι"],
+            "cp1254": ["Siparişim nerede?", "Teşekkürler, iptal ettiğim"],
+            "cp1255": ["איפה ההזמנה"],
+            "cp932": ["注文はどこ"],
+            "gb18030": ["我的订单"],
+        }.items()
+    ),
+)
+def test_a_short_file_is_read_as_typed_or_refused_and_never_garbled(page, messages):
+    for message in messages:
+        try:
+            assert read("a.csv", f'message,tools\n"{message}",x\n'.encode(page)) == [(message, ["x"])]
+        except InputError as error:
+            assert "Save it as UTF-8" in str(error)
+
+
+@pytest.mark.parametrize("message", ["José is here", "Renée Müller", "perché no"])
+def test_a_few_letters_that_the_likely_pages_share_are_read(message):
+    with pytest.warns(UserWarning, match="read as cp125"):
         assert read("a.csv", f"message;tools\n{message};Refund\n".encode("cp1252"))[0][0] == message
 
 
