@@ -33,6 +33,11 @@ class Verdicts(NamedTuple):
     stances: np.ndarray  # The chance of each of `STANCES`, if the tool is spoken of.
     due: np.ndarray  # The chance that its call is due now, if it is asked for.
 
+    @property
+    def called(self) -> np.ndarray:
+        """The chance that it is spoken of, asked for, and due."""
+        return self.stances[:, 0] * self.due / (1 + np.exp(-self.spoken.clip(-30, 30)))
+
 
 def weigh(reading: Reading, tools: ToolVectors) -> Verdicts:
     """Each tool takes the window that comes nearest to asking for it."""

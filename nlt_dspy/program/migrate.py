@@ -8,7 +8,7 @@ import numpy as np
 
 from nlt_dspy.errors import InputError, StaleWarning
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
-from nlt_dspy.program.weights import Packed
+from nlt_dspy.program.weights import DIALOGUE_FLAGS, GIST, Packed
 
 Json = dict[str, Any]
 _STOCK_EMBEDDER = "Xenova/all-MiniLM-L6-v2"  # The default until format 4.
@@ -111,10 +111,29 @@ def _to_format_4(program: Json, where: str) -> Json:
     counted = {stance: min(-min(bias.get(kind, 0) for kind in tags) / 2 - 1, 1) for stance, tags in kinds.items()}
     screen["counted"] = {"questioned": 1.0} | {stance: share for stance, share in counted.items() if share > 0}
     if screen.get("dialogue"):
-        due = dict(screen["dialogue"]["due_model"])
-        due["assent_if_asked"] = due.get("assent_if_asked", 0) + due.pop("first_assent_if_asked", 0)
-        screen["dialogue"] = screen["dialogue"] | {"due_model": due}
+        screen["dialogue"] = _with_shared_inputs(screen["dialogue"], *screen["by_tool"]["name"]["shape"])
     return program | {"task": task, "screen": screen}
+
+
+def _with_shared_inputs(old: Json, tools: int, width: int) -> Json:
+    """A dialogue's two kinds of head each had their own inputs. Each now has zeros for the others."""
+    new = dict(old)
+    due, which = (Packed.model_validate(new.pop(key)).array for key in ("due", "which"))
+    known = 3 * width + 2 * tools + DIALOGUE_FLAGS
+    due = np.concatenate([due[:known], np.zeros(2 * width + 2 * GIST + 2 * tools), due[known:]])
+    message, said, recent, last, ever, just, bias = np.hsplit(which, np.cumsum([width, width, 2 * width, *[tools] * 3]))
+    before, flags = np.zeros((tools, width)), np.zeros((tools, DIALOGUE_FLAGS))
+    which = np.hstack([0.5 * message, said, before, last * 0.5 / 0.4, just, flags, recent, ever])
+    which = np.hstack([which, np.zeros((tools, len(due) - which.shape[1] - 1)), bias])
+    # The encoder reads an offer with its answer, so the screen's own score stands in for the features of offers.
+    model = dict(new["due_model"])
+    model["assent_if_asked"] = model.get("assent_if_asked", 0) + model.pop("first_assent_if_asked", 0)
+    model["alone"] = model.pop("other_tool", 0)
+    # The chance that a call is due was squared, and a squared sigmoid of x is near that of 1.3 x - 1.2.
+    model = {name: 1.3 * weight for name, weight in model.items() if name != "other_tool_if_assent"}
+    new["due_model"] = model | {"bias": model["bias"] - 1.2}
+    new["which_model"] = {name: weight for name, weight in new["which_model"].items() if "offer_" not in name}
+    return new | {"heads": Packed.of(np.vstack([due, which])).model_dump()}
 
 
 _STEPS = (_to_format_2, _to_format_3, _to_format_4)

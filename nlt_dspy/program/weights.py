@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from nlt_dspy.settings import Frozen
 
 PEAKS, DIALOGUE_FLAGS = 768, 8  # How many inputs of these two kinds the ridge heads have.
-_GIST = 384  # The width of the encoder's vector for a tool.
+GIST = 384  # The width of the encoder's vectors.
 Linear = dict[str, float]  # A weight for each feature by name, and "bias". A missing weight is zero.
 
 
@@ -86,12 +86,11 @@ class ScreenModel(Frozen):
 
 
 class DialogueWeights(Frozen):
-    """Two ridge heads over a conversation, and the logistic models that turn them into scores."""
+    """Ridge heads over a conversation, and the logistic models that turn them into scores."""
 
     vocabulary: str
     idf: Packed
-    due: Packed
-    which: Packed  # A row for each of the screen's tools.
+    heads: Packed  # A row for "a call is due", then one for each of the screen's tools.
     due_model: Linear
     which_model: Linear
     opening_model: Linear  # For a message with no history.
@@ -140,12 +139,12 @@ class ScreenWeights(Frozen):
         wanted["head"] = (tools, width + PEAKS + terms + 1)
         shapes = [(found.get(name), shape) for name, shape in wanted.items()]
         if "vector" in found or "taught" in found:
-            shapes += [(found.get("vector"), (tools, _GIST)), (found.get("taught"), (tools,))]
+            shapes += [(found.get("vector"), (tools, GIST)), (found.get("taught"), (tools,))]
         shapes += [(found[name][:1], (tools,)) for name in self.by_tool]
         if dialogue := self.dialogue:
             terms = len(dialogue.vocabulary.split("\n"))
-            shapes += [(dialogue.idf.shape, (terms,)), (dialogue.which.shape, (tools, 4 * width + 3 * tools + 1))]
-            shapes += [(dialogue.due.shape, (3 * width + 2 * tools + DIALOGUE_FLAGS + 2 * terms + 1,))]
+            inputs = 5 * width + 2 * GIST + 4 * tools + DIALOGUE_FLAGS + 2 * terms + 1
+            shapes += [(dialogue.idf.shape, (terms,)), (dialogue.heads.shape, (1 + tools, inputs))]
         if network := self.tuned and self.tuned.network:
             shapes += [(network.head.shape, (1 + tools, 2 * width + 1)), (network.probe.shape, (2 * width,))]
             shapes += [((len(network.rows),), (tools,))]

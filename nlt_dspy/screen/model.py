@@ -46,10 +46,10 @@ def evidence_of(seen: Seen, catalog: ToolIndex, foreign: bool, features: Sequenc
     return Evidence(verdicts, measured, seen, catalog.vocabulary.coverage(seen.whole.text))
 
 
-def spoken_of(model: ScreenModel | None, evidence: Evidence, catalog: ToolIndex) -> np.ndarray:
+def spoken_of(model: ScreenModel, evidence: Evidence, catalog: ToolIndex) -> np.ndarray:
     """The chance that each tool is spoken of. Rows move it from the encoder's as far as they give evidence."""
     shipped, seen = evidence.verdicts.spoken, evidence.seen
-    if model is None or not model.fitted:
+    if not model.fitted:
         return sigmoid(shipped)
     rows = catalog.by_tool["rows"]
     by_view = weighted(model.rivalry, with_lead(own_logits(model, evidence.features, catalog, evidence.coverage)))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 from weakref import finalize
 
@@ -17,7 +17,7 @@ from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import MULTILINGUAL_EMBEDDER, Task
 from nlt_dspy.program.weights import ScreenWeights
 from nlt_dspy.screen import features
-from nlt_dspy.screen.dialogue import Dialogue, Screening, answered_in, dialogue_inputs, encoder_due, vector_of
+from nlt_dspy.screen.dialogue import Dialogue, dialogue_inputs
 from nlt_dspy.screen.encoder import Encoder, open_encoder
 from nlt_dspy.screen.features import Arrays, ToolIndex, Vocabulary
 from nlt_dspy.screen.model import Evidence, evidence_of, spoken_of, wanted
@@ -78,7 +78,7 @@ class Screen:
         saved = {name: index for index, name in enumerate(weights.tools)}
         self._places = np.array([saved.get(name, -1) for name in task.names], int)
         self.catalog = self._fitted_catalog(weights, changed)
-        self._dialogue = Dialogue(weights.dialogue, weights.tools) if weights.dialogue else None
+        self._dialogue = Dialogue(weights.dialogue) if weights.dialogue else None
         self._tuned = TunedEmbedder(weights.embedder, weights.usage, weights.tuned.network) if weights.tuned else None
 
     def relevance(self, conversation: Conversation) -> np.ndarray:
@@ -135,20 +135,16 @@ class Screen:
         kept = self._places >= 0
 
         def as_saved(values: np.ndarray) -> np.ndarray:
-            saved = np.zeros((1, len(weights.tools)))
-            saved[0, self._places[kept]] = values[kept]
+            saved = np.zeros(len(weights.tools))
+            saved[self._places[kept]] = values[kept]
             return saved
 
         if self._dialogue:
-            offered, answered = np.zeros_like(scores), Conversation(answered_in(conversation))
-            if answered.message:
-                offered = spoken_of(weights.model, self._evidence(answered, read(answered)), self.catalog)
-            embedded = partial(vector_of, self.encoder)
-            inputs = dialogue_inputs(conversation, evidence.seen.whole.vector, reading.assent, weights.tools, embedded)
-            given = Screening(*map(as_saved, (scores, offered, encoder_due(evidence.verdicts))))
-            scores[kept] = self._dialogue.scores(inputs, given)[self._places[kept]]
+            due = as_saved(evidence.verdicts.called)
+            inputs = dialogue_inputs(self.encoder, conversation, evidence.seen, due, weights.tools)
+            scores[kept] = self._dialogue.scores(inputs, as_saved(scores))[self._places[kept]]
         if self._tuned and weights.tuned:
-            tuned = tuned_scores(weights.tuned, self._tuned.logits([conversation]), as_saved(scores))
+            tuned = tuned_scores(weights.tuned, self._tuned.logits([conversation]), as_saved(scores)[None])
             scores[kept] = tuned[0, self._places[kept]]
         return scores, evidence.verdicts
 

@@ -1,33 +1,22 @@
 """Fitting the heads that follow a team's dialogues: whether a call is due, and which it would be."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 from scipy import sparse
 
-from nlt_dspy.conversation.conversation import Conversation
 from nlt_dspy.lab.fitting.linear import FoldRidge, fit_named, predict, term_matrix
-from nlt_dspy.lab.fitting.reader import CachingReader
 from nlt_dspy.program.decision import sigmoid
 from nlt_dspy.program.row import Row
-from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import DialogueWeights, Packed
-from nlt_dspy.screen.dialogue import (
-    DialogueInputs,
-    Screening,
-    dialogue_inputs,
-    due_features,
-    multiplied,
-    opening_features,
-    which_features,
-)
+from nlt_dspy.screen.dialogue import DialogueInputs, dialogue_features, multiplied, opening_features
 from nlt_dspy.screen.features import Vocabulary
 from nlt_dspy.screen.model import weighted
 
 # Set by hand on development rows.
 _FEWEST_OF_A_KIND, _DUE_RIDGE, _WHICH_RIDGE = 10, 3.0, 1.0
 _ABOUT_A_TOOL = 0.5  # From this output of a tool's head, a turn is taken to be about that tool.
+_TERM_CELLS = 500_000  # A bound on the program's size.
 _MOSTLY_DIALOGUE = 0.75  # With this share of rows that have a history, the others teach whether a call is due too.
 
 
@@ -43,53 +32,42 @@ def fit_dialogue(
     unknown: np.ndarray,
     fold: np.ndarray,
     scored: list[int],
-    given: Screening,
+    alone: np.ndarray,
 ) -> tuple[DialogueWeights, np.ndarray] | None:
-    """The weights, and out-of-fold scores for the `scored` rows. `given` is for those too."""
+    """The weights, and out-of-fold scores for the `scored` rows. `alone` has the screen's own for those."""
     due, texts = np.asarray(truth.any(axis=1)), [inputs.texts for inputs in by_row]
     size = 3000 if len(texts) < 4000 else 800  # The fit grows with the square of the rows, or else of the terms.
+    size = min(size, _TERM_CELLS // truth.shape[1])
     vocabulary = Vocabulary.of((text for pair in texts for text in pair), size, pieces=False)
     lexical = sparse.hstack([term_matrix(vocabulary, side) for side in zip(*texts, strict=True)], format="csr")
-    is_due = FoldRidge(np.array([inputs.due for inputs in by_row]), lexical, due[:, None], _DUE_RIDGE)
+    dense = np.array([inputs.dense for inputs in by_row])
+    is_due = FoldRidge(dense, lexical, due[:, None], _DUE_RIDGE)
     # Single messages would teach that naming an action calls for it, which "no, don't cancel" does not.
     taught = np.array([not inputs.opening for inputs in by_row])
     taught |= taught.mean() > _MOSTLY_DIALOGUE
-    features = np.array([inputs.which for inputs in by_row])
-    which = FoldRidge(features[due], None, truth[due], _WHICH_RIDGE, unknown[due])
+    which = FoldRidge(dense[due], lexical[due], truth[due], _WHICH_RIDGE, unknown[due])
     final_heads = which.heads(due[due])
     # A turn with no call shows that none was due only if the tool that it is about was offered.
-    telling = due | ~(unknown & (predict(final_heads, features) >= _ABOUT_A_TOOL)).any(axis=1)
+    telling = due | ~(unknown & (predict(final_heads, dense, lexical) >= _ABOUT_A_TOOL)).any(axis=1)
     taught &= telling
     heads = np.zeros(truth.shape, np.float32)
     for part in np.unique(fold[scored]):
-        heads[fold == part] = predict(which.heads(fold[due] != part), features[fold == part])
+        heads[fold == part] = predict(which.heads(fold[due] != part), dense[fold == part], lexical[fold == part])
+    heads = np.hstack([is_due.out_of_fold(fold, taught), heads])
 
     seen, labels = [by_row[index] for index in scored], truth[scored]
     unknown, opening = unknown[scored], np.array([inputs.opening for inputs in seen])
-    of_due = due_features(is_due.out_of_fold(fold, taught)[scored], given, seen)
-    of_which = which_features(heads[scored], given, seen)
+    of_due, of_which = dialogue_features(heads[scored], alone, seen)
     # Opening messages have a model of their own, so these two are fitted where the history counts.
     due_model = fit_named(of_due, due[scored, None], ~opening & telling[scored])
     which_model = fit_named(of_which, labels, ~opening & due[scored], unknown)
     if not due_model or not which_model:
         return None
     scores = multiplied(of_due, of_which, due_model, which_model)
-    of_opening, enough = opening_features(scores, given.alone), labels[opening].sum() >= _FEWEST_OF_A_KIND
+    of_opening, enough = opening_features(scores, alone), labels[opening].sum() >= _FEWEST_OF_A_KIND
     opening_model = (fit_named(of_opening, labels, opening, unknown) if enough else {}) or {"dialogue": 1.0}
     scores[opening] = sigmoid(weighted(opening_model, of_opening))[opening]
-    arrays = {"idf": vocabulary.idf, "due": is_due.heads(taught)[:, 0], "which": final_heads.T}
+    arrays = {"idf": vocabulary.idf, "heads": np.hstack([is_due.heads(taught), final_heads]).T}
     models = {"due_model": due_model, "which_model": which_model, "opening_model": opening_model}
     packed = {name: Packed.of(array) for name, array in arrays.items()}
     return DialogueWeights.model_validate({"vocabulary": "\n".join(vocabulary.terms), **packed, **models}), scores
-
-
-def inputs_of_rows(
-    reader: CachingReader, task: Task, rows: Sequence[Conversation], vectors: np.ndarray, assents: np.ndarray
-) -> list[DialogueInputs]:
-    """`vectors` and `assents` are those of the rows' messages."""
-
-    @cache
-    def embedded(text: str) -> np.ndarray:
-        return reader.look_at([Conversation(text)])[0].whole.vector
-
-    return [dialogue_inputs(row, vectors[i], assents[i], task.names, embedded) for i, row in enumerate(rows)]

@@ -13,7 +13,7 @@ from nlt_dspy.encoder.heads import STANCES, with_examples
 from nlt_dspy.encoder.reading import each, unit
 from nlt_dspy.lab.data.scores import ScoreTable, micro_f1
 from nlt_dspy.lab.data.splits import folds, label_matrix, sample, unknown_matrix
-from nlt_dspy.lab.fitting.dialogue import fit_dialogue, has_dialogues, inputs_of_rows
+from nlt_dspy.lab.fitting.dialogue import fit_dialogue, has_dialogues
 from nlt_dspy.lab.fitting.linear import (
     FoldRidge,
     fit_named,
@@ -29,7 +29,7 @@ from nlt_dspy.program.scored import named_as_in
 from nlt_dspy.program.task import Task
 from nlt_dspy.program.weights import PEAKS, Packed, ScreenModel, ScreenWeights
 from nlt_dspy.screen import features
-from nlt_dspy.screen.dialogue import Screening, answered_in, encoder_due
+from nlt_dspy.screen.dialogue import DialogueInputs, dialogue_inputs
 from nlt_dspy.screen.encoder import open_encoder
 from nlt_dspy.screen.features import Arrays, ToolIndex, Vocabulary
 from nlt_dspy.screen.model import Evidence, evidence_of, own_logits, spoken_of, wanted, weighted, with_lead, with_means
@@ -103,8 +103,7 @@ def fit_screen(
     teaching = [place for place, index in enumerate(scored) if taught[index]] or list(range(len(scored)))
     taught[given:] = False  # The parts of a joined row have taught already.
 
-    answered = [answered_in(conversations[index]) if follows else "" for index in scored]
-    evidence, offers = training.out_of_fold(fold, taught, scored, answered, tick)
+    evidence = training.out_of_fold(fold, taught, scored, tick)
     catalog = training.catalog(taught)
     catalog.by_tool.update(rows=truth[taught].sum(axis=0), fitted=np.ones(len(task.tools)))
     whole = {name: np.array([evidence[place].features[name][0] for place in teaching]) for name in evidence[0].features}
@@ -120,10 +119,8 @@ def fit_screen(
     scores = np.array([spoken_of(model, found, catalog) for found in evidence], float)
     dialogue = None
     if follows:
-        offered = [spoken_of(model, offer, catalog) if offer else np.zeros(len(task.tools)) for offer in offers]
-        screening = Screening(scores, np.array(offered), np.array([encoder_due(found.verdicts) for found in evidence]))
-        by_row = inputs_of_rows(reader, task, conversations, training.vectors, training.assents)
-        dialogue, scores = fit_dialogue(by_row, truth, unknown, fold, scored, screening) or (None, scores)
+        by_row = training.dialogue_inputs(conversations, dict(zip(scored, evidence, strict=True)), catalog)
+        dialogue, scores = fit_dialogue(by_row, truth, unknown, fold, scored, scores) or (None, scores)
     unsaved = {"rows", "fitted", *training.terms}  # The terms are worked out again from the tools.
     weights = ScreenWeights(
         embedder=task.screen.embedder,
@@ -209,12 +206,12 @@ class _Training:
         scored: set[int],
         tick: Tick,
     ) -> None:
-        encoder, self._reader = reader.encoder, reader
+        encoder, self._reader, self._names = reader.encoder, reader, task.names
         about = [(text, index) for index, tool in enumerate(task.tools) for text in features.texts_about(tool)]
         everything = [*asked, *(Conversation(text) for text, _ in about)]
         self._truth = np.vstack([truth, np.eye(len(task.tools), dtype=bool)[[index for _, index in about]]])
         self._unknown = np.vstack([unknown, np.zeros((len(about), len(task.tools)), bool)])
-        self._seen, (self.leans, self.assents) = dict[int, Seen](), np.zeros((2, len(asked)))
+        self._seen, self.leans = dict[int, Seen](), np.zeros(len(asked))
         dense = np.zeros((len(everything), encoder.width + PEAKS), np.float32)
         self._described, self._examples, self._example_counts = features.gists_about(task.tools)
         self._gists = np.zeros((len(asked), self._described.shape[1]), np.float32)
@@ -224,7 +221,7 @@ class _Training:
                 self._seen |= {index: seen} if index in scored else {}
                 if index < len(asked):
                     self._gists[index] = seen.reading.passes[0].gist
-                    self.leans[index], self.assents[index] = seen.reading.leans, seen.reading.assent
+                    self.leans[index] = seen.reading.leans
             tick(0.8 * start / len(everything))
         self._foreign = features.are_foreign(task.tools)
         self.vectors, self._baseline = dense[:, :-PEAKS], encoder.baseline
@@ -240,20 +237,24 @@ class _Training:
         self._ridge = FoldRidge(dense, term_matrix(self._vocabulary, texts), self._truth, _HEAD_RIDGE, self._unknown)
         self._anchors = _anchors(self._truth, min(_MOST_ANCHORS, _ANCHOR_CELLS // len(task.tools)))
 
-    def out_of_fold(
-        self, fold: np.ndarray, taught: np.ndarray, scored: list[int], answered: list[str], tick: Tick
-    ) -> tuple[list[Evidence], list[Evidence | None]]:
-        """For each scored row: the evidence of its message, and of the turn that it answers."""
-        evidence, offers = dict[int, Evidence](), dict[int, Evidence]()
+    def out_of_fold(self, fold: np.ndarray, taught: np.ndarray, scored: list[int], tick: Tick) -> list[Evidence]:
+        evidence = dict[int, Evidence]()
         for part in np.unique(fold[scored]):
             measured = partial(evidence_of, catalog=self.catalog((fold != part) & taught), foreign=self._foreign)
-            places = [place for place, index in enumerate(scored) if fold[index] == part]
-            evidence.update(zip(places, each(measured, [self._seen[scored[place]] for place in places]), strict=True))
-            places = [place for place in places if answered[place]]
-            seen = self._reader.look_at([Conversation(answered[place]) for place in places])
-            offers.update(zip(places, each(measured, seen), strict=True))
+            held = [index for index in scored if fold[index] == part]
+            evidence.update(zip(held, each(measured, [self._seen[index] for index in held]), strict=True))
             tick(0.8 + 0.2 * len(evidence) / len(scored))
-        return [evidence[place] for place in range(len(scored))], list(map(offers.get, range(len(scored))))
+        return [evidence[index] for index in scored]
+
+    def dialogue_inputs(
+        self, asked: list[Conversation], scored: dict[int, Evidence], catalog: ToolIndex
+    ) -> list[DialogueInputs]:
+        """Rows go unscored only where there are very many, and then one row hardly moves the whole `catalog`."""
+        reader, by_row = self._reader, []
+        for index, conversation in enumerate(asked):
+            found = scored.get(index) or evidence_of(reader.look_at([conversation])[0], catalog, self._foreign)
+            by_row.append(dialogue_inputs(reader.encoder, conversation, found.seen, found.verdicts.called, self._names))
+        return by_row
 
     def catalog(self, included: np.ndarray) -> ToolIndex:
         """The arrays that the features read, learned from the rows that the mask marks."""
