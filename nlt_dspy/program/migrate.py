@@ -119,8 +119,8 @@ def _with_shared_inputs(old: Json, tools: int, width: int) -> Json:
     """A dialogue's two kinds of head each had their own inputs. Each now has zeros for the others."""
     new = dict(old)
     due, which = (Packed.model_validate(new.pop(key)).array for key in ("due", "which"))
-    known = 3 * width + 2 * tools + DIALOGUE_FLAGS
-    due = np.concatenate([due[:known], np.zeros(2 * width + 2 * GIST + 2 * tools), due[known:]])
+    known, added = 3 * width + 2 * tools + DIALOGUE_FLAGS, 2 * width + 2 * GIST + 2 * tools
+    due = np.concatenate([due[:known], np.zeros(added), due[known:]])
     message, said, recent, last, ever, just, bias = np.hsplit(which, np.cumsum([width, width, 2 * width, *[tools] * 3]))
     before, flags = np.zeros((tools, width)), np.zeros((tools, DIALOGUE_FLAGS))
     which = np.hstack([0.5 * message, said, before, last * 0.5 / 0.4, just, flags, recent, ever])
@@ -133,7 +133,8 @@ def _with_shared_inputs(old: Json, tools: int, width: int) -> Json:
     model = {name: 1.3 * weight for name, weight in model.items() if name != "other_tool_if_assent"}
     new["due_model"] = model | {"bias": model["bias"] - 1.2}
     new["which_model"] = {name: weight for name, weight in new["which_model"].items() if "offer_" not in name}
-    return new | {"heads": Packed.of(np.vstack([due, which])).model_dump()}
+    arrays = {"axes": np.zeros((0, known + added + 1)), "heads": np.vstack([due, which])}
+    return new | {name: Packed.of(array).model_dump() for name, array in arrays.items()}
 
 
 _STEPS = (_to_format_2, _to_format_3, _to_format_4)

@@ -90,6 +90,7 @@ class DialogueWeights(Frozen):
 
     vocabulary: str
     idf: Packed
+    axes: Packed  # The main components of the inputs. The heads also read their products.
     heads: Packed  # A row for "a call is due", then one for each of the screen's tools.
     due_model: Linear
     which_model: Linear
@@ -143,8 +144,9 @@ class ScreenWeights(Frozen):
         shapes += [(found[name][:1], (tools,)) for name in self.by_tool]
         if dialogue := self.dialogue:
             terms = len(dialogue.vocabulary.split("\n"))
-            inputs = 5 * width + 2 * GIST + 4 * tools + DIALOGUE_FLAGS + 2 * terms + 1
-            shapes += [(dialogue.idf.shape, (terms,)), (dialogue.heads.shape, (1 + tools, inputs))]
+            inputs, axes = 5 * width + 2 * GIST + 4 * tools + DIALOGUE_FLAGS, (*dialogue.axes.shape, 0)[0]
+            shapes += [(dialogue.idf.shape, (terms,)), (dialogue.axes.shape, (axes, inputs + 1))]
+            shapes += [(dialogue.heads.shape, (1 + tools, inputs + math.comb(axes + 1, 2) + 2 * terms + 1))]
         if network := self.tuned and self.tuned.network:
             shapes += [(network.head.shape, (1 + tools, 2 * width + 1)), (network.probe.shape, (2 * width,))]
             shapes += [((len(network.rows),), (tools,))]

@@ -17,7 +17,7 @@ from nlt_dspy.screen.model import lead_over_rivals, weighted
 from nlt_dspy.screen.views import Seen, look_at
 from nlt_dspy.tools.tool import match_names
 
-_TURNS_READ, _TURN_CHARS, _DECAY = 8, 300, 0.7  # Set by hand on development rows.
+_TURNS_READ, _TURN_CHARS, _DECAY, _PRODUCTS_SCALE = 8, 300, 0.7, 2  # Set by hand on development rows.
 
 
 class DialogueInputs(NamedTuple):
@@ -83,6 +83,13 @@ def _called(turns: Sequence[Turn], tools: Sequence[str]) -> np.ndarray:
     return np.array([tool in names for tool in tools], np.float32)
 
 
+def with_products(dense: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Adds the products of each pair of a row's main components, since what a reply means depends on the question."""
+    parts = unit(dense @ axes[:, :-1].T + axes[:, -1])
+    first, second = np.triu_indices(len(axes))
+    return np.hstack([dense, _PRODUCTS_SCALE * parts[:, first] * parts[:, second]])
+
+
 def dialogue_features(heads: np.ndarray, alone: np.ndarray, by_row: Sequence[DialogueInputs]) -> tuple[Arrays, Arrays]:
     """For whether a call is due, and for which tool. `alone` has the scores of the rest of the screen."""
     assent = np.array([[inputs.assent] for inputs in by_row])
@@ -108,8 +115,8 @@ class Dialogue:
         self._weights, self._vocabulary = weights, Vocabulary(weights.vocabulary.split("\n"), weights.idf.array)
 
     def scores(self, inputs: DialogueInputs, alone: np.ndarray) -> np.ndarray:
-        weights = self._weights
-        dense, terms, bias = np.split(weights.heads.array, [len(inputs.dense), -1], axis=1)
-        heads = dense @ inputs.dense + sum(map(self._vocabulary.dot, inputs.texts, np.hsplit(terms, 2))) + bias.T
+        weights, values = self._weights, with_products(inputs.dense[None], self._weights.axes.array)
+        dense, terms, bias = np.split(weights.heads.array, [values.size, -1], axis=1)
+        heads = values @ dense.T + sum(map(self._vocabulary.dot, inputs.texts, np.hsplit(terms, 2))) + bias.T
         scores = multiplied(*dialogue_features(heads, alone[None], [inputs]), weights.due_model, weights.which_model)[0]
         return sigmoid(weighted(weights.opening_model, opening_features(scores, alone))) if inputs.opening else scores

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
+from sklearn.utils.extmath import randomized_svd
 
 from nlt_dspy.lab.fitting.linear import FoldRidge, fit_named, predict, term_matrix
 from nlt_dspy.program.decision import sigmoid
 from nlt_dspy.program.row import Row
 from nlt_dspy.program.weights import DialogueWeights, Packed
-from nlt_dspy.screen.dialogue import DialogueInputs, dialogue_features, multiplied, opening_features
+from nlt_dspy.screen.dialogue import DialogueInputs, dialogue_features, multiplied, opening_features, with_products
 from nlt_dspy.screen.features import Vocabulary
 from nlt_dspy.screen.model import weighted
 
 # Set by hand on development rows.
-_FEWEST_OF_A_KIND, _DUE_RIDGE, _WHICH_RIDGE = 10, 3.0, 1.0
+_FEWEST_OF_A_KIND, _DUE_RIDGE, _WHICH_RIDGE, _AXES = 10, 3.0, 1.0, 48
 _ABOUT_A_TOOL = 0.5  # From this output of a tool's head, a turn is taken to be about that tool.
 _TERM_CELLS = 500_000  # A bound on the program's size.
 _MOSTLY_DIALOGUE = 0.75  # With this share of rows that have a history, the others teach whether a call is due too.
@@ -41,6 +42,8 @@ def fit_dialogue(
     vocabulary = Vocabulary.of((text for pair in texts for text in pair), size, pieces=False)
     lexical = sparse.hstack([term_matrix(vocabulary, side) for side in zip(*texts, strict=True)], format="csr")
     dense = np.array([inputs.dense for inputs in by_row])
+    axes = _main_axes(dense[scored])
+    dense = with_products(dense, axes.array)
     is_due = FoldRidge(dense, lexical, due[:, None], _DUE_RIDGE)
     # Single messages would teach that naming an action calls for it, which "no, don't cancel" does not.
     taught = np.array([not inputs.opening for inputs in by_row])
@@ -69,5 +72,12 @@ def fit_dialogue(
     scores[opening] = sigmoid(weighted(opening_model, of_opening))[opening]
     arrays = {"idf": vocabulary.idf, "heads": np.hstack([is_due.heads(taught), final_heads]).T}
     models = {"due_model": due_model, "which_model": which_model, "opening_model": opening_model}
-    packed = {name: Packed.of(array) for name, array in arrays.items()}
+    packed = {name: Packed.of(array) for name, array in arrays.items()} | {"axes": axes}
     return DialogueWeights.model_validate({"vocabulary": "\n".join(vocabulary.terms), **packed, **models}), scores
+
+
+def _main_axes(dense: np.ndarray) -> Packed:
+    """The principal components, with a last column that centres them."""
+    centre = dense.mean(axis=0)
+    axes = randomized_svd(dense - centre, min(_AXES, len(dense)), random_state=0)[2]
+    return Packed.of(np.column_stack([axes, -axes @ centre]))
