@@ -4,6 +4,11 @@ from functools import partial
 from typing import Any
 
 
+def encodable(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which no tokenizer or file accepts."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 class TextTokenizer:
     """The text of a tokenizer.json, with no padding or truncation. Typed special tokens stay text unless `trusting`."""
 

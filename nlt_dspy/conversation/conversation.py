@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, Self
 
 from nlt_dspy import limits
-from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.conversation.turns import ATTACHMENT, Turn, heard_turns, read_turns, write_turns
 from nlt_dspy.errors import InputError
+from nlt_dspy.tokenizer import encodable
 
 KEPT_TURNS = 100  # No prompt and no screen looks further back.
 

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from nlt_dspy import limits
+from nlt_dspy.tokenizer import encodable
 from nlt_dspy.tools.tool import Call, name_key
 
 Fields = Mapping[str, Any]
@@ -55,7 +56,6 @@ _NO_FIELDS: Fields = {}
 # Of a picture or a file, it writes the type and not the bytes.
 _ENCODER = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=lambda x: str(getattr(x, "media_type", x)))
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.S)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Part(NamedTuple):
@@ -138,11 +138,6 @@ def decoded(value: Any) -> Any:
                 return value if limits.too_deep(found) else found
         return value
     return value.model_dump() if hasattr(value, "model_dump") else value
-
-
-def encodable(text: str) -> str:
-    # JSON can carry half of a surrogate pair, which no model or file accepts.
-    return text if text.isascii() else _SURROGATE.sub("?", text)
 
 
 def _fields(value: Any) -> Fields:

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.hearing import heard, is_caption, may_be_notes, untagged
-from nlt_dspy.conversation.messages import Message, Part, encodable, read_message
+from nlt_dspy.conversation.messages import Message, Part, read_message
 from nlt_dspy.errors import InputError
+from nlt_dspy.tokenizer import encodable
 from nlt_dspy.tools.tool import Call
 
 Role = Literal["user", "assistant", "tool"]

@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 
 from nlt_dspy import limits
 from nlt_dspy.encoder.reading import MODEL, Reading, reader, unit
+from nlt_dspy.tokenizer import encodable
 
 STANCES = ("asked", "questioned", "refused", "mentioned")
 EXAMPLES_WEIGHT, HALF_TAUGHT = 1.5, 2  # As in training.
@@ -61,7 +62,7 @@ def with_examples(described: np.ndarray, sums: np.ndarray, counts: np.ndarray) -
 @cached(LRUCache(4 * limits.TOOLS), condition=threading.Condition())
 def gist_of(text: str) -> tuple[np.ndarray, bool]:
     """Of a text about a tool, with whether it is foreign. Lists of tools change, but their texts come again."""
-    text = text[:_TOOL_CHARS].encode(errors="replace").decode()  # JSON can carry half of a surrogate pair.
+    text = encodable(text[:_TOOL_CHARS])
     if not _on_disk:
         return reader().gist(text)
     key = hashlib.sha256(f"{_version()}{text}".encode()).hexdigest()

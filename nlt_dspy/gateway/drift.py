@@ -13,11 +13,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.conversation import KEPT_TURNS, Conversation
-from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.program.baseline import is_doubtful
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.screen import screen_of
 from nlt_dspy.screen.views import LONG_CHARS, look_at
+from nlt_dspy.tokenizer import encodable
 from nlt_dspy.tools.tool import tools_meant
 
 _A_MINUTE = 300  # The most messages that are looked at in a minute, and that may wait for it.

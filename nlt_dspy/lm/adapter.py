@@ -12,7 +12,6 @@ from dspy.clients.requests import build_request
 from dspy.lm15 import CacheConfig, Message, Request, Response
 
 from nlt_dspy.concurrency import blocking
-from nlt_dspy.conversation.turns import encodable
 from nlt_dspy.errors import ReplyError
 from nlt_dspy.lm import cache
 from nlt_dspy.lm.capabilities import capabilities
@@ -20,6 +19,7 @@ from nlt_dspy.lm.local.plan import PLAN, ReplyPlan
 from nlt_dspy.lm.refusals import with_config, with_extensions
 from nlt_dspy.lm.sending import Usage, send
 from nlt_dspy.program.row import Demo
+from nlt_dspy.tokenizer import encodable
 
 Fields = dict[str, Any]
 CUT_OFF = "the reply was cut off at the token limit"

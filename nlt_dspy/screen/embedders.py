@@ -28,15 +28,6 @@ class Embedder(NamedTuple):
     model: Path
     usage: EmbedderUsage
 
-    def fingerprint(self) -> str:
-        # Converting gives other bytes on another machine, so a converted file stands for the weights that it came from.
-        source = self.model.with_name("source.sha256")
-        hashed = hashlib.sha256(repr(tuple(dict(self.usage).values())).encode())
-        for path in (self.tokenizer, source if source.exists() else self.model):
-            with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: hashed)
-        return hashed.hexdigest()[:16]
-
 
 def find_embedder(name: str, usage: EmbedderUsage | None) -> Embedder:
     if name == DEFAULT_EMBEDDER:

@@ -1,9 +1,10 @@
-"""Text to token vectors: the `Encoder` protocol, and the one that runs an ONNX sentence embedder."""
+"""Text to token vectors, by an ONNX sentence embedder."""
 
+import hashlib
 import threading
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,21 +38,48 @@ class Window(NamedTuple):
     tokens: np.ndarray  # A vector for each token, in order, without markers.
 
 
-class Encoder(Protocol):
-    """An implementation subclasses this, and gives `name`, `fingerprint` and `windows`."""
+class Encoder:
+    """The `tuned` matrices replace those of the same names in the graph."""
 
-    name: str
-    knows_only_english: bool = False
+    def __init__(self, name: str, usage: EmbedderUsage | None, tuned: Mapping[str, Matrix] | None = None) -> None:
+        try:
+            self.name, self._embedder = name, find_embedder(name, usage)
+            self.quantized = self._embedder.usage.quantized
+            arrays = _initializers(tuned or {}, self.quantized)
+            borrowed = import_onnxruntime().OrtValue.ortvalue_from_numpy
+            self._tuned = {key: borrowed(array) for key, array in arrays.items()}
+            if name == DEFAULT_EMBEDDER and not tuned:
+                self._tokenizer, self._session = reader().tokenizer, reader().session
+            else:
+                self._tokenizer = TextTokenizer(self._embedder.tokenizer.read_text("utf-8"))
+                self._session = session_of(self._embedder.model, 1 if self.quantized else THREADS, self._tuned)
+        except NltError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The embedder {name!r} cannot be loaded ({str(error).partition(chr(10))[0]}). "
+                "It must be the hub id or the folder of a sentence-transformers model, with a tokenizer.json."
+            ) from None
+        self.tokenize = self._tokenizer.encode
+        self._inputs = [spec.name for spec in self._session.get_inputs()]
+        self._output = self._session.get_outputs()[0].name
+        opening, self.closing = self._tokenizer.frame()
+        self.opening = opening + self.tokenize(self._embedder.usage.prefix.rstrip())
+        self._window = self._embedder.usage.window - len(self.opening + self.closing)
+        english, foreign = (len(self.tokenize(text)) / len(text.split()) for text in (_UNRELATED[1], _FOREIGN))
+        self.knows_only_english = english < _ENGLISH_RATE and foreign > _FOREIGN_RATE
 
-    def __hash__(self) -> int:
-        return id(self)  # Vectors are cached by encoder.
-
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the vectors would."""
-
-    def windows(self, texts: list[str]) -> list[list[Window]]:
-        """For each text, at least one window. Together they cover all of it."""
+        tokenizer, model, usage = self._embedder
+        # Converting gives other bytes on another machine, so a converted file stands for the weights that it came from.
+        source = model.with_name("source.sha256")
+        hashed = hashlib.sha256(repr(tuple(dict(usage).values())).encode())
+        for path in (tokenizer, source if source.exists() else model):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: hashed)
+        return hashed.hexdigest()[:16]
 
     def embed(self, texts: list[str]) -> np.ndarray:
         """One unit vector a text."""
@@ -78,62 +106,22 @@ class Encoder(Protocol):
         """Cosines on a scale from 0 for unrelated texts to 1 for the same text, whatever the embedder."""
         return (cosines - self.baseline) / (1 - self.baseline)
 
-
-class OnnxEncoder(Encoder):
-    """The `tuned` matrices replace those of the same names in the graph."""
-
-    def __init__(self, name: str, usage: EmbedderUsage | None, tuned: Mapping[str, Matrix] | None = None) -> None:
-        try:
-            self.name, self._embedder = name, find_embedder(name, usage)
-            self.quantized = self._embedder.usage.quantized
-            arrays = _initializers(tuned or {}, self.quantized)
-            borrowed = import_onnxruntime().OrtValue.ortvalue_from_numpy
-            self._tuned = {key: borrowed(array) for key, array in arrays.items()}
-            if name == DEFAULT_EMBEDDER and not tuned:
-                self._tokenizer, self._session = reader().tokenizer, reader().session
-            else:
-                self._tokenizer = TextTokenizer(self._embedder.tokenizer.read_text("utf-8"))
-                self._session = session_of(self._embedder.model, 1 if self.quantized else THREADS, self._tuned)
-        except NltError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"The embedder {name!r} cannot be loaded ({str(error).partition(chr(10))[0]}). "
-                "It must be the hub id or the folder of a sentence-transformers model, with a tokenizer.json."
-            ) from None
-        self._inputs = [spec.name for spec in self._session.get_inputs()]
-        self._output = self._session.get_outputs()[0].name
-        opening, self.closing = self._tokenizer.frame()
-        self.opening = opening + self._tokenizer.encode(self._embedder.usage.prefix.rstrip())
-        self._window = self._embedder.usage.window - len(self.opening + self.closing)
-        english, foreign = (len(self._tokenizer.encode(text)) / len(text.split()) for text in (_UNRELATED[1], _FOREIGN))
-        self.knows_only_english = english < _ENGLISH_RATE and foreign > _FOREIGN_RATE
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self._embedder.fingerprint()
-
     def windows(self, texts: list[str]) -> list[list[Window]]:
+        """For each text, at least one window. Together they cover all of it."""
         owners, rows = [], []
-        for index, ids in enumerate(map(self._tokenizer.encode, texts)):
+        for index, ids in enumerate(map(self.tokenize, texts)):
             for start in range(0, max(len(ids), 1), self._window):
                 owners.append(index)
                 rows.append(self.opening + ids[start : start + self._window] + self.closing)
         found: list[list[Window]] = [[] for _ in texts]
-        for index, tokens in zip(owners, self.token_vectors(rows), strict=True):
+        for index, tokens in zip(owners, each(self.token_vectors, rows), strict=True):
             pooling, words = self._embedder.usage.pooling, tokens[len(self.opening) : len(tokens) - len(self.closing)]
             words = words if len(words) else tokens
             pooled = {"mean": tokens, "words": words, "cls": tokens[:1], "lasttoken": tokens[-1:]}[pooling]
             found[index].append(Window(pooled.mean(0) * len(words if pooling == "words" else tokens), words))
         return found
 
-    def tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text)
-
-    def token_vectors(self, rows: list[list[int]]) -> list[np.ndarray]:
-        return each(self._run, rows)
-
-    def _run(self, row: list[int]) -> np.ndarray:
+    def token_vectors(self, row: list[int]) -> np.ndarray:
         ids = np.array([row], np.int64)
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return self._session.run([self._output], {name: feeds[name] for name in self._inputs})[0][0]
@@ -151,4 +139,4 @@ def open_encoder(name: str, usage: EmbedderUsage | None = None) -> Encoder:
         return _opened(name, usage)
 
 
-_OPENING, _opened = threading.Lock(), cache(OnnxEncoder)
+_OPENING, _opened = threading.Lock(), cache(Encoder)

@@ -10,10 +10,10 @@ import numpy as np
 
 from nlt_dspy import limits
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.conversation.messages import encodable
 from nlt_dspy.program.program import Program
 from nlt_dspy.screen.ranking import Ranking, entry_of, index_of, with_names_in_words
 from nlt_dspy.screen.screen import Screen, once_per_program, screen_of
+from nlt_dspy.tokenizer import encodable
 from nlt_dspy.tools.definitions import Offered, offered
 from nlt_dspy.tools.tool import Tool, match_names
 
@@ -61,8 +61,9 @@ class MatchedTools:
 
     def called(self, names: Sequence[str]) -> dict[str, int]:
         """The place of each of these names that has one."""
-        found = match_names(dict.fromkeys(names), [*self.places, *self._other_names])
-        return {name: self._all_places[match] for name, match in found.items() if match}
+        places = self.places | self._other_names
+        found = match_names(dict.fromkeys(names), list(places))
+        return {name: places[match] for name, match in found.items() if match}
 
     def search(self, query: str, tools: Sequence[Any], among: Sequence[int]) -> Ranking:
         """`tools` are the request's own objects, since an `Offered` leaves out what their parameters say."""
@@ -91,10 +92,6 @@ class MatchedTools:
         offered_as = {given: self._task.by_name[name] for given, name in self._task.match(self.places).items()}
         renamed = {self.places[given]: tool for given, tool in offered_as.items() if tool.aliases}
         return {name: place for place, tool in renamed.items() for name in tool.all_names if name not in self.places}
-
-    @cached_property
-    def _all_places(self) -> dict[str, int]:
-        return self.places | self._other_names
 
     def _described(self, place: int) -> Tool:
         tool, known = self.tools[place], self._task.by_name.get(self.known.get(place, ""))

@@ -5,23 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from nlt_dspy.conversation.conversation import Conversation
-from nlt_dspy.encoder.reading import unit
+from nlt_dspy.encoder.reading import each, unit
 from nlt_dspy.errors import ModelError
 from nlt_dspy.program.decision import logit, sigmoid
 from nlt_dspy.program.weights import EmbedderUsage, TunedNetwork, TunedWeights
-from nlt_dspy.screen.encoder import OnnxEncoder
+from nlt_dspy.screen.encoder import Encoder
 from nlt_dspy.screen.features import Arrays, in_words
 from nlt_dspy.screen.model import weighted
 from nlt_dspy.screen.passages import CHARS_A_TOKEN, Passage, context_of, ends
 
 # In tokens, set on development rows. Training time grows with the first.
 _TEXT, _MESSAGE, _TURN, _RESULT = 64, 32, 24, 20
-_CHUNK = 64
-_PROBE = Conversation("Yes, please go ahead and book it.")
+PROBE = Conversation("Yes, please go ahead and book it.")
 _SAME = 0.9999  # The cosine between the probe's vectors on two machines.
 
 
-def passage_of(encoder: OnnxEncoder, conversation: Conversation) -> Passage:
+def passage_of(encoder: Encoder, conversation: Conversation) -> Passage:
     """The newest comes first, so the message keeps its positions and the oldest turns are cut."""
     ids, steps = list(encoder.opening), conversation.steps
     if called := [in_words(call.name) for turn in reversed(steps) for call in turn.calls]:
@@ -36,9 +35,9 @@ class TunedEmbedder:
     """Runs the embedder's own ONNX graph with the tuned matrices in place of its own."""
 
     def __init__(self, name: str, usage: EmbedderUsage | None, network: TunedNetwork) -> None:
-        self._encoder, self._head = OnnxEncoder(name, usage, network.matrices), network.head.array
+        self._encoder, self._head = Encoder(name, usage, network.matrices), network.head.array
         # A file that was converted on another machine may name its matrices otherwise. The quantized one cannot differ.
-        if not self._encoder.quantized and unit(self._pooled([_PROBE])[0]) @ unit(network.probe.array) < _SAME:
+        if not self._encoder.quantized and unit(self._pooled(PROBE)) @ unit(network.probe.array) < _SAME:
             raise ModelError(
                 f"The tuned weights do not fit this ONNX file of {name}. "
                 "Copy the file from the machine that compiled the program, or compile again."
@@ -46,18 +45,12 @@ class TunedEmbedder:
 
     def logits(self, conversations: Sequence[Conversation]) -> np.ndarray:
         """A row for each: whether a call is due, and then whether it would be each tool."""
-        chunks = (conversations[start : start + _CHUNK] for start in range(0, len(conversations), _CHUNK))
-        return np.concatenate([self._pooled(chunk) @ self._head[:, :-1].T + self._head[:, -1] for chunk in chunks])
+        return np.array(each(self._pooled, conversations)) @ self._head[:, :-1].T + self._head[:, -1]
 
-    def _pooled(self, conversations: Sequence[Conversation]) -> np.ndarray:
-        passages = [passage_of(self._encoder, conversation) for conversation in conversations]
-        vectors = self._encoder.token_vectors([passage.ids for passage in passages])
-        pairs = zip(vectors, passages, strict=True)
-        return np.array([np.append(rows[: passage.message_end].mean(0), rows.mean(0)) for rows, passage in pairs])
-
-
-def probe_passage(encoder: OnnxEncoder) -> Passage:
-    return passage_of(encoder, _PROBE)
+    def _pooled(self, conversation: Conversation) -> np.ndarray:
+        passage = passage_of(self._encoder, conversation)
+        tokens = self._encoder.token_vectors(passage.ids)
+        return np.append(tokens[: passage.message_end].mean(0), tokens.mean(0))
 
 
 def tuned_features(logits: np.ndarray, scores: np.ndarray) -> Arrays:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.command import SHOP
 
 import nlt_dspy as nlt
 from nlt_dspy.conversation.conversation import Conversation
@@ -75,7 +76,8 @@ def test_a_weight_for_an_unknown_feature_is_refused():
 
 def test_any_encoder_gives_views_with_their_tokens_in_order():
     class Letters(Encoder):
-        name = fingerprint = "letters"
+        def __init__(self):
+            self.name = "letters"
 
         def windows(self, texts):
             tokens = (np.eye(128)[list(text.encode())] for text in texts)
@@ -84,3 +86,10 @@ def test_any_encoder_gives_views_with_their_tokens_in_order():
     (views,) = look_at(Letters(), [Conversation("Please call me. Please text me.")])
     assert [view.text for view in views.sentences] == ["Please call me.", "Please text me."]
     assert bytes(views.whole.tokens.argmax(axis=1).tolist()) == b"Please call me.Please text me."
+
+
+@pytest.mark.model
+def test_a_migrated_dialogue_model_still_reads_answers_to_offers():
+    selector = nlt.load(FORMATS / "3/released/dialogue.json", "none")
+    rows = map(json.loads, (SHOP / "confirmations.jsonl").read_text("utf-8").splitlines())
+    assert sum(set(selector(row["message"], row["history"]).tools) == set(row["tools"]) for row in rows) >= 41  # Of 48.

@@ -18,9 +18,9 @@ from nlt_dspy.lab.fitting.descent import DEVICE, Descent, token_vectors
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
 from nlt_dspy.program.weights import Matrix, Packed, TunedNetwork
 from nlt_dspy.screen.embedders import QUANTIZED_SUFFIX, SCALE_SUFFIX, Embedder, checkpoint_of, find_embedder
-from nlt_dspy.screen.encoder import OnnxEncoder
+from nlt_dspy.screen.encoder import Encoder
 from nlt_dspy.screen.passages import Passage
-from nlt_dspy.screen.tuned import passage_of, probe_passage
+from nlt_dspy.screen.tuned import PROBE, passage_of
 
 # Set on development rows.
 _EPOCHS, _BATCH, _RATE, _HEAD_RATE = 4, 16, 2e-4, 5e-3
@@ -39,7 +39,7 @@ class Trained(NamedTuple):
 
 class Trainer:
     def __init__(self, name: str) -> None:
-        self._encoder, embedder = OnnxEncoder(name, None), find_embedder(name, None)
+        self._encoder, embedder = Encoder(name, None), find_embedder(name, None)
         self._levels = _QUANTIZED_LEVELS if self._encoder.quantized else 127
         self._model = (_shipped() if name == DEFAULT_EMBEDDER else _load(name)).requires_grad_(False)
         self._matrices = _matrices(self._model, embedder)
@@ -105,7 +105,7 @@ class Trainer:
         return TunedNetwork(
             matrices=matrices,
             head=Packed.of(torch.column_stack([head.weight, head.bias]).cpu().numpy()),
-            probe=Packed.of(self._pooled([probe_passage(self._encoder)])[0].cpu().numpy()),
+            probe=Packed.of(self._pooled([passage_of(self._encoder, PROBE)])[0].cpu().numpy()),
             rows=tuple(truth.sum(axis=0).tolist()),
         )
 

@@ -23,9 +23,9 @@ from nlt_dspy.lab.fitting.network import Trainer
 from nlt_dspy.lab.fitting.screen import fit_screen
 from nlt_dspy.program.opening import parse_program
 from nlt_dspy.program.task import DEFAULT_EMBEDDER
-from nlt_dspy.screen.encoder import OnnxEncoder, open_encoder, unit
+from nlt_dspy.screen.encoder import Encoder, open_encoder, unit
 from nlt_dspy.screen.screen import Screen
-from nlt_dspy.screen.tuned import TunedEmbedder, passage_of, probe_passage
+from nlt_dspy.screen.tuned import PROBE, TunedEmbedder, passage_of
 
 pytestmark = pytest.mark.model
 QUIET = {"track": False, "progress": False}
@@ -184,10 +184,8 @@ def test_the_default_embedder_runs_the_tuned_matrices_in_its_8_bit_graph():
     assert len(network.matrices) == 36
     yes, no = TunedEmbedder(DEFAULT_EMBEDDER, None, network).logits(conversations[:2])[:, 0]
     assert yes > 0 > no
-    passage = [probe_passage(open_encoder(DEFAULT_EMBEDDER)).ids]
-    untuned, own = (
-        OnnxEncoder(DEFAULT_EMBEDDER, None, given).token_vectors(passage)[0] for given in (None, network.matrices)
-    )
+    passage = passage_of(open_encoder(DEFAULT_EMBEDDER), PROBE).ids
+    untuned, own = (Encoder(DEFAULT_EMBEDDER, None, given).token_vectors(passage) for given in (None, network.matrices))
     expected = unit(network.probe.array[own.shape[1] :])
     assert unit(own.mean(0)) @ expected > max(0.97, unit(untuned.mean(0)) @ expected)
 
