@@ -1,4 +1,4 @@
-"""`finetune`, run for real on a tiny embedder. Only it can read the turn that says whether a call is due."""
+"""`finetune`, run for real on a tiny embedder. Only it can read the turn that says which tool is meant."""
 
 import json
 import math
@@ -38,8 +38,11 @@ def dialogues(count, seed=0, learnable=True):
         code = f"{draw.randrange(99)} {draw.randrange(99)}"
         said = ["hello", "granted granted granted" if allowed else "denied denied denied", code, "and?"]
         history = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
-        due = allowed if learnable else draw.random() < 0.5
-        rows.append({"message": f"a {tool.lower()}", "history": history, "tools": [tool] * due})
+        if learnable:  # Every row needs a tool. Otherwise the dialogue's heads would be fitted, and read that turn too.
+            message, tools = "a refund or a parcel", ["Refund" if allowed else "Parcel"]
+        else:
+            message, tools = f"a {tool.lower()}", [tool] * (draw.random() < 0.5)
+        rows.append({"message": message, "history": history, "tools": tools})
     return rows
 
 
