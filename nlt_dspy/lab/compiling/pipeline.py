@@ -42,7 +42,11 @@ class Compiled(NamedTuple):
     rows: dict[str, list[Row]]  # For "training" and for "test".
 
     def outcome_of(self, tried: Tried) -> str:
-        return "kept" if tried.candidate is self.winner else "dropped" if tried.dropped else "did not win"
+        if tried.candidate is self.winner:
+            return "kept"
+        if self.winner and self.winner.builds_on(tried.candidate, self.tried[0].candidate):
+            return "kept as part of the winner"
+        return "dropped" if tried.dropped else "did not win"
 
     @property
     def summary(self) -> str:

@@ -101,6 +101,16 @@ class Candidate(NamedTuple):
     program: Program
     used: tuple[Row, ...] = ()  # The rows that it learned from, which can no longer judge or calibrate it.
 
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        learned = self.program.steps["select"]
+        return self.program.task.style, self.program.descriptions, learned.instructions, learned.demos
+
+    def builds_on(self, other: "Candidate", untuned: "Candidate") -> bool:
+        """Whether it has all that the other changed."""
+        parts = zip(other.parts, untuned.parts, self.parts, strict=True)
+        return other is not untuned and all(theirs in (before, ours) for theirs, before, ours in parts)
+
 
 def restyled(program: Program, **changes: Any) -> Program:
     return program.but(task=program.task.but(style=program.task.style.but(**changes)))

@@ -104,7 +104,7 @@ def test_a_dspy_optimizer_object_works_and_its_model_is_capped_too():
     assert len(lm.engine.requests) + len(proposer.engine.requests) <= 90
 
 
-def test_optimizers_in_a_list_build_on_each_other():
+def test_optimizers_in_a_list_build_on_each_other(capsys):
     def needs_both(request):
         if not (prompt := prompt_of(request)).startswith("You choose tools"):
             return world.proposal(prompt)
@@ -113,10 +113,10 @@ def test_optimizers_in_a_list_build_on_each_other():
         return grid_reply(scores | ({} if len(earlier) > 1 else {"Parcel": 0.0}))
 
     lm = scripted_lm(needs_both)
-    tuned = lab.compile(
-        world.selector(lm), world.rows(), optimizer=["describe", "labeled"], track=False, progress=False
-    )
+    tuned = lab.compile(world.selector(lm), world.rows(), optimizer=["describe", "labeled"], track=False)
     assert tuned("my dosh and a parcel").tools == ["Refund", "Parcel"]
+    outcomes = re.findall(r"\d (\w+).* rows\): (.+)", capsys.readouterr().err)
+    assert outcomes == [("describe", "kept as part of the winner"), ("labeled", "kept")]
 
 
 @pytest.mark.parametrize("name", ["labeled", "bootstrap", long_search("random-search")])
