@@ -16,6 +16,7 @@ _MODES: dict[str, Mode] = {
     "any": "required",
     "true": "required",  # LangChain's.
 }
+_WRAPPERS = ("allowed_tools", "functionCallingConfig", "function_calling_config")
 _LIST_KEYS = ("tools", "allowedFunctionNames", "allowed_function_names")
 
 
@@ -30,14 +31,14 @@ class ToolChoice(NamedTuple):
         word, name, listed = given, "", []
         if isinstance(given, list):
             word, listed = bool(given), given
-        elif isinstance(given, Mapping) and isinstance(fields := given.get("allowed_tools", given), Mapping):
+        elif isinstance(given, Mapping) and isinstance(fields := _unwrapped(given), Mapping):
             word = fields.get("mode") or fields.get("type") or next(iter(fields), "")  # Bedrock's is the only key.
             name = name_in(fields) or str(fields.get("toolName") or "")
             listed = next(filter(None, map(fields.get, _LIST_KEYS)), [])
         if not isinstance(word, str | bool | None) or not isinstance(listed, list):
             raise InputError("tool_choice: should name a tool, or be one of auto, none, required.")
         allowed = tuple(filter(None, map(name_in, listed)))
-        if mode := _MODES.get(str(word or "auto").lower()):
+        if mode := _MODES.get(str(getattr(word, "value", word) or "auto").lower()):  # An SDK's may be an enum.
             return cls(mode, "", allowed)
         return cls("required", "" if allowed else name or str(word), allowed)
 
@@ -48,6 +49,10 @@ class ToolChoice(NamedTuple):
     @property
     def requires_a_call(self) -> bool:
         return self.mode == "required"
+
+
+def _unwrapped(given: Mapping[str, Any]) -> Any:
+    return next((given[key] for key in _WRAPPERS if key in given), given)
 
 
 FREE_CHOICE = ToolChoice()

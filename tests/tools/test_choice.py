@@ -1,9 +1,12 @@
+from enum import Enum
+
 import pytest
 
 from nlt_dspy import InputError
 from nlt_dspy.tools.choice import ToolChoice
 
 A, B = ({"type": "function", "function": {"name": name}} for name in "ab")
+GeminiMode = Enum("GeminiMode", {"AUTO": "AUTO"}, type=str)
 FORMS = {
     ToolChoice("auto"): [None, False, "auto", {}, {"type": "auto"}, {"auto": {}}, {"mode": "VALIDATED"}],
     ToolChoice("none"): ["none", {"type": "none"}, {"mode": "NONE"}],
@@ -18,8 +21,14 @@ FORMS = {
         {"tool": {"name": "a"}},
     ],
     ToolChoice("required", forced="web_search"): [{"type": "web_search"}],
-    ToolChoice("required", allowed=("a", "b")): [["a", "b"], {"mode": "ANY", "allowedFunctionNames": ["a", "b"]}],
+    ToolChoice("required", allowed=("a", "b")): [
+        ["a", "b"],
+        {"mode": "ANY", "allowedFunctionNames": ["a", "b"]},
+        {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": ["a", "b"]}},
+        {"function_calling_config": {"mode": "ANY", "allowed_function_names": ["a", "b"]}},
+    ],
     ToolChoice("auto", allowed=("a", "b")): [
+        {"mode": GeminiMode.AUTO, "allowed_function_names": ["a", "b"]},
         {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [A, B]}},
         {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": name} for name in "ab"]},
     ],
