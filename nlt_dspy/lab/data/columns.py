@@ -19,6 +19,7 @@ _LABELS = "tools tool labels label intents intent toolnames toolname expected ca
 # A longer name is about its last word before these: "Date of request" is a date, and "Text (English)" a text.
 _QUALIFIER = re.compile(r"[(\[]|[ _](?:of|from|by|in|to|for)[ _]", re.I)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_NAME_WORDS = 3  # With more, it is a sentence: "I have a question" is a row of a file that has no header.
 # What numbers a column of a family: "Label 1", "Tool.1", "Label (2)", "Label B" or "Second intent".
 _NUMBER = re.compile(r"[\s_.#(-]{0,4}\d{1,9}\)?$")
 _ORDERED = re.compile(
@@ -71,6 +72,12 @@ class Columns:
         """For a header with no usual name: those such as "Customer message"."""
         return [] if self.message else _about([*_MESSAGE.split(), "description"], header)
 
+    def sureness(self, header: list[str]) -> int:
+        """From 0 to 2, that it heads messages. A body may be a template's, and a description a tool's."""
+        if usual := self.message_in(header):
+            return 1 if name_key(usual) == "body" else 2
+        return 1 if _about(_MESSAGE.split(), header) else 0
+
     def likely_labels(self, header: Iterable[str]) -> list[str]:
         return [] if self.labels else _about(_LABELS.split(), header)
 
@@ -81,8 +88,9 @@ class Columns:
         if message is None and {"rasa_nlu_data", "isTemplate", "userSays", "trainingPhrases"}.intersection(header):
             raise InputError(f"{where}: the JSON of Rasa and Dialogflow is not supported. Give nlu.yml, or a table.")
         if message is None:
+            found = [name[:40] for name in header[:12]]
             raise InputError(
-                f"{where}: no column is called {self.message or 'message'!r} (found {header[:12]}). "
+                f"{where}: no column is called {self.message or 'message'!r} (found {found}). "
                 "Add a header, or name the column with --message-column."
             )
         fields = {name: _OTHERS[name_key(name)] for name in header if name_key(name) in _OTHERS}
@@ -100,8 +108,8 @@ def _first(wanted: list[str], header: Iterable[str]) -> str | None:
 
 
 def _about(words: list[str], header: Iterable[str]) -> list[str]:
-    last_words = {name: _WORD.findall(_QUALIFIER.split(name[:100])[0])[-1:] for name in header}
-    return [name for name, last in last_words.items() if last and last[0].lower() in words]
+    worded = {name: _WORD.findall(_QUALIFIER.split(name[:100])[0]) for name in header}
+    return [name for name, own in worded.items() if 0 < len(own) <= _NAME_WORDS and own[-1].lower() in words]
 
 
 def only_column(names: list[str], kind: str, where: str) -> str | None:

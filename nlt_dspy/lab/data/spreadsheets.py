@@ -44,7 +44,10 @@ def header_in(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tuple
         if columns.likely_messages(cells) and (columns.labels_in(cells) or columns.likely_labels(cells))
         if all(_filled(above) < _filled(cells) for _, above in first[:index])
     ]
-    index = next(iter(labelled or likely or wide or found), None)
+    sure = sorted([*labelled, *(index for index in likely if columns.sureness(first[index][1]))])
+    top = [index for index, (_, cells) in enumerate(first) if any(cells)][:1]  # There, it needs no labels beside it.
+    top = [index for index in top if _filled(first[index][1]) > 1 and columns.likely_messages(first[index][1])]
+    index = next(iter(sure or likely or wide or found or top), None)
     if index is None:
         return 0, []
     # Right under a line as full as itself, "question" is a row's value, and the header has names that are not known.
@@ -60,7 +63,7 @@ def under_header(lines: Lines, where: str, columns: Columns) -> Iterator[Record]
     if not (first := list(islice(lines, _TITLE_LINES))):
         return
     start, header = header_in(first, columns)
-    header = header or [cell[:40] for cell in first[0][1]]
+    header = header or [cell.strip() for cell in first[0][1]]
     blank = {name: "" for name, field in columns.fields_in(header, where).items() if field == "message"}
     width = 1 + max(index for index, name in enumerate(header) if name)  # Spreadsheets pad the header with blanks.
     for number, cells in chain(first, lines):
@@ -151,8 +154,8 @@ def from_workbook(path: Path, columns: Columns) -> Iterator[Record]:
         limits.at_most(size, limits.FILE_BYTES, f"{path}: unpacked size in bytes", "Use a smaller file.")
         sheets = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
         headers = {sheet: header_in(_lines(sheet), columns) for sheet in sheets}
-        usable = [sheet for sheet in sheets if headers[sheet][1]]
-        usable = [s for s in usable if name_key(columns.message_in(headers[s][1]) or "") != "body"] or usable
+        sureness = {sheet: columns.sureness(header) for sheet, (_, header) in headers.items() if header}
+        usable = [sheet for sheet in sureness if sureness[sheet] == max(sureness.values())]
         if len(usable) > 1:
             titles = " and ".join(repr(sheet.title) for sheet in usable)
             raise InputError(f"{path}: the sheets {titles} all hold messages. Save each as a file of its own.")

@@ -149,6 +149,29 @@ def test_a_longer_name_is_known_in_any_kind_of_file():
     assert [row.message for row in by_channel] == ["Hi", "Bye", "Yo"]
 
 
+@pytest.mark.parametrize("message", ["Message", "Body", "Customer message"])
+def test_a_sheet_that_describes_the_tools_holds_no_messages(message):
+    legend = [["Tool", "Description"], ["Refund", "Gives money back"]]
+    assert read(workbook(Tools=legend, Data=[[message, "Tool"], *TABLE[1:]])) == ROWS
+
+
+def test_a_row_whose_values_are_usual_names_is_no_header():
+    text = "Customer message,Type,Category\nhi,Question,Tools\nyo,Text,Refund"
+    assert [(row.message, row.tools) for row in lab.read_data(saved(text))] == [("hi", ["Tools"]), ("yo", ["Refund"])]
+
+
+def test_a_longer_name_beside_columns_of_marks_is_read_as_a_usual_one_is():
+    tool = "Send a copy of the invoice to the billing address"
+    sheet = [[], ["Customer message ", "Refund", tool], ["hi", 1], ["yo"], ["bye", None, 1]]
+    read = [(row.message, row.tools) for row in lab.read_data(workbook(Data=sheet))]
+    assert read == [("hi", ["Refund"]), ("yo", []), ("bye", [tool])]
+
+
+def test_a_first_message_is_not_dropped_as_a_header():
+    with pytest.raises(nlt.InputError, match="Add a header"):
+        read_messages(saved("I have a question\nWhere is it?"))
+
+
 def test_records_may_name_their_message_differently():
     assert read([{"message": "a", "tools": []}, {"question": "b", "tools": "Refund"}]) == [("a", []), ("b", ["Refund"])]
 
