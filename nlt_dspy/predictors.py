@@ -12,9 +12,7 @@ from nlt_dspy.lm.adapter import NltAdapter
 from nlt_dspy.lm.history import trim_trace
 from nlt_dspy.program.program import Learned
 from nlt_dspy.program.row import Demo
-from nlt_dspy.signatures import (
-    descriptions,
-)
+from nlt_dspy.signatures import descriptions
 
 
 class Predictor(dspy.Predict):
