@@ -17,7 +17,7 @@ from nlt_dspy.tools.tool import Call
 BUILT_IN = "built-in"  # The origin of the small talk that a compile adds. No figure counts it.
 WRITTEN = "written"  # The origin of a row that a model wrote.
 TEACHER = "teacher"  # The origin of a row that a model labelled.
-LOGGED = "log:"  # Begins the group of a chat log's rows.
+LOGGED = "log:"  # Begins the group of a chat log's rows. A hash follows, and then the line's own group, if any.
 _NAMES = {"tools", "offered", "group", "origin"}
 
 
@@ -62,6 +62,13 @@ class Row(Frozen):
     @property
     def by_model(self) -> bool:
         return self.origin in (WRITTEN, TEACHER)
+
+    @property
+    def split_group(self) -> str | None:
+        """What keeps it on one side of a split with other rows."""
+        if self.group and self.group.startswith(LOGGED):
+            return self.group.partition(" ")[2] or self.group
+        return self.group
 
     def unknown_among(self, names: Iterable[str]) -> list[str]:
         """The tools of which the label says nothing."""

@@ -54,6 +54,7 @@ class Line(NamedTuple):
     is_reply_unread: bool  # It has one, which failed or is in a form that is not known.
     reply_ids: list[str]
     continues: str  # The id of the reply or the conversation, if the server holds its earlier turns.
+    group: str  # The user's own, for conversations that belong together.
 
 
 class _LoggedRequest(NamedTuple):
@@ -102,9 +103,10 @@ def read_lines(record: Record) -> Iterator[Line]:
     ids = [str(value) for key, value in fields.values() if key in ("id", "responseid")]
     ids += [str(message["id"]) for _, message in reply if isinstance(message, Mapping) and message.get("id")]
     continues = _continued(fields, is_responses=path.endswith("input"))
+    group = next((str(cell) for key, cell in record.cells.items() if name_key(key) == "group" and cell is not None), "")
     for turns in filter(None, conversations):
         is_unread = has_reply and turns[-1].role == "user" and expected is None
-        yield Line(record.where, turns, offer, tools or [], today, expected, is_unread, ids, continues)
+        yield Line(record.where, turns, offer, tools or [], today, expected, is_unread, ids, continues, group)
 
 
 def _continued(fields: Fields, is_responses: bool) -> str:

@@ -118,7 +118,7 @@ def _conversations(lines: list[Line]) -> Iterator[tuple[Logged, str]]:
             for at in range(start, len(hashes)):
                 where, wanted = f"{line.where}, turn {at + 1}", expected.get(hashes[at])
                 logged.append((line.turns[at], line._replace(where=where, offer=offered[at], expected=wanted)))
-        yield logged, LOGGED + hashes[-1]
+        yield logged, f"{LOGGED}{hashes[-1]} {line.group}".strip()
 
 
 def _last_request(turns: list[Turn]) -> int:

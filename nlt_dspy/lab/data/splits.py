@@ -77,7 +77,7 @@ def clusters(rows: Sequence[Row]) -> np.ndarray:
     links = [
         (index, first.setdefault(tie, index))
         for index, row in enumerate(rows)
-        for tie in (("message", row.key), *([("group", row.group)] if row.group else []))
+        for tie in (("message", row.key), *([("group", row.split_group)] if row.split_group else []))
         if tie[1] not in common or not row.group
     ]
     ends = np.array(links, int).reshape(-1, 2).T
@@ -134,8 +134,8 @@ def sample(rows: Sequence[Row], size: int, seed: int) -> list[Row]:
 
 def apart_from(rows: Sequence[AnyRow], others: Sequence[Row]) -> list[AnyRow]:
     """The rows that share no message and no group with the others."""
-    keys, groups = {row.key for row in others}, {row.group for row in others} - {None}
-    return [row for row in rows if row.key not in keys and row.group not in groups]
+    keys, groups = {row.key for row in others}, {row.split_group for row in others} - {None}
+    return [row for row in rows if row.key not in keys and row.split_group not in groups]
 
 
 def covering(rows: Sequence[Row], size: int, seed: int) -> list[Row]:

@@ -10,7 +10,7 @@ from support.scripted import grid_text, scripted_lm
 import nlt_dspy
 from nlt_dspy import lab
 from nlt_dspy.lab.data.labels import rows_for, rows_of
-from nlt_dspy.lab.data.splits import clusters
+from nlt_dspy.lab.data.splits import apart_from, clusters
 
 QUIET = {"track": False, "progress": False}
 
@@ -94,3 +94,12 @@ def test_a_screen_that_saw_only_single_messages_leaves_a_short_reply_to_the_mode
     selector = nlt_dspy.Selector(program, lm=scripted_lm([grid_text(dict.fromkeys(program.task.names, False))]))
     assert selector("Cancel it").source == "screen"
     assert selector("yes please", [said("assistant", "Shall I cancel it?")]).source == "lm"
+
+
+@pytest.mark.parametrize("tasks", [("a", "a", "b"), (0, 0, 1)])
+def test_conversations_of_one_group_stay_on_one_side_of_a_split(tasks):
+    lines = [{"messages": chat(number=number)[3:], "group": task} for number, task in enumerate(tasks)]
+    rows = rows_of(lines)
+    assert clusters(rows).tolist() == [0, 0, 1]
+    assert apart_from(rows, rows[:1]) == rows[2:]
+    assert len({row.group for row in rows}) == 3  # They are still three conversations.
