@@ -97,7 +97,9 @@ def dialogue_features(heads: np.ndarray, alone: np.ndarray, by_row: Sequence[Dia
     screened = {"alone": alone, "encoder": logit(np.array([inputs.due for inputs in by_row]), 1e-3)}
     best = {name: values.max(axis=1, keepdims=True) for name, values in screened.items()}
     due = {"head": heads[:, :1], "asked": asked, "assent_if_asked": assent * asked}
-    return due | best, {"head": heads[:, 1:], "lead": lead_over_rivals(heads[:, 1:])} | screened
+    # Tools compete only where the message leaves it open. Turns that each need one tool say nothing about two.
+    lead = lead_over_rivals(heads[:, 1:]) * (1 - alone)
+    return due | best, {"head": heads[:, 1:], "lead": lead} | screened
 
 
 def multiplied(due: Arrays, which: Arrays, due_model: Linear, which_model: Linear) -> np.ndarray:
