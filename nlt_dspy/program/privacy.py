@@ -65,6 +65,12 @@ def storable(demo: Demo, tools: Mapping[str, Tool]) -> Demo:
     return demo if (history, calls) == (demo.history, demo.calls) else demo.but(history=history, calls=calls)
 
 
+def without_long_numbers(text: str) -> str:
+    """For a text that a teacher may quote in a prompt, where every user would get it. A number keeps its shape."""
+    words = re.split(r"(\s)", text)
+    return "".join(re.sub(r"\d", "#", w) if sum(map(str.isdigit, w)) >= _LONG_NUMBER_DIGITS else w for w in words)
+
+
 def by_any_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return {name_key(name): tool for tool in tools for name in tool.all_names}
 

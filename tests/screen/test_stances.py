@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from formats import replay
 from support.command import SHOP
 from support.scripted import grid_reply, scripted_lm
 
@@ -53,6 +54,10 @@ def gym():
 )
 def test_a_compiled_screen_selects_what_is_asked_for(shop, message, tools):
     assert shop(message).tools == tools
+
+
+def test_a_compile_keeps_a_second_request_beside_a_yes(shop):
+    assert set(shop(*replay.CONVERSATIONS["history"]).tools) == {CANCEL, "Contact an agent"}
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from nlt_dspy.screen.model import weighted
 _FEWEST_OF_A_KIND, _DUE_RIDGE, _WHICH_RIDGE, _AXES = 10, 3.0, 1.0, 48
 _ABOUT_A_TOOL = 0.5  # From this output of a tool's head, a turn is taken to be about that tool.
 _TERM_CELLS = 500_000  # A bound on the program's size.
-_MOSTLY_DIALOGUE = 0.75  # With this share of rows that have a history, the others teach whether a call is due too.
 
 
 def has_dialogues(rows: Sequence[Row]) -> bool:
@@ -45,18 +44,14 @@ def fit_dialogue(
     axes = _main_axes(dense[scored])
     dense = with_products(dense, axes.array)
     is_due = FoldRidge(dense, lexical, due[:, None], _DUE_RIDGE)
-    # Single messages would teach that naming an action calls for it, which "no, don't cancel" does not.
-    taught = np.array([not inputs.opening for inputs in by_row])
-    taught |= taught.mean() > _MOSTLY_DIALOGUE
     which = FoldRidge(dense[due], lexical[due], truth[due], _WHICH_RIDGE, unknown[due])
     final_heads = which.heads(due[due])
     # A turn with no call shows that none was due only if the tool that it is about was offered.
     telling = due | ~(unknown & (predict(final_heads, dense, lexical) >= _ABOUT_A_TOOL)).any(axis=1)
-    taught &= telling
     heads = np.zeros(truth.shape, np.float32)
     for part in np.unique(fold[scored]):
         heads[fold == part] = predict(which.heads(fold[due] != part), dense[fold == part], lexical[fold == part])
-    heads = np.hstack([is_due.out_of_fold(fold, taught), heads])
+    heads = np.hstack([is_due.out_of_fold(fold, telling), heads])
 
     seen, labels = [by_row[index] for index in scored], truth[scored]
     unknown, opening = unknown[scored], np.array([inputs.opening for inputs in seen])
@@ -70,7 +65,7 @@ def fit_dialogue(
     of_opening, enough = opening_features(scores, alone), labels[opening].sum() >= _FEWEST_OF_A_KIND
     opening_model = (fit_named(of_opening, labels, opening, unknown) if enough else {}) or {"dialogue": 1.0}
     scores[opening] = sigmoid(weighted(opening_model, of_opening))[opening]
-    arrays = {"idf": vocabulary.idf, "heads": np.hstack([is_due.heads(taught), final_heads]).T}
+    arrays = {"idf": vocabulary.idf, "heads": np.hstack([is_due.heads(telling), final_heads]).T}
     models = {"due_model": due_model, "which_model": which_model, "opening_model": opening_model}
     packed = {name: Packed.of(array) for name, array in arrays.items()} | {"axes": axes}
     return DialogueWeights.model_validate({"vocabulary": "\n".join(vocabulary.terms), **packed, **models}), scores

@@ -10,6 +10,7 @@ from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
 from nlt_dspy.lab.optimizers.confusions import Answer, Confusion
 from nlt_dspy.lab.optimizers.metric import feedback, with_score
+from nlt_dspy.program.privacy import without_long_numbers
 from nlt_dspy.program.program import Program
 from nlt_dspy.program.row import Row
 
@@ -98,7 +99,7 @@ def _tool(program: Program, name: str) -> str:
 def _quoted(row: Row, chars: int = _MESSAGE_CHARS) -> str:
     """With the turn before it, without which a reply such as "yes" says nothing."""
     texts = [row.message, *(turn.content for turn in row.history[-1:] if turn.content)]
-    return ", after ".join(json.dumps(text[:chars], ensure_ascii=False) for text in texts)
+    return ", after ".join(json.dumps(without_long_numbers(text[:chars]), ensure_ascii=False) for text in texts)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -218,6 +218,14 @@ def test_a_draft_is_not_judged_by_the_thresholds_of_the_prompt_before():
     assert tuned(world.SLANG).tools == ["Refund"]
 
 
+def test_a_teacher_cannot_quote_a_users_long_number():
+    rows = [row | {"message": f"{row['message']}, order A-{7000 + n}"} for n, row in enumerate(world.rows())]
+    teacher = scripted_lm(lambda _: "```\nSomething else.\n```")
+    lab.compile(world.selector(), rows, optimizer="gepa", teacher=teacher, track=False, progress=False)
+    shown = " ".join(map(prompt_of, teacher.engine.requests))
+    assert "order A-####" in shown and "A-70" not in shown
+
+
 def test_descriptions_that_mend_nothing_cost_no_validation(capsys):
     teacher = scripted_lm(lambda _: "```\nSomething else.\n```")
     tuned = lab.compile(world.selector(), world.rows(), optimizer="describe", teacher=teacher, track=False)
