@@ -56,9 +56,9 @@ def fit_dialogue(
     seen, labels = [by_row[index] for index in scored], truth[scored]
     unknown, opening = unknown[scored], np.array([inputs.opening for inputs in seen])
     of_due, of_which = dialogue_features(heads[scored], alone, seen)
-    # Opening messages have a model of their own, so these two are fitted where the history counts.
-    due_model = fit_named(of_due, due[scored, None], ~opening & telling[scored])
-    which_model = fit_named(of_which, labels, ~opening & due[scored], unknown)
+    # Opening messages count too, or a plain request would seem due only after the assistant has asked something.
+    due_model = fit_named(of_due, due[scored, None], telling[scored])
+    which_model = fit_named(of_which, labels, due[scored], unknown)
     if not due_model or not which_model:
         return None
     scores = multiplied(of_due, of_which, due_model, which_model)
