@@ -22,7 +22,7 @@ INTENTS = [
     "transfer_not_received_by_recipient",
     "transfer_timing",
 ]
-OPTIMIZERS = ["none", "labeled", "gepa", "gepa,labeled"]
+OPTIMIZERS = ["none", "labeled", "gepa", "labeled,gepa", "gepa,labeled"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
